@@ -1,0 +1,1 @@
+"""Quantized LLM inference as a JAX package."""

@@ -1,0 +1,1 @@
+"""Packed weights and cache pages as pytrees."""

@@ -1,0 +1,1 @@
+"""Everything that calls `jax.jit` for the engine."""

@@ -1,0 +1,1 @@
+"""Requests to plans of integers. Never imports JAX."""
