@@ -1,0 +1,91 @@
+"""Finding a model on the Hugging Face hub: from the cache if it is all there, else fetching only what it needs."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from jaxinfer.errors import JaxinferError, ModelError
+from jaxinfer.sources import hub_client, layout, local
+from jaxinfer.sources.gguf_header import parse_header
+from jaxinfer.sources.hub_cache import RepoCache
+from jaxinfer.sources.source import Source
+
+
+def from_hub(
+    name: str, repo: str, choice: str | None, revision: str | None, weights: bool, progress: bool | None
+) -> Source:
+    cache = RepoCache(repo, "main" if revision is None else revision)
+    commit = cache.commit()
+    if commit is None or not (names := _cached_files(cache, commit, choice, weights)):
+        commit, sizes = hub_client.list_files(repo, cache.revision)
+        folder = cache.snapshot(commit)
+
+        def fetch(wanted: Sequence[str], progress: bool | None) -> None:
+            _check_listed(wanted, sizes, repo)
+            missing = [file for file in wanted if not (folder / file).exists()]
+            cache.check_space(sum(sizes[file] for file in missing))
+            for file in missing:
+                hub_client.download(repo, commit, file, progress)
+
+        if not _is_gguf(sizes, choice):
+            fetch(_small_files(sizes), False)
+        names = _needed_files(folder, sizes, choice, weights, repo)
+        if _is_gguf(sizes, choice) and not weights:
+            _check_listed(names, sizes, repo)
+            source = _remote_headers(name, repo, commit, {file: sizes[file] for file in names})
+            cache.remember(commit, sizes)
+            return source
+        fetch(names, progress)
+        cache.remember(commit, sizes)
+    source = local.from_file(name, cache.snapshot(commit) / names[0], weights)
+    return replace(source, repo=repo, revision=commit)
+
+
+def _is_gguf(files: Collection[str], choice: str | None) -> bool:
+    return choice is not None or layout.holds_gguf(files)
+
+
+def _small_files(files: Collection[str]) -> list[str]:
+    """config.json comes last, so that an interrupted download does not look complete."""
+    return [file for file in reversed(layout.SMALL_FILES) if file in files]
+
+
+def _needed_files(folder: Path, files: Collection[str], choice: str | None, weights: bool, repo: str) -> list[str]:
+    if _is_gguf(files, choice):
+        return layout.all_parts(layout.choose_gguf(files, choice, repo))
+    small = _small_files(files)
+    return small if small and not weights else small + layout.shard_names(folder, files, repo)
+
+
+def _cached_files(cache: RepoCache, commit: str, choice: str | None, weights: bool) -> list[str] | None:
+    """The model's files, if the cache has them all."""
+    present = cache.present(commit)
+    files = cache.listing(commit)
+    if files is None:
+        # What another tool left does not show what else the repository offers, so only a clear case counts.
+        files = present
+        if _is_gguf(files, choice):
+            choice = choice or layout.DEFAULT_QUANTIZATION
+        elif layout.CONFIG not in files or not {"tokenizer.json", "tokenizer.model"} & set(files):
+            return None
+    with suppress(JaxinferError):
+        needed = _needed_files(cache.snapshot(commit), files, choice, weights, cache.repo)
+        if set(needed) <= set(present):
+            return needed
+    return None
+
+
+def _check_listed(wanted: Sequence[str], files: Collection[str], repo: str) -> None:
+    if missing := [file for file in wanted if file not in files]:
+        raise ModelError(f"a shard is missing from {repo}: {missing[0]}; choose another copy of the model")
+
+
+def _remote_headers(name: str, repo: str, commit: str, sizes: dict[str, int]) -> Source:
+    headers = tuple(
+        parse_header(partial(hub_client.read_range, repo, commit, file), size, f"{repo}/{file}")
+        for file, size in sizes.items()
+    )
+    layout.check_parts(headers, list(sizes))
+    return Source(name, headers=headers, repo=repo, revision=commit)
