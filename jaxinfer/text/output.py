@@ -1,0 +1,160 @@
+"""Generated tokens to text, reasoning and tool calls, as they arrive."""
+
+import codecs
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jaxinfer.text.reply import ReplyFormat
+from jaxinfer.text.stops import Scanner
+from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tool_calls import openai_calls, parse_calls
+
+
+class Delta(NamedTuple):
+    text: str = ""
+    reasoning: str = ""
+    stopped: bool = False  # a stop string has been reached; later tokens add nothing
+
+
+class Output:
+    """One generated choice. Its `text` and `reasoning` are the sums of the deltas, so streaming changes no result.
+
+    Bytes pass through four stages, each holding back what it cannot judge yet: UTF-8 decoding, stop strings, the
+    think block, tool calls. With `reply=None` the last two are off.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Iterable[str] = (),
+        reply: ReplyFormat | None = None,
+    ) -> None:
+        self._tokenizer, self._prompt_ids = tokenizer, prompt_ids
+        if reply is None:
+            has_text = any(tokenizer.token_bytes(token) for token in prompt_ids if not tokenizer.is_control(token))
+            reply = ReplyFormat(drops_leading_space=tokenizer.vocabulary.space_prefix != "never" and not has_text)
+        self._reply = reply
+        self._drop_space = reply.drops_leading_space
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._stops = Scanner([stop] if isinstance(stop, str) else stop)
+        self._reasoning = _ReasoningSplitter(reply)
+        self._calls = _CallHolder(reply)
+        # Markup that is a control token in this vocabulary must still reach the stage that looks for it.
+        markers = [reply.think.open, reply.think.close] if reply.think else []
+        markers += [reply.tool_format.open, reply.tool_format.close] if reply.tool_format else []
+        self._shown = {marker.encode() for marker in markers}
+        self._deltas: list[Delta] = []
+        self._finished = False
+        self.tool_calls: list[dict[str, Any]] = []  # in OpenAI's form, after `finish`
+
+    @property
+    def text(self) -> str:
+        return "".join(delta.text for delta in self._deltas)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(delta.reasoning for delta in self._deltas)
+
+    @property
+    def in_reasoning(self) -> bool:
+        return self._reasoning.state == "reasoning"
+
+    def push(self, token: int, *, check_stop: bool = True) -> Delta:
+        """What `token` settles. With `check_stop=False` no stop string ends at this token."""
+        if self._finished or self._stops.found:
+            return Delta(stopped=self._stops.found)
+        data = self._tokenizer.token_bytes(token)
+        if self._tokenizer.is_control(token) and data not in self._shown:
+            data = b""
+        if data and self._drop_space:
+            data, self._drop_space = data.removeprefix(b" "), False
+        return self._route(self._stops.feed(self._decoder.decode(data), search=check_stop), final=False)
+
+    def finish(self) -> Delta:
+        """Releases whatever was held back and fills `tool_calls`."""
+        if self._finished:
+            return Delta(stopped=self._stops.found)
+        self._finished = True
+        text = self._stops.feed(self._decoder.decode(b"", final=True)) + self._stops.flush()
+        delta = self._route(text, final=True)
+        if self._calls.calls:
+            seed = hashlib.sha256(",".join(map(str, self._prompt_ids)).encode()).hexdigest()
+            self.tool_calls = openai_calls(self._calls.calls, seed)
+        return delta
+
+    def _route(self, text: str, final: bool) -> Delta:
+        reasoning, text = self._reasoning.feed(text, final)
+        delta = Delta(self._calls.feed(text, final), reasoning, self._stops.found)
+        if delta.text or delta.reasoning:
+            self._deltas.append(delta)
+        return delta
+
+
+class _ReasoningSplitter:
+    """Separates a leading think block from the answer. Whitespace around the reasoning belongs to neither."""
+
+    def __init__(self, reply: ReplyFormat) -> None:
+        self.state = "reasoning" if reply.starts_in_reasoning else "undecided" if reply.may_open_reasoning else "text"
+        self.open = reply.think.open if reply.think else ""
+        self.close = Scanner([reply.think.close] if reply.think else [])
+        self.held = ""
+        self.has_reasoning = False
+
+    def feed(self, text: str, final: bool) -> tuple[str, str]:
+        reasoning = ""
+        if self.state == "undecided":
+            text, self.held = self.held + text, ""
+            start = text.lstrip()
+            if start.startswith(self.open):
+                self.state, text = "reasoning", start[len(self.open) :]
+            elif self.open.startswith(start) and not final:
+                text, self.held = "", text
+            else:
+                self.state = "text"
+        if self.state == "reasoning":
+            pending = self.held + self.close.feed(text) + (self.close.flush() if final else "")
+            pending = pending if self.has_reasoning else pending.lstrip()
+            reasoning, text = pending.rstrip(), self.close.rest
+            self.held = pending[len(reasoning) :]
+            self.has_reasoning |= bool(reasoning)
+            if self.close.found:
+                self.state = "gap"
+        if self.state == "gap" and (text := text.lstrip("\r\n")):
+            self.state = "text"
+        return reasoning, text
+
+
+class _CallHolder:
+    """Passes text on until a tool call may have begun, and holds the rest until it can be parsed whole."""
+
+    def __init__(self, reply: ReplyFormat) -> None:
+        self.format, self.tools = reply.tool_format, reply.tools
+        self.opener = Scanner([self.format.open] if self.format else [])
+        self.calls: list[tuple[str, dict[str, Any]]] = []
+        self.space = ""  # whitespace that is dropped if only calls follow
+        self.held: list[str] = []
+        self.has_text = False
+
+    def feed(self, text: str, final: bool) -> str:
+        if self.format is None:
+            return text
+        if self.held:
+            self.held.append(text)
+            text = ""
+        elif self.format.open:
+            text = self.opener.feed(text) + (self.opener.flush() if final else "")
+            if self.opener.found:
+                self.held.append(self.format.open + self.opener.rest)
+        elif not self.has_text and text.lstrip().startswith("{"):
+            self.held.append(text)
+            text = ""
+        pending = self.space + text
+        text = pending.rstrip()
+        self.space = pending[len(text) :]
+        self.has_text |= bool(text)
+        if not final:
+            return text
+        rest, self.calls = parse_calls(self.space + "".join(self.held), self.format, self.tools)
+        return text + (rest.lstrip() if self.calls and not self.has_text else rest)

@@ -1,0 +1,81 @@
+"""A tokenizer as plain data, whichever file it came from."""
+
+import re
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, Literal
+
+
+class TokenType(IntEnum):
+    """The numbering that GGUF and SentencePiece share."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+SpacePrefix = Literal["never", "first", "always"]  # "always": also after each added token
+
+SPACE = "▁"
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+MAX_TOKENS = 1 << 20
+
+# Files often name only one of the tokens that end a turn.
+_TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"}
+_PADDING = re.compile(r"\[PAD\d+\]")
+
+
+@dataclass(kw_only=True, repr=False)
+class Vocabulary:
+    byte_level: bool  # GPT-2's byte symbols; otherwise SentencePiece's characters with byte fallback
+    tokens: list[str]
+    types: list[int]
+    scores: list[float] | None = None  # merge priority by token, or
+    merges: list[Any] | None = None  # by pair: "left right" or [left, right], in rank order
+    normalizer: dict[str, Any] | None = None  # both as tokenizer.json writes them
+    pre_tokenizer: dict[str, Any] | None = None
+    ignore_merges: bool = False
+    space_prefix: SpacePrefix = "never"
+    add_bos: bool = False
+    bos_id: int | None = None
+    eos_id: int | None = None
+    unk_id: int | None = None
+    pad_id: int | None = None
+    end_ids: set[int] = field(default_factory=set)  # every token that ends a turn
+    strips_left: set[int] = field(default_factory=set)  # added tokens that swallow the whitespace beside them
+    strips_right: set[int] = field(default_factory=set)
+    templates: dict[str, str] = field(default_factory=dict)  # "default", and sometimes "tool_use"
+
+    def __post_init__(self) -> None:
+        """Completes the end-of-turn set and mends the token types that converters are known to get wrong."""
+        self.types = types = list(self.types)
+        if self.eos_id is not None:
+            self.end_ids.add(self.eos_id)
+        for index, token in enumerate(self.tokens):
+            if types[index] == TokenType.NORMAL and token not in _TURN_ENDS:
+                continue  # Qwen has an ordinary token spelt "</s>"
+            if token in _TURN_ENDS or token == "</s>":
+                self.end_ids.add(index)
+                types[index] = TokenType.CONTROL
+            elif _PADDING.fullmatch(token) or not token:
+                types[index] = TokenType.UNUSED
+        for marker in (self.bos_id, self.eos_id):
+            if marker is not None and types[marker] == TokenType.USER_DEFINED:
+                types[marker] = TokenType.CONTROL
+
+    def spelling(self, token: int) -> str:
+        """The text that stands for an added token."""
+        text = self.tokens[token]
+        return text.replace(SPACE, " ") if not self.byte_level and self.types[token] == TokenType.USER_DEFINED else text
+
+    def spellings(self, *types: TokenType) -> dict[str, int]:
+        return {self.spelling(index): index for index, kind in enumerate(self.types) if kind in types}
+
+    def unusual_end_ids(self) -> list[int]:
+        """The end-of-turn tokens that a reader would find neither as the EOS nor by their text."""
+        return sorted(
+            index for index in self.end_ids - {self.eos_id} if self.tokens[index] not in {*_TURN_ENDS, "</s>"}
+        )
