@@ -1,0 +1,124 @@
+"""The C++ kernels as JAX calls. `src/ffi.cpp` is the other side, and checks every size again."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.cpu import library
+from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
+from jaxinfer.quant.formats import Format
+from jaxinfer.quant.kv import PagePool
+
+TILE_ROWS = 16
+
+
+@cache
+def register() -> None:
+    for name in ("linear", "attention", "rms_norm", "rope", "embed", "zeros"):
+        handler = jax.ffi.pycapsule(getattr(library.require(), f"jaxinfer_{name}"))
+        jax.ffi.register_ffi_target(f"jaxinfer_{name}", handler, platform="cpu")
+
+
+def _call(name: str, results: Any, **options: Any) -> Any:
+    register()
+    return jax.ffi.ffi_call(f"jaxinfer_{name}", results, **options)
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def linear(
+    x: jax.Array,
+    weights: tuple[StackedWeight, ...],
+    layer: jax.Array,
+    count: jax.Array,
+    norm: Norm | None,
+    residual: jax.Array | None,
+    gated: bool,
+    *,
+    threads: int,
+) -> tuple[jax.Array, ...]:
+    operands = [array for array in (norm and norm.weight, residual) if array is not None]
+    recipe = [norm is not None, residual is not None, gated, weights[0].layers]
+    for weight in weights:
+        recipe += [weight.rows, len(weight.banks), weight.bias is not None]
+        for bank, slots in zip(weight.banks, weight.slots, strict=True):
+            recipe += [bank.format.ggml_type, *slots]
+            operands += bank.planes
+        if weight.bias is not None:
+            operands.append(weight.bias)
+    results = [_floats(len(x), weight.rows) for weight in weights[: 1 if gated else None]]
+    eps = np.float32(norm.eps if norm else 0)
+    call = _call("linear", results)
+    return tuple(
+        call(x, layer, count, *operands, recipe=np.array(recipe, np.int32), eps=eps, threads=np.int32(threads))
+    )
+
+
+def attention(
+    q: jax.Array,
+    new: tuple[jax.Array, jax.Array] | None,
+    pool: PagePool,
+    batch: Any,
+    slot: jax.Array,
+    window: int | None,
+    scale: float,
+    *,
+    threads: int,
+) -> tuple[jax.Array, jax.Array, PagePool]:
+    planes, structure = jax.tree.flatten(pool)
+    operands = [q, slot, *(jnp.asarray(a, jnp.int32) for a in (batch.starts, batch.past, batch.pages, batch.tails))]
+    written = planes if new else []
+    results = [_floats(*q.shape), _floats(*q.shape[:2]), *(jax.ShapeDtypeStruct(p.shape, p.dtype) for p in written)]
+    in_place = {len(operands) + i: 2 + i for i in range(len(written))}
+    out, log_total, *written = _call("attention", results, input_output_aliases=in_place)(
+        *operands,
+        *planes,
+        *(new or ()),
+        key_bits=np.int32(pool.format.key_bits),
+        value_bits=np.int32(pool.format.value_bits),
+        window=np.int32(min(window or 0, np.iinfo(np.int32).max)),
+        scale=np.float32(scale),
+        threads=np.int32(threads),
+    )
+    return out, log_total, jax.tree.unflatten(structure, written) if new else pool
+
+
+def rms_norm(x: jax.Array, norm: Norm, layer: jax.Array, count: jax.Array, *, threads: int) -> jax.Array:
+    call = _call("rms_norm", _floats(*x.shape))
+    return call(x, norm.weight, layer, count, eps=np.float32(norm.eps), threads=np.int32(threads))
+
+
+def rope(x: jax.Array, cos: jax.Array, sin: jax.Array, count: jax.Array, *, threads: int) -> jax.Array:
+    return _call("rope", _floats(*x.shape), input_output_aliases={0: 0})(x, cos, sin, count, threads=np.int32(threads))
+
+
+def embed(tokens: jax.Array, table: QuantArray, count: jax.Array, *, threads: int) -> jax.Array:
+    call = _call("embed", _floats(len(tokens), table.columns))
+    format, rows = np.int32(table.format.ggml_type), np.int32(table.rows)
+    return call(tokens, table.planes[0], count, format=format, rows=rows, threads=np.int32(threads))
+
+
+def untouched_zeros(shape: tuple[int, ...], dtype: jax.typing.DTypeLike) -> jax.Array:
+    """Zeros that XLA owns, so they can be donated, and that take no memory until they are written."""
+    return _call("zeros", jax.ShapeDtypeStruct(shape, dtype), has_side_effect=True)()
+
+
+def repack(format: Format, rows: np.ndarray, planes: Sequence[np.ndarray]) -> None:
+    """GGUF rows, uint8 [N, row bytes], into tiles of the "cpu" layout."""
+    rows, (tiles,) = np.ascontiguousarray(rows), planes
+    if tiles.shape != (-(-len(rows) // TILE_ROWS), TILE_ROWS * rows.shape[1]) or not tiles.flags.c_contiguous:
+        raise ValueError(f"{rows.shape} bytes of rows do not fill tiles of shape {tiles.shape}")
+    library.require().jaxinfer_repack(
+        ctypes.c_int32(format.ggml_type),
+        ctypes.c_void_p(rows.ctypes.data),
+        ctypes.c_int64(len(rows)),
+        ctypes.c_int64(rows.shape[1] // format.block_bytes),
+        ctypes.c_void_p(tiles.ctypes.data),
+    )

@@ -1,0 +1,92 @@
+"""From a checkpoint to a model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from jaxinfer.config import ModelConfig
+from jaxinfer.errors import InputError
+from jaxinfer.loaders.checkpoint import Checkpoint, TensorInfo
+from jaxinfer.models.block import Block
+from jaxinfer.models.decoder import Decoder
+from jaxinfer.ops.dispatch import Backend
+from jaxinfer.ops.storage import default_device, fill_bank
+from jaxinfer.quant.array import Norm, QuantArray, StackedWeight, abstract_array
+
+MAX_LOOPS = 64
+
+
+def _build(
+    config: ModelConfig,
+    tensors: Mapping[str, TensorInfo],
+    backend: Backend,
+    bank: Callable[[QuantArray, Sequence[str]], QuantArray],
+    vectors: Callable[[Sequence[str]], Any],
+) -> Decoder:
+    """`bank` fills an abstract bank with the named matrices, and `vectors` stacks the named vectors."""
+
+    def role(stems: list[str]) -> Any:
+        names = [f"{stem}.weight" for stem in stems]
+        shape = tensors[names[0]].shape
+        if len(shape) == 1:
+            return Norm(vectors(names), config.norm_eps)
+        banks, slots = [], []
+        for format in dict.fromkeys(tensors[name].format for name in names):
+            members = [name for name in names if tensors[name].format == format]
+            banks.append(bank(abstract_array(format, backend.kernels.layout, len(members), *shape), members))
+            slots.append(tuple(members.index(name) if name in members else -1 for name in names))
+        biases = [f"{stem}.bias" for stem in stems]
+        return StackedWeight(tuple(banks), tuple(slots), vectors(biases) if biases[0] in tensors else None)
+
+    stems = [name.removesuffix(".weight") for name in tensors if name.endswith(".weight")]
+    outer = {stem: role([stem]) for stem in stems if not stem.startswith("blk.")}
+    roles = [stem.removeprefix("blk.0.") for stem in stems if stem.startswith("blk.0.")]
+    layers = {name: role([f"blk.{layer}.{name}" for layer in range(config.layers)]) for name in roles}
+    return Decoder(block=Block(config=config, backend=backend, **layers), **outer)
+
+
+def abstract_model(config: ModelConfig, tensors: Mapping[str, TensorInfo], backend: Backend) -> Decoder:
+    """The model with shapes for leaves, to plan memory and to compile before any weight is read."""
+
+    def vectors(names: Sequence[str]) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((len(names), *tensors[names[0]].shape), np.float32)
+
+    return _build(config, tensors, backend, lambda bank, _: bank, vectors)
+
+
+def assemble(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    *,
+    num_loops: int | None = None,
+    progress: bool | None = None,
+    device: jax.Device | None = None,
+) -> Decoder:
+    """Reads every tensor straight into its place, one bank at a time. `progress=None` shows a bar on a terminal."""
+    config, tensors = checkpoint.config, checkpoint.tensors
+    if num_loops is not None:
+        if type(num_loops) is not int or not 1 <= num_loops <= MAX_LOOPS:
+            raise InputError(f"num_loops={num_loops!r} must be a whole number from 1 to {MAX_LOOPS}")
+        config = replace(config, num_loops=num_loops)
+    target = device or default_device(backend)
+    total = sum(info.format.row_bytes(int(np.prod(info.shape))) for info in tensors.values())
+    hidden = None if progress is None else not progress
+    with tqdm(total=total, desc="Loading", unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
+
+        def chunks(name: str) -> Iterator[np.ndarray]:
+            for chunk in checkpoint.read(name):
+                yield chunk
+                bar.update(chunk.nbytes)
+
+        def bank(shapes: QuantArray, names: Sequence[str]) -> QuantArray:
+            return fill_bank(shapes, map(chunks, names), backend, target)
+
+        def vectors(names: Sequence[str]) -> jax.Array:
+            rows = [chunk.view(np.float32).copy() for name in names for chunk in chunks(name)]
+            return jax.device_put(np.concatenate(rows), target)
+
+        return _build(config, tensors, backend, bank, vectors)

@@ -1,0 +1,25 @@
+"""The functional layer's way in."""
+
+from os import PathLike
+
+from jaxinfer.loaders.assemble import assemble
+from jaxinfer.loaders.open import open_checkpoint
+from jaxinfer.models.decoder import Decoder
+from jaxinfer.ops.dispatch import choose_backend
+from jaxinfer.sources.resolve import resolve
+
+
+def load_model(
+    model: str | PathLike[str],
+    *,
+    quantize: str | None = None,
+    backend: str = "auto",
+    num_loops: int | None = None,
+    revision: str | None = None,
+    threads: int | None = None,
+    progress: bool | None = None,
+) -> Decoder:
+    """Loads a GGUF file, a Hugging Face folder or a hub id as a pytree. `num_loops` overrides the number of passes."""
+    chosen = choose_backend(backend, threads)
+    checkpoint = open_checkpoint(resolve(model, revision=revision, progress=progress), quantize=quantize)
+    return assemble(checkpoint, chosen, num_loops=num_loops, progress=progress)

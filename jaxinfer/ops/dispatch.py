@@ -1,0 +1,97 @@
+"""The one place that chooses a back end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NoReturn
+
+import jax
+
+from jaxinfer.cpu import bindings, library
+from jaxinfer.cpu.threads import available_threads
+from jaxinfer.errors import InputError, UnsupportedError, warn_once
+from jaxinfer.ops.kernels import REFERENCE, Kernels
+
+BACKENDS = ("auto", "cpu", "gpu", "tpu", "xla", "interpret")
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A resolved choice of kernels. It is static under `jax.jit`."""
+
+    name: str
+    threads: int = 1
+
+    @property
+    def platform(self) -> str:
+        """The JAX platform whose devices run it."""
+        return self.name if self.name in ("cpu", "gpu", "tpu") else jax.default_backend()
+
+    @property
+    def kernels(self) -> Kernels:
+        return _kernels(self)
+
+    def __str__(self) -> str:
+        return f"cpu ({library.instruction_set()}, {self.threads} threads)" if self.name == "cpu" else self.name
+
+
+def choose_backend(backend: str | Backend = "auto", threads: int | None = None) -> Backend:
+    """A back end named outright is used or refused; "auto" warns when it has to take the slow reference."""
+    if isinstance(backend, Backend):
+        return backend
+    name = str(backend).strip().lower()
+    if name not in BACKENDS:
+        raise InputError(f"backend={backend!r} is not known; choose one of {', '.join(BACKENDS)}")
+    if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
+        raise InputError(f"threads={threads!r} must be a whole number from 1 to {MAX_THREADS}")
+    if name == "auto":
+        name = jax.default_backend()
+        if reason := _unavailable(name):
+            warn_once(f"Using the XLA reference, which is many times slower: {reason}")
+            name = "xla"
+    elif reason := _unavailable(name):
+        raise UnsupportedError(f"backend={name!r} cannot run: {reason}")
+    if name == "cpu":
+        return Backend(name, threads or available_threads())
+    if threads is not None:
+        warn_once(f"threads={threads} is ignored: it applies to the CPU kernels, and the back end is {name!r}")
+    return Backend(name)
+
+
+def _unavailable(name: str) -> str | None:
+    if name == "xla":
+        return None
+    if name == "cpu":
+        return library.missing_reason()
+    return f"this version has no {name} kernels; backend='xla' runs on any device"
+
+
+@cache
+def _kernels(backend: Backend) -> Kernels:
+    if backend.name == "xla":
+        return REFERENCE
+    ops = bindings.linear, bindings.attention, bindings.rms_norm, bindings.rope, bindings.embed
+    return Kernels("cpu", bindings.repack, *(forward_only(partial(op, threads=backend.threads)) for op in ops))
+
+
+def forward_only(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `vmap` and `grad` of a kernel fail with the remedy instead of deep inside JAX."""
+
+    def refuse(transform: str, *_: Any) -> NoReturn:
+        raise UnsupportedError(f"{transform} does not work through the fast kernels; use backend='xla'")
+
+    def call(*arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        traced = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, bool | int | float)}
+
+        def on_arrays(arrays: dict[int, Any]) -> Any:
+            return kernel(*jax.tree.unflatten(structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+        unbatched = jax.custom_batching.custom_vmap(on_arrays)
+        unbatched.def_vmap(partial(refuse, "vmap"))
+        guarded = jax.custom_jvp(lambda arrays: unbatched(arrays))
+        guarded.defjvp(partial(refuse, "Differentiation"))
+        return guarded(traced)
+
+    return call

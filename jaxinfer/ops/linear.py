@@ -1,0 +1,62 @@
+"""Products with packed weights."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxinfer.errors import InputError
+from jaxinfer.ops.dispatch import Backend, choose_backend
+from jaxinfer.quant.array import Norm, StackedWeight
+
+
+def linear(
+    x: jax.Array,
+    weights: tuple[StackedWeight, ...],
+    layer: jax.Array | int,
+    count: jax.Array | int,
+    backend: Backend,
+    *,
+    norm: Norm | None = None,
+    residual: jax.Array | None = None,
+    gated: bool = False,
+) -> tuple[jax.Array, ...]:
+    """Projects the first `count` rows of float32 x [T, K] by each weight, bias included, to float32 [T, N].
+
+    `norm` is applied to x first. `gated` turns two results into the one `silu(first) * second`, and `residual` [T, N] is
+    added to the only result.
+    """
+    kernels = backend.kernels
+    for weight in weights:
+        if x.ndim != 2 or x.shape[1] != weight.columns:
+            raise InputError(f"x has shape {x.shape}, but the weight takes rows of {weight.columns} values")
+        if backend.name != "xla" and weight.banks[0].layout != kernels.layout:
+            raise InputError(
+                f"the weight is packed in the {weight.banks[0].layout!r} layout, which backend={backend.name!r} does not "
+                "read; load it with that back end, or use backend='xla'"
+            )
+    return kernels.linear(x, weights, jnp.int32(layer), jnp.int32(count), norm, residual, gated)
+
+
+def _check_layer(weight: StackedWeight, layer: jax.Array | int) -> None:
+    if isinstance(layer, int) and not 0 <= layer < weight.layers:
+        raise InputError(f"layer={layer} is outside the weight's {weight.layers} layers")
+
+
+def matmul(
+    x: jax.Array, weight: StackedWeight, layer: jax.Array | int = 0, *, backend: str | Backend = "auto"
+) -> jax.Array:
+    """x [..., K] times the transpose of one layer's [N, K] matrix, plus its bias if it has one: float32 [..., N]."""
+    _check_layer(weight, layer)
+    if x.ndim == 0 or x.size == 0:
+        raise InputError(f"x has shape {x.shape}; it needs at least one row of {weight.columns} values")
+    rows = jnp.asarray(x, jnp.float32).reshape(-1, x.shape[-1])
+    (product,) = linear(rows, (weight,), layer, len(rows), choose_backend(backend))
+    return product.reshape(*x.shape[:-1], weight.rows)
+
+
+def dequantize(weight: StackedWeight, layer: int = 0) -> jax.Array:
+    """One layer's matrix as float32 [N, K], exactly."""
+    _check_layer(weight, layer)
+    bank, slot = next(
+        (b, slots[layer]) for b, slots in zip(weight.banks, weight.slots, strict=True) if slots[layer] >= 0
+    )
+    return bank.dequantize_tiles(slot, slice(None))[: bank.rows]

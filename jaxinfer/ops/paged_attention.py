@@ -1,0 +1,59 @@
+"""Causal, grouped-query attention over a ragged batch and a page pool."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxinfer.config import stored_head_dim
+from jaxinfer.errors import InputError
+from jaxinfer.ops.dispatch import Backend, choose_backend
+from jaxinfer.ops.ragged import RaggedBatch
+from jaxinfer.quant.kv import PagePool
+
+
+def partial_attention(
+    q: jax.Array,
+    new: tuple[jax.Array, jax.Array] | None,
+    pool: PagePool,
+    batch: RaggedBatch,
+    slot: jax.Array | int,
+    window: int | None,
+    backend: Backend,
+) -> tuple[jax.Array, jax.Array, PagePool]:
+    """Attention over the pages that this pool holds: the result [T, H, D], the log of its softmax sum [T, H], the pool.
+
+    With `new`, the keys and values [T, Hkv, D] are stored, and queries see their own page too. Without, queries see only
+    whole pages before their own. A query that sees nothing gives zeros and -inf. Results over disjoint pages merge with
+    the weights `softmax(log sums)`.
+    """
+    if q.ndim != 3 or stored_head_dim(q.shape[2]) != pool.head_dim or q.shape[1] % pool.kv_heads:
+        raise InputError(
+            f"q has shape {q.shape}; the pool needs [tokens, a multiple of {pool.kv_heads} heads, {pool.head_dim}]"
+        )
+    tokens, _, dim = q.shape
+    if new is not None and any(x.shape != (tokens, pool.kv_heads, dim) for x in new):
+        raise InputError(f"k and v have shapes {new[0].shape} and {new[1].shape}, not {(tokens, pool.kv_heads, dim)}")
+    if window is not None and window < 1:
+        raise InputError(f"window={window} must be at least 1, or None for no window")
+    padding = (0, 0), (0, 0), (0, pool.head_dim - dim)
+    q, new = jax.tree.map(lambda x: jnp.pad(x.astype(jnp.float32), padding), (q, new))
+    out, log_total, pool = backend.kernels.attention(q, new, pool, batch, jnp.int32(slot), window, dim**-0.5)
+    return out[..., :dim], log_total, pool
+
+
+def attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    pool: PagePool,
+    batch: RaggedBatch,
+    slot: jax.Array | int = 0,
+    *,
+    window: int | None = None,
+    backend: str | Backend = "auto",
+) -> tuple[jax.Array, PagePool]:
+    """Stores k and v [T, Hkv, D] in one slot of the pool and attends with q [T, H, D]: float32 [T, H, D], and the pool.
+
+    With a `window`, a query sees that many positions, its own included.
+    """
+    out, _, pool = partial_attention(q, (k, v), pool, batch, slot, window, choose_backend(backend))
+    return out, pool

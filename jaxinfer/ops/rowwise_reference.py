@@ -1,0 +1,48 @@
+"""The per-token ops in plain XLA."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxinfer.quant.array import Norm, QuantArray
+
+
+def ordered_sum(x: jax.Array) -> jax.Array:
+    """Sums the last axis, keeping it, by halves. XLA picks a reduction's order from the whole array's shape."""
+    size = 1 << (x.shape[-1] - 1).bit_length()
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, size - x.shape[-1])])
+    while size > 1:
+        size //= 2
+        x = x[..., :size] + x[..., size:]
+    return x
+
+
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """A rounded product. Whether XLA fuses a bare one into the following add depends on the shapes around it."""
+    product = a * b
+    return jnp.where(jnp.isnan(product), jnp.nan, product)
+
+
+def rms_norm(x: jax.Array, norm: Norm, layer: jax.Array, count: jax.Array) -> jax.Array:
+    """Normalizes the last axis of float32 x [T, ...]."""
+    mean_square = _product(ordered_sum(_product(x, x)), jnp.float32(1 / x.shape[-1]))
+    return _product(x * lax.rsqrt(mean_square + norm.eps), norm.weight[layer])
+
+
+def rope(x: jax.Array, cos: jax.Array, sin: jax.Array, count: jax.Array) -> jax.Array:
+    """Turns dimensions i and i + D/2 of x [T, H, D] by the angles whose cos and sin are [T, D/2]."""
+    first, second = jnp.split(x, 2, -1)
+    cos, sin = cos[:, None], sin[:, None]
+    turned = _product(first, cos) - _product(second, sin), _product(second, cos) + _product(first, sin)
+    return jnp.concatenate(turned, -1)
+
+
+def embed(tokens: jax.Array, table: QuantArray, count: jax.Array) -> jax.Array:
+    """Rows of the table for int32 tokens [T], as float32 [T, K]. An id outside the table gives NaN."""
+    known = (tokens >= 0) & (tokens < table.rows)
+    tile, row = jnp.divmod(jnp.where(known, tokens, 0), table.tile_rows)
+    if table.tile_rows == 1:
+        rows = table.dequantize_tiles(0, tile)
+    else:
+        rows = lax.map(lambda at: table.dequantize_tiles(0, at[0][None])[at[1]], (tile, row), batch_size=8)
+    return jnp.where(known[:, None], rows, jnp.nan)

@@ -1,0 +1,76 @@
+"""Memory for weights and pages, in the form that a back end wants."""
+
+import contextlib
+import mmap
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.cpu import bindings, library
+from jaxinfer.errors import InputError
+from jaxinfer.ops.dispatch import Backend, choose_backend
+from jaxinfer.quant.array import QuantArray, StackedWeight, abstract_array
+from jaxinfer.quant.formats import FORMATS
+from jaxinfer.quant.kv import PagePool
+
+
+def default_device(backend: Backend) -> jax.Device:
+    return jax.local_devices(backend=backend.platform)[0]
+
+
+def _host_zeros(like: jax.Array) -> np.ndarray:
+    """Page-aligned, so that JAX adopts it on a CPU without a copy, and on huge pages where the system has them."""
+    size = like.size * like.dtype.itemsize
+    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    memory = mmap.mmap(-1, size, **private)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, like.dtype).reshape(like.shape)
+
+
+def fill_bank(
+    bank: QuantArray, matrices: Iterable[Iterable[np.ndarray]], backend: Backend, device: jax.Device
+) -> QuantArray:
+    """Gives an abstract bank its weights. Each matrix comes as chunks of GGUF rows, in whole tiles but for the last."""
+    planes = [_host_zeros(plane) for plane in bank.planes]
+    for slot, chunks in enumerate(matrices):
+        tile = 0
+        for rows in chunks:
+            end = tile + -(-len(rows) // bank.tile_rows)
+            backend.kernels.repack(bank.format, rows, [plane[slot, tile:end] for plane in planes])
+            tile = end
+    return bank.replace(planes=tuple(jax.device_put(plane, device, may_alias=True) for plane in planes))
+
+
+def pack(rows: np.ndarray, format: str, *, backend: str | Backend = "auto") -> StackedWeight:
+    """A weight for `matmul` from a GGUF tensor's bytes, uint8 [N, row bytes], in a format such as "Q4_K"."""
+    kind = FORMATS.get(str(format).upper())
+    if kind is None:
+        raise InputError(f"format={format!r} has no kernel; choose one of {', '.join(FORMATS)}")
+    rows = np.ascontiguousarray(rows)
+    if rows.ndim != 2 or rows.dtype != np.uint8 or rows.size == 0 or rows.shape[1] % kind.block_bytes:
+        raise InputError(
+            f"rows is {rows.dtype} {rows.shape}; {kind.name} needs uint8 [N, a multiple of {kind.block_bytes}]"
+        )
+    chosen = choose_backend(backend)
+    columns = rows.shape[1] // kind.block_bytes * kind.block_values
+    bank = abstract_array(kind, chosen.kernels.layout, 1, len(rows), columns)
+    return StackedWeight((fill_bank(bank, [[rows]], chosen, default_device(chosen)),), ((0,),))
+
+
+def commits_lazily(platform: str) -> bool:
+    """Whether a pool on this platform takes memory only as its pages are written."""
+    return platform == "cpu" and library.load() is not None
+
+
+def allocate_pool(pool: PagePool, device: jax.Device) -> PagePool:
+    """Gives an abstract pool memory, which reads as zeros."""
+    zeros = bindings.untouched_zeros if commits_lazily(device.platform) else jnp.zeros
+    shapes = jax.tree.map(lambda plane: jax.ShapeDtypeStruct(plane.shape, plane.dtype), pool)
+    allocate = jax.jit(
+        lambda: jax.tree.map(lambda plane: zeros(plane.shape, plane.dtype), shapes),
+        out_shardings=jax.sharding.SingleDeviceSharding(device),
+    )
+    return allocate()
