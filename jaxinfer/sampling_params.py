@@ -1,0 +1,274 @@
+"""What a request asks of the sampler."""
+
+import dataclasses
+import difflib
+import json
+import math
+import numbers
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxinfer.errors import InputError
+
+MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
+MAX_STOP_TOKENS = 256
+MAX_STOP_STRINGS = 256
+MAX_CHOICES = 1024
+MAX_SCHEMA_BYTES = 1 << 20
+TOOL_MODES = ("auto", "none", "required")
+_INT32_MAX = 2**31 - 1
+
+# What an unset value becomes when the model recommends none.
+FALLBACKS = {
+    "temperature": 0.8,
+    "top_k": 40,
+    "top_p": 0.95,
+    "min_p": 0.05,
+    "typical_p": 1.0,
+    "repetition_penalty": 1.0,
+}
+
+_INTEGERS = {
+    "max_tokens": (1, _INT32_MAX),
+    "min_tokens": (0, _INT32_MAX),
+    "top_k": (-1, _INT32_MAX),
+    "seed": (-(2**63), 2**64 - 1),
+    "n": (1, MAX_CHOICES),
+    "penalty_window": (-1, _INT32_MAX),
+    "mirostat": (0, 2),
+    "logprobs": (0, MAX_TOP_LOGPROBS),
+    "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
+    "thinking_budget": (0, _INT32_MAX),
+}
+_REALS = {  # lowest, highest, whether the lowest itself is allowed
+    "temperature": (0, 100, True),
+    "top_p": (0, 1, False),
+    "min_p": (0, 1, True),
+    "typical_p": (0, 1, False),
+    "tail_free_z": (0, 1, False),
+    "repetition_penalty": (0, 100, False),
+    "presence_penalty": (-100, 100, True),
+    "frequency_penalty": (-100, 100, True),
+    "mirostat_tau": (0, 100, False),
+    "mirostat_eta": (0, 1, True),
+}
+_OTHER_ENGINES_NAMES = {
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "n_predict": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "temp": "temperature",
+    "repeat_penalty": "repetition_penalty",
+    "repeat_last_n": "penalty_window",
+    "tfs_z": "tail_free_z",
+    "num_return_sequences": "n",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "choices",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to continue one prompt. docs/sampling.md gives each rule and the order in which they apply.
+
+    Of the values that default to None, `temperature`, `top_k`, `top_p`, `min_p`, `typical_p` and `repetition_penalty`
+    take the model's own recommendation, else 0.8, 40, 0.95, 0.05, 1 and 1.
+    """
+
+    max_tokens: int | None = None  # None: to the end of the turn or the context
+    min_tokens: int = 0
+    temperature: float | None = None  # 0: always the likeliest token
+    top_k: int | None = None  # 0 or -1: no limit
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    tail_free_z: float = 1.0
+    temperature_last: bool = False  # llama.cpp's order: the filters see the logits before the temperature
+    mirostat: int = 0  # version 1 or 2, which replaces the filters
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    seed: int | None = None  # None: drawn per prompt and reported on the result
+    n: int = 1
+    stop: Sequence[str] = ()  # one string is accepted too
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    penalty_window: int | None = None  # the penalties see this many latest tokens; None or -1: all
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: int | None = None
+    json_schema: Any = field(default=None, hash=False)  # a dict, JSON text or Pydantic class; kept as a dict
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    tool_choice: Any = field(default="auto", hash=False)  # "auto", "none", "required", a name or OpenAI's object
+    thinking_budget: int | None = None
+
+    def __post_init__(self) -> None:
+        for spec in dataclasses.fields(self):
+            value = getattr(self, spec.name)
+            object.__setattr__(self, spec.name, spec.default if value is None else _checked(spec.name, value))
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}")
+        given = [name for name in ("json_schema", "regex", "choices") if getattr(self, name) is not None]
+        given += ["tool_choice"] if self.forces_tool_call else []
+        if len(given) > 1:
+            raise InputError(f"{' and '.join(given)} each fix the form of the answer; set only one")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any], base: "SamplingParams | None" = None) -> "SamplingParams":
+        """`base` with the given fields changed. A null changes nothing, and an unknown name is an error."""
+        if not isinstance(values, Mapping):
+            raise InputError(f"sampling settings must be an object of names and values, not {values!r:.60}")
+        if unknown := [name for name in values if name not in FIELD_NAMES]:
+            raise InputError("; ".join(map(describe_unknown_field, unknown[:5])))
+        return dataclasses.replace(base or cls(), **{name: v for name, v in values.items() if v is not None})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that differ from their defaults, which `json.dumps` and `from_dict` both accept."""
+        values = ((spec, getattr(self, spec.name)) for spec in dataclasses.fields(self))
+        return {spec.name: value for spec, value in values if value != spec.default}
+
+    def resolved(self, model_defaults: Mapping[str, Any] | None = None) -> "SamplingParams":
+        """These settings with every unset sampling value filled in, and a seed drawn if there is none."""
+        defaults = {**FALLBACKS, **(model_defaults or {}), "seed": secrets.randbits(31)}
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **unset) if unset else self
+
+    @property
+    def forces_tool_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+
+FIELD_NAMES = tuple(spec.name for spec in dataclasses.fields(SamplingParams))
+
+
+def describe_unknown_field(name: object, known: Iterable[str] = FIELD_NAMES) -> str:
+    """Says that a field is unknown, and which one was probably meant."""
+    spelling = str(name)[:60].strip().lower().replace("-", "_")
+    close = difflib.get_close_matches(spelling, list(known), n=1, cutoff=0.7)
+    meant = _OTHER_ENGINES_NAMES.get(spelling, close[0] if close else None)
+    return f"unknown field {name!r:.60}" + (f" (did you mean {meant!r}?)" if meant else "")
+
+
+def _checked(name: str, value: Any) -> Any:
+    """The value in its one stored form."""
+    if name in _INTEGERS:
+        return _integer(name, value, *_INTEGERS[name])
+    if name in _REALS:
+        return _real(name, value, *_REALS[name])
+    return _CHECKS[name](name, value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _integer(name: str, value: Any, lowest: int = 0, highest: int = _INT32_MAX) -> int:
+    if not (_is_number(value) and lowest <= value <= highest and value == int(value)):
+        span = f"of at least {lowest}" if highest == _INT32_MAX else f"from {lowest} to {highest}"
+        if highest == _INT32_MAX and _is_number(value) and value > highest:
+            span = f"of at most {highest}"
+        raise InputError(f"{name} must be a whole number {span}, not {value!r:.60}")
+    return int(value)
+
+
+def _real(name: str, value: Any, lowest: float, highest: float, closed: bool) -> float:
+    if not (_is_number(value) and lowest <= value <= highest and (closed or value > lowest)):
+        span = f"from {lowest} to {highest}" if closed else f"above {lowest} and at most {highest}"
+        raise InputError(f"{name} must be a number {span}, not {value!r:.60}")
+    return float(value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not (isinstance(value, int) and value in (0, 1)):
+        raise InputError(f"{name} must be true or false, not {value!r:.60}")
+    return bool(value)
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise InputError(f"{name} takes text that is not empty, not {value!r:.60}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{name} is not valid Unicode: {value!a:.60}") from None
+    return value
+
+
+def _items(name: str, value: Any, limit: int) -> tuple[Any, ...]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise InputError(f"{name} must be a list, not {value!r:.60}")
+    items = tuple(value)
+    if len(items) > limit:
+        raise InputError(f"{name} has {len(items)} entries; the limit is {limit}")
+    return items
+
+
+def _stop(name: str, value: Any) -> tuple[str, ...]:
+    return tuple(_text(name, s) for s in _items(name, [value] if isinstance(value, str) else value, MAX_STOP_STRINGS))
+
+
+def _stop_token_ids(name: str, value: Any) -> tuple[int, ...]:
+    return tuple(_integer(f"each of {name}", token) for token in _items(name, value, MAX_STOP_TOKENS))
+
+
+def _choices(name: str, value: Any) -> tuple[str, ...]:
+    if not (choices := _items(name, value, 100_000)):
+        raise InputError("choices is empty; list at least one answer")
+    return tuple(_text(name, choice) for choice in choices)
+
+
+def _logit_bias(name: str, value: Any) -> dict[int, float] | None:
+    if not isinstance(value, Mapping):
+        raise InputError(f"logit_bias must map token ids to numbers, not {value!r:.60}")
+    biases = {}
+    for key, bias in _items(name, value.items(), MAX_LOGIT_BIASES):
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key  # JSON keys are text
+        banned = _is_number(bias) and bias == -math.inf
+        checked = -math.inf if banned else _real("each logit_bias value", bias, -1e9, 1e9, True)
+        biases[_integer("each logit_bias key (a token id)", token)] = checked
+    return biases or None
+
+
+def _json_schema(name: str, value: Any) -> dict[str, Any]:
+    try:
+        if isinstance(value, type) and hasattr(value, "model_json_schema"):
+            value = value.model_json_schema()
+        text = value.removeprefix("\ufeff") if isinstance(value, str) else json.dumps(value, allow_nan=False)
+        schema = json.loads(text)  # a copy, so that the caller's later changes do not reach it
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"json_schema is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise InputError(f"json_schema must be a JSON object or a Pydantic class, not {value!r:.60}")
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise InputError(f"json_schema has {len(text)} characters; the limit is {MAX_SCHEMA_BYTES}")
+    return schema
+
+
+def _tool_choice(name: str, value: Any) -> Any:
+    """One of TOOL_MODES, or OpenAI's object that names a function."""
+    if isinstance(value, str) and value in TOOL_MODES:
+        return value
+    function = value.get("function", value) if isinstance(value, Mapping) else {"name": value}
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InputError(f"tool_choice must be 'auto', 'none', 'required' or a tool's name, not {value!r:.80}")
+    return {"type": "function", "function": {"name": _text(name, function["name"])}}
+
+
+_CHECKS = {
+    "temperature_last": _flag,
+    "ignore_eos": _flag,
+    "stop": _stop,
+    "stop_token_ids": _stop_token_ids,
+    "logit_bias": _logit_bias,
+    "json_schema": _json_schema,
+    "regex": _text,
+    "choices": _choices,
+    "tool_choice": _tool_choice,
+}
