@@ -1,0 +1,120 @@
+"""How much memory there is to plan with: free RAM, container limits and a card's free memory."""
+
+import math
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+import psutil
+
+from jaxinfer.errors import InputError
+
+MIB, GIB = 1 << 20, 1 << 30
+DRIVER_RESERVE = 512 * MIB  # a card's context, compiled kernels and allocator slack
+HOST_HEADROOM = 0.1  # the share of free RAM that a plan leaves to everything else
+MAX_BYTES = 1 << 50
+JAX_MEMORY_SETTINGS = (
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+)
+_SIZE = re.compile(r"(\d{1,16}(?:\.\d{0,16})?|\.\d{1,16}) *(?:([kmgt])(i?))?(b?)", re.ASCII)
+_CGROUP_FILES = (  # controller, folder, limit, usage, and the entry of memory.stat that counts droppable file cache
+    ("", "", "memory.max", "memory.current", ("inactive_file", "active_file")),
+    (
+        "memory",
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file"),
+    ),
+)
+
+
+def parse_bytes(size: int | float | str, option: str = "memory") -> int:
+    """Bytes, or text such as "8GiB". "8G" is the same, and "8GB" is 8 * 10**9."""
+    count = math.nan
+    if isinstance(size, str):
+        if match := _SIZE.fullmatch(size.strip().lower()):
+            number, prefix, binary, suffix = match.groups()
+            base = 1000 if suffix and not binary else 1024
+            count = float(number) * base ** " kmgt".index(prefix or " ")
+    elif not isinstance(size, bool) and hasattr(size, "__float__"):
+        count = size
+    if not 1 <= count <= MAX_BYTES:
+        raise InputError(f"{option}={size!r} is not a size; give bytes, or a number and a unit such as '8GiB'")
+    return int(count)
+
+
+def round_down(count: int, steps: int) -> int:
+    """To one of `steps` values per doubling, so that small changes in free memory change no compiled shape."""
+    step = max(1, (1 << max(count, 1).bit_length() - 1) // steps)
+    return count // step * step
+
+
+def container_room(root: Path = Path("/")) -> float:
+    """Bytes left under the tightest memory limit of this process's control groups, v2 or v1."""
+    try:
+        groups = dict(line.split(":", 2)[1:] for line in (root / "proc/self/cgroup").read_text().splitlines())
+    except (OSError, ValueError):
+        groups = {}
+    room = math.inf
+    for controller, mount, limit, usage, droppable in _CGROUP_FILES:
+        own = Path(groups.get(controller, "").lstrip("/"))
+        for group in (own, *own.parents):
+            folder = root / "sys/fs/cgroup" / mount / group
+            try:
+                left = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                room = min(room, left + sum(int(stat.get(name, 0)) for name in droppable))
+            except (OSError, ValueError):  # no such group here, or a limit of "max"
+                continue
+    return room
+
+
+def free_host_bytes() -> int:
+    free = min(psutil.virtual_memory().available, container_room())
+    return round_down(max(0, int(free * (1 - HOST_HEADROOM))), 4)
+
+
+def free_device_bytes(device: jax.Device) -> int | None:
+    """What JAX's allocator can still hand out, where it keeps count."""
+    stats = device.memory_stats() or {}
+    return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if stats.get("bytes_limit") else None
+
+
+def query_cards() -> list[tuple[int, int]]:
+    """Free and total bytes of the NVIDIA cards that this process may use. It starts no CUDA context."""
+    program = shutil.which("nvidia-smi")
+    if program is None:
+        return []
+    command = [program, "--query-gpu=memory.free,memory.total", "--format=csv,noheader,nounits"]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        command.append(f"--id={visible}")
+    try:
+        lines = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
+        return [(int(free) * MIB, int(total) * MIB) for free, total in (line.split(",") for line in lines)]
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return []
+
+
+def claim_device_memory(memory: int | str | None = None) -> None:
+    """Starts JAX with a card's free memory instead of 75% of its total. The user's own settings win.
+
+    It has an effect only before anything else in the process has touched a device.
+    """
+    if any(name in os.environ for name in JAX_MEMORY_SETTINGS) or jax.config.jax_platforms == "cpu":
+        return
+    wanted = MAX_BYTES if memory is None else parse_bytes(memory)
+    fraction = min(((min(free, wanted) - DRIVER_RESERVE) / total for free, total in query_cards()), default=0)
+    if fraction <= 0:
+        return
+    os.environ["XLA_CLIENT_MEM_FRACTION"] = f"{fraction:.6f}"
+    try:
+        jax.devices()
+    finally:
+        del os.environ["XLA_CLIENT_MEM_FRACTION"]  # it is no setting of the user's, so child processes must not see it

@@ -1,0 +1,86 @@
+"""The outcome of planning: what `llm.plan` shows, and the sizes that the runtime allocates."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxinfer.config import PAGE_TOKENS, CacheFormat
+from jaxinfer.sources.files import format_bytes
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the scheduler and the runners work to. Not part of the public interface."""
+
+    format: CacheFormat
+    rows: int  # sequences that run at once, each with a tail in a quantized pool
+    chunk: int  # the most tokens in one step
+    logit_rows: int  # the most rows of logits that exist at once
+    table_pages: int  # entries in the longest page table
+    device_pages: int
+    host_pages: int = 0
+    idle_pages: int = 0  # the most pages kept only for the prefix cache
+    pages_stay_on_host: bool = False  # the device has only the pages that are being written
+    host_layers: int = 0  # the first layers
+    host_embedding: bool = False
+
+    @property
+    def pages(self) -> int:
+        """The one pool that the scheduler sees."""
+        return self.device_pages + self.host_pages
+
+    @property
+    def batch_pages(self) -> int:
+        """The most pages that several sequences may hold together. One that needs more runs alone."""
+        return self.pages if self.pages_stay_on_host else self.device_pages
+
+    @property
+    def offloads(self) -> bool:
+        return bool(self.host_pages or self.host_layers or self.host_embedding)
+
+    def tokens_in(self, pages: int) -> int:
+        return max(0, pages - self.format.sink_pages) * PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where a model's memory goes. Bytes are for a full cache; a CPU takes them only as the cache fills."""
+
+    kv_cache: str
+    kv_placement: str
+    max_context: int  # the longest sequence
+    device_context: int  # the longest whose cache is wholly on the device
+    max_batch: int
+    device_layers: int
+    kv_bytes_per_token: int
+    memory: int  # the device's budget
+    device: Mapping[str, int]  # bytes of weights, cache, scratch, logits and reserve
+    host: Mapping[str, int]  # bytes of weights and cache that are kept off the device
+    _sizes: Sizes = field(repr=False)
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(self.device.values())
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(self.host.values())
+
+    def as_dict(self) -> dict[str, Any]:
+        """The plan as JSON types."""
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return public | {"device_bytes": self.device_bytes, "host_bytes": self.host_bytes}
+
+    def __str__(self) -> str:
+        sizes = self._sizes
+        text = (
+            f"{self.kv_cache} cache, context {self.max_context:,}, batches of up to {self.max_batch}; "
+            f"at most {format_bytes(self.device_bytes)} of {format_bytes(self.memory)}"
+        )
+        beyond = f" beyond {self.device_context:,} tokens" if self.device_context else ""
+        moved = (
+            ["the embedding"] * sizes.host_embedding
+            + [f"{sizes.host_layers} of {sizes.host_layers + self.device_layers} layers"] * bool(sizes.host_layers)
+            + [f"the cache{beyond}"] * bool(sizes.host_pages)
+        )
+        return f"{text}; on the host, at most {format_bytes(self.host_bytes)}: {', '.join(moved)}" if moved else text
