@@ -1,1 +1,66 @@
-"""Quantized LLM inference as a JAX package."""
+"""Quantized LLM inference as a JAX package.
+
+Names are imported on first use, so `import jaxinfer` and `Tokenizer` load no JAX and touch no device.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxinfer.errors import CapacityError, InputError, JaxinferError, JaxinferWarning, ModelError, UnsupportedError
+
+if TYPE_CHECKING:
+    from jaxinfer import ops
+    from jaxinfer.llm import LLM
+    from jaxinfer.loaders.model import load_model
+    from jaxinfer.results import Choice, Chunk, Result, Score
+    from jaxinfer.runtime.decode import decode
+    from jaxinfer.runtime.sampling import sample
+    from jaxinfer.sampling_params import SamplingParams
+    from jaxinfer.text.tokenizer import Tokenizer
+
+_HOMES = {
+    "Choice": "results",
+    "Chunk": "results",
+    "LLM": "llm",
+    "Result": "results",
+    "SamplingParams": "sampling_params",
+    "Score": "results",
+    "Tokenizer": "text.tokenizer",
+    "decode": "runtime.decode",
+    "load_model": "loaders.model",
+    "sample": "runtime.sampling",
+}
+
+__all__ = [
+    "LLM",
+    "CapacityError",
+    "Choice",
+    "Chunk",
+    "InputError",
+    "JaxinferError",
+    "JaxinferWarning",
+    "ModelError",
+    "Result",
+    "SamplingParams",
+    "Score",
+    "Tokenizer",
+    "UnsupportedError",
+    "decode",
+    "load_model",
+    "ops",
+    "sample",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("jaxinfer.ops")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxinfer' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxinfer.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

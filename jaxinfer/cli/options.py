@@ -1,0 +1,172 @@
+"""Flags that several commands share.
+
+A command takes a whole group through one parameter annotated with its class, such as `loading: ModelFlags`.
+"""
+
+import codecs
+import contextlib
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from jaxinfer.errors import InputError, ModelError
+
+MAX_TEXT_BYTES = 64 << 20
+
+ModelArgument = Annotated[str, Argument(help="A GGUF file, a model's folder, owner/repo or owner/repo:Q4_K_M.")]
+JsonFlag = Annotated[bool, Option("--json", help="Print machine-readable output.")]
+
+
+@dataclass(frozen=True)
+class FlagGroup:
+    def given(self) -> dict[str, Any]:
+        """The flags that were set, as keyword arguments for the library."""
+        return {name: value for name, value in vars(self).items() if value is not None and value != []}
+
+
+@dataclass(frozen=True)
+class ModelFlags(FlagGroup):
+    """`LLM(model, **flags.given())`."""
+
+    quantize: Annotated[str | None, Option(help="Quantize float weights while loading: q4_k_m, q8_0, ...")] = None
+    tokenizer: Annotated[str | None, Option(help="Take the tokenizer and template from another model.")] = None
+    chat_template: Annotated[str | None, Option(help="A Jinja file to use as the chat template.")] = None
+    revision: Annotated[str | None, Option(help="Pin a hub revision.")] = None
+    context: Annotated[int | None, Option(help="Longest sequence. Default: the most that fits.")] = None
+    kv_cache: Annotated[str | None, Option(help="auto, f16, q8, q4 or q3.")] = None
+    memory: Annotated[str | None, Option(help="Budget per device, such as 8GiB. Default: what is free.")] = None
+    kv_placement: Annotated[str | None, Option(help="Where the cache lives: auto, device or host.")] = None
+    device_layers: Annotated[int | None, Option(help="How many layers' weights stay on the device.")] = None
+    max_batch: Annotated[int | None, Option(help="Most sequences that run at once.")] = None
+    prefix_cache: Annotated[bool | None, Option(help="Compute shared prefixes once. Default: on.")] = None
+    speculate: Annotated[str | None, Option(help="auto, lookup, off, or a draft model.")] = None
+    backend: Annotated[str | None, Option(help="auto, cpu, gpu, tpu, xla or interpret.")] = None
+    threads: Annotated[int | None, Option(help="CPU threads. Default: all cores.")] = None
+    progress: Annotated[bool | None, Option(help="Show progress bars. Default: on a terminal.")] = None
+
+
+@dataclass(frozen=True)
+class SamplingFlags(FlagGroup):
+    """`SamplingParams(**flags.given())`."""
+
+    max_tokens: Annotated[int | None, Option(help="Most tokens to generate.")] = None
+    min_tokens: Annotated[int | None, Option(help="Do not end the turn before this many tokens.")] = None
+    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's own, else 0.8.")] = None
+    top_k: Annotated[int | None, Option(help="Keep the k likeliest tokens; 0 keeps all.")] = None
+    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens up to this total probability.")] = None
+    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the best one's probability.")] = None
+    typical_p: Annotated[float | None, Option(help="Locally typical sampling.")] = None
+    tail_free_z: Annotated[float | None, Option(help="Tail-free sampling.")] = None
+    temperature_last: Annotated[bool | None, Option("--temperature-last", help="Filter first, as llama.cpp does.")] = (
+        None
+    )
+    mirostat: Annotated[int | None, Option(help="Mirostat version 1 or 2, in place of the filters.")] = None
+    mirostat_tau: Annotated[float | None, Option(help="Mirostat's target surprise.")] = None
+    mirostat_eta: Annotated[float | None, Option(help="Mirostat's learning rate.")] = None
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
+    n: Annotated[int | None, Option("--n", "-n", help="Choices per prompt.")] = None
+    stop: Annotated[list[str] | None, Option(help="End at this text. Repeatable.")] = None
+    stop_token_ids: Annotated[list[int] | None, Option(help="End at this token. Repeatable.")] = None
+    ignore_eos: Annotated[bool | None, Option("--ignore-eos", help="Go on past the end of the turn.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages tokens already seen.")] = None
+    presence_penalty: Annotated[float | None, Option(help="Subtracted once for a token already generated.")] = None
+    frequency_penalty: Annotated[float | None, Option(help="Subtracted for each time it was generated.")] = None
+    penalty_window: Annotated[int | None, Option(help="The penalties see this many latest tokens.")] = None
+    logit_bias: Annotated[str | None, Option(help='JSON such as {"42": -5}, or a file that holds it.')] = None
+    logprobs: Annotated[int | None, Option(help="Report each token's logprob and this many alternatives.")] = None
+    prompt_logprobs: Annotated[int | None, Option(help="The same for the prompt's tokens.")] = None
+    json_schema: Annotated[str | None, Option(help="A JSON schema for the answer, or a file that holds it.")] = None
+    regex: Annotated[str | None, Option(help="A pattern that the answer must match.")] = None
+    choices: Annotated[list[str] | None, Option(help="One allowed answer. Repeatable.")] = None
+    thinking_budget: Annotated[int | None, Option(help="Most tokens of reasoning.")] = None
+
+    def given(self) -> dict[str, Any]:
+        values = super().given()
+        return values | {
+            name: json_value(name, values[name]) for name in ("logit_bias", "json_schema") if name in values
+        }
+
+
+@dataclass(frozen=True)
+class PromptFlags(FlagGroup):
+    """How plain text becomes a prompt."""
+
+    raw: Annotated[bool, Option("--raw", help="Send the text as it is, without the chat template.")] = False
+    system: Annotated[str | None, Option(help="A system message to put first.")] = None
+    thinking: Annotated[bool | None, Option(help="Let a reasoning model think first. Default: its own.")] = None
+    template_args: Annotated[str | None, Option(help="JSON of variables for the chat template.")] = None
+
+    def as_chat(self, has_template: bool) -> bool:
+        """Whether text goes in as a user turn. Asking for a chat setting without a template is left to fail."""
+        wants_chat = self.system is not None or bool(self.arguments())
+        if self.raw and wants_chat:
+            raise InputError(
+                "--raw skips the chat template, so --system, --no-thinking and --template-args cannot apply"
+            )
+        return not self.raw and (has_template or wants_chat)
+
+    def messages(self, text: str) -> list[dict[str, Any]]:
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return [*system, {"role": "user", "content": text}]
+
+    def arguments(self) -> dict[str, Any]:
+        """The library's `template_args`."""
+        arguments = {} if self.template_args is None else json_value("template_args", self.template_args)
+        return arguments if self.thinking is None else arguments | {"enable_thinking": self.thinking}
+
+
+def read_user_text(path: Path) -> str:
+    """A file, a pipe or (for "-") stdin: UTF-8 or marked UTF-16, with every line ending turned into a newline."""
+    name = "stdin" if path == Path("-") else path
+    with contextlib.nullcontext(sys.stdin.buffer) if name == "stdin" else path.expanduser().open("rb") as file:
+        data = file.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(f"{name} has more than {MAX_TEXT_BYTES:,} bytes; `jaxinfer batch` takes larger inputs")
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def json_value(name: str, given: str) -> dict[str, Any]:
+    """A JSON object written out in a flag, or in the file that the flag names."""
+    from jaxinfer.sources.files import parse_json
+
+    flag = "--" + name.replace("_", "-")
+    try:
+        return parse_json(given if given.lstrip().startswith(("{", "[")) else read_user_text(Path(given)), flag)
+    except ModelError as error:
+        raise InputError(str(error)) from None
+    except OSError as error:
+        raise InputError(f"{flag} takes a JSON object or a file with one; {given!r:.80}: {error.strerror}") from None
+
+
+def expand_groups(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The command as Typer needs it, with a parameter for every flag of its groups."""
+    parameters, groups = [], {}
+    for parameter in inspect.signature(command, eval_str=True).parameters.values():
+        kind = parameter.annotation
+        if isinstance(kind, type) and issubclass(kind, FlagGroup):
+            groups[parameter.name] = kind
+            parameters += inspect.signature(kind).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> Any:
+        for name, kind in groups.items():
+            values[name] = kind(**{field.name: values.pop(field.name) for field in dataclasses.fields(kind)})
+        return command(**values)
+
+    keywords = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    expanded.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in keywords}
+    return expanded
