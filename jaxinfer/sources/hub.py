@@ -88,4 +88,4 @@ def _remote_headers(name: str, repo: str, commit: str, sizes: dict[str, int]) ->
         for file, size in sizes.items()
     )
     layout.check_parts(headers, list(sizes))
-    return Source(name, headers=headers, repo=repo, revision=commit)
+    return Source(name, headers=headers, remote_files=tuple(sizes), repo=repo, revision=commit)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 from tqdm.auto import tqdm
 
@@ -25,7 +26,11 @@ def list_files(repo: str, revision: str) -> tuple[str, dict[str, int]]:
         info = HfApi().model_info(repo, revision=named, files_metadata=True, timeout=LISTING_TIMEOUT_SECONDS)
         if not info.sha or not info.siblings:
             raise ModelError(f"{constants.ENDPOINT} lists no files for {repo}")
-        return info.sha, {file.rfilename: file.size or 0 for file in info.siblings}
+        sizes = {file.rfilename: file.size for file in info.siblings if file.size is not None}
+        if len(sizes) < len(info.siblings):  # some mirrors give sizes only in the tree
+            tree = HfApi().list_repo_tree(repo, revision=info.sha, recursive=True)
+            sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+        return info.sha, sizes
 
 
 def download(repo: str, commit: str, name: str, progress: bool | None) -> Path:
@@ -84,8 +89,8 @@ def _explain(error: Exception, repo: str, revision: str) -> JaxinferError:
             return ModelError(f"{repo} is not on disk or fully cached, and HF_HUB_OFFLINE forbids downloading it")
         case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
             return ModelError(
-                f"{repo} is not on disk, and {constants.ENDPOINT} does not offer it (HTTP {error.response.status_code}); "
-                f"check the name, and if the repository is private or gated, {log_in}"
+                f"{repo} is not on disk, and {constants.ENDPOINT} does not offer it "
+                f"(HTTP {error.response.status_code}); check the name, and if it is private or gated, {log_in}"
             )
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             return CapacityError(f"the disk of {constants.HF_HUB_CACHE} is full; free some space or set HF_HOME")
@@ -93,6 +98,6 @@ def _explain(error: Exception, repo: str, revision: str) -> JaxinferError:
             return ModelError(f"cannot write to {constants.HF_HUB_CACHE}: {error.strerror}; set HF_HOME elsewhere")
     reason = next(iter(str(error).strip().splitlines()), "") or type(error).__name__
     return ModelError(
-        f"{repo} is not on disk or fully cached, and the hub at {constants.ENDPOINT} cannot be reached ({reason:.200}); "
-        "check the connection and HF_ENDPOINT, or give a local path"
+        f"{repo} is not on disk or fully cached, and the hub at {constants.ENDPOINT} cannot be reached "
+        f"({reason:.200}); check the connection and HF_ENDPOINT, or give a local path"
     )

@@ -34,14 +34,17 @@ def list_files(folder: Path) -> list[str]:
         raise ModelError(f"cannot read {folder}: {error.strerror}") from None
 
 
+def find_shards(folder: Path) -> tuple[Path, ...]:
+    return _require(folder, layout.shard_names(folder, list_files(folder), str(folder)))
+
+
 def _from_transformers_folder(name: str, folder: Path, weights: bool) -> Source:
-    files = list_files(folder)
-    if not weights and any(file in files for file in layout.SMALL_FILES):
+    if not weights and any((folder / file).exists() for file in layout.SMALL_FILES):
         return Source(name, folder=folder)
-    shards = layout.shard_names(folder, files, str(folder))
-    if layout.CONFIG not in files:
+    shards = find_shards(folder)
+    if not (folder / layout.CONFIG).exists():
         raise ModelError(f"{folder} has no {layout.CONFIG}; download the model's whole folder")
-    return Source(name, folder=folder, files=_require(folder, shards))
+    return Source(name, folder=folder, files=shards)
 
 
 def _require(folder: Path, names: Sequence[str]) -> tuple[Path, ...]:

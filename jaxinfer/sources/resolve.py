@@ -7,9 +7,11 @@ from pathlib import Path
 
 from jaxinfer.errors import InputError, ModelError
 from jaxinfer.sources import local
+from jaxinfer.sources.files import open_file, read_at
+from jaxinfer.sources.gguf_header import StoredTensor
 from jaxinfer.sources.source import Source
 
-__all__ = ["ModelName", "Source", "resolve"]
+__all__ = ["ModelName", "Source", "read_stored", "resolve"]
 
 ModelName = str | os.PathLike[str] | Source
 
@@ -55,3 +57,14 @@ def resolve(
     from jaxinfer.sources import hub  # huggingface_hub is slow to import
 
     return hub.from_hub(name, match["repo"], match["choice"], revision, weights, progress)
+
+
+def read_stored(source: Source, part: int, tensor: StoredTensor) -> bytes:
+    """One small tensor of a GGUF, whether or not the file has been downloaded."""
+    if source.files:
+        with open_file(source.files[part]) as file:
+            return read_at(file, tensor.offset, tensor.nbytes)
+    from jaxinfer.sources import hub_client
+
+    assert source.repo and source.revision
+    return hub_client.read_range(source.repo, source.revision, source.remote_files[part], tensor.offset, tensor.nbytes)

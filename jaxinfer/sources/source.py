@@ -15,6 +15,7 @@ class Source:
     folder: Path | None = None  # holds config.json and the tokenizer's files
     headers: tuple[Header, ...] = ()  # one per part of a GGUF
     files: tuple[Path, ...] = ()  # GGUF parts or safetensors shards; may be empty if weights were not asked for
+    remote_files: tuple[str, ...] = ()  # the parts' names in `repo`, while only their headers have been fetched
     repo: str | None = None
     revision: str | None = None  # the hub commit that the files come from
 

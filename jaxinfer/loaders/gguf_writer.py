@@ -1,0 +1,115 @@
+"""Writing a checkpoint as a GGUF, a chunk at a time."""
+
+import errno
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
+
+from jaxinfer.errors import CapacityError, InputError
+from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.loaders.gguf import FORMAT_VERSION, FORMAT_VERSION_KEY, ROPE_DIVISORS, interleave_heads
+from jaxinfer.loaders.streaming import StreamingCheckpoint
+from jaxinfer.models.gguf_config import spec_to_gguf
+from jaxinfer.quant.formats import F32
+from jaxinfer.sources.files import format_bytes
+from jaxinfer.sources.gguf_header import DEFAULT_ALIGNMENT
+
+
+def write_gguf(
+    checkpoint: StreamingCheckpoint,
+    metadata: Mapping[str, Any],
+    path: Path,
+    advance: Callable[[int], object] = lambda count: None,
+) -> None:
+    """Writes the model's own keys, `metadata` and the tensors. `path` appears complete or not at all."""
+    spec = checkpoint.stored.spec
+    tensors = dict(checkpoint.tensors)
+    if spec.rope.divisors:
+        tensors[ROPE_DIVISORS] = TensorInfo(F32, (len(spec.rope.divisors),))
+    keys = spec_to_gguf(spec) | dict(metadata) | {"general.quantization_version": 2, FORMAT_VERSION_KEY: FORMAT_VERSION}
+    with _replacing(path, sum(map(tensor_bytes, tensors.values()))) as partial:
+        _write_header(partial, keys, tensors)
+        with partial.open("ab") as file:
+            for name in tensors:
+                file.write(bytes(-file.tell() % DEFAULT_ALIGNMENT))
+                for chunk in _chunks(checkpoint, name):
+                    advance(file.write(np.ascontiguousarray(chunk).data))
+            file.write(bytes(-file.tell() % DEFAULT_ALIGNMENT))
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def tensor_bytes(info: TensorInfo) -> int:
+    return info.format.row_bytes(math.prod(info.shape))
+
+
+def add_keys(writer: GGUFWriter, keys: Mapping[str, Any]) -> None:
+    """Adds plain Python values with the types that llama.cpp insists on."""
+    for key, value in keys.items():
+        if not isinstance(value, list):
+            writer.add_key_value(key, _encoded(value), _value_type(value, GGUFValueType.UINT32))
+        elif value:  # the writer cannot express an empty array
+            items = [_encoded(item) for item in value]
+            writer.add_key_value(key, items, GGUFValueType.ARRAY, _value_type(value[0], GGUFValueType.INT32))
+
+
+def _encoded(value: Any) -> Any:
+    return value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value
+
+
+def _value_type(value: Any, usual_integer: GGUFValueType) -> GGUFValueType:
+    if type(value) is not int:
+        return GGUFValueType.get_type(value)
+    if value < 0:
+        return GGUFValueType.INT32 if value >= -(1 << 31) else GGUFValueType.INT64
+    return usual_integer if value < 1 << 32 else GGUFValueType.UINT64
+
+
+def _write_header(path: Path, keys: dict[str, Any], tensors: Mapping[str, TensorInfo]) -> None:
+    writer = GGUFWriter(path, keys.pop("general.architecture"))
+    add_keys(writer, keys)
+    for name, info in tensors.items():
+        kind = GGMLQuantizationType(info.format.ggml_type)
+        writer.add_tensor_info(name, info.shape, np.dtype(np.float32), tensor_bytes(info), raw_dtype=kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+
+
+def _chunks(checkpoint: StreamingCheckpoint, name: str) -> Iterator[np.ndarray]:
+    spec = checkpoint.stored.spec
+    if name == ROPE_DIVISORS:
+        yield np.array(spec.rope.divisors, np.float32)
+        return
+    for chunk in checkpoint.read(name):
+        if len(checkpoint.tensors[name].shape) == 1:
+            chunk = chunk.view(np.float32)[0]
+        yield interleave_heads(chunk, spec.config.head_dim) if spec.interleaved_in_gguf(name) else chunk
+
+
+@contextmanager
+def _replacing(path: Path, size: int) -> Iterator[Path]:
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        try:
+            if (free := shutil.disk_usage(path.parent).free) < size:
+                raise CapacityError(
+                    f"{path} needs {format_bytes(size)}, but its disk has only {format_bytes(free)} free"
+                )
+            yield partial
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        kind = CapacityError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else InputError
+        raise kind(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,66 @@
+"""The checkpoint of every file format: stored tensors, read in chunks and brought into formats with kernels."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxinfer.errors import ModelError
+from jaxinfer.loaders.checkpoint import CHUNK_ROW_MULTIPLE, TensorInfo
+from jaxinfer.loaders.gguf import deinterleave_heads
+from jaxinfer.loaders.recipes import Recipe
+from jaxinfer.loaders.stored import StoredModel
+from jaxinfer.loaders.widen import to_float32, widen, widened_format
+from jaxinfer.ops.quantize import FLOAT_DTYPES, quantize
+from jaxinfer.quant.formats import F32, FORMATS, Format
+
+CHUNK_BYTES = 4 << 20
+
+
+class StreamingCheckpoint:
+    """Implements `Checkpoint`."""
+
+    def __init__(self, stored: StoredModel, recipe: Recipe | None) -> None:
+        self.stored, self.recipe = stored, recipe
+        self.config = stored.spec.config
+        self.tensors = {
+            name: TensorInfo(self._format_of(name), located.tensor.shape) for name, located in stored.tensors.items()
+        }
+
+    def read(self, name: str) -> Iterator[np.ndarray]:
+        located, info = self.stored.tensors[name], self.tensors[name]
+        kind, head_dim = located.tensor.type, self.config.head_dim
+        by_head = self.stored.spec.interleaved_in_gguf(name)  # reordering, here or in a writer, needs whole heads
+        interleaved = by_head and self.stored.is_gguf
+        if len(info.shape) == 1:
+            (row,) = located.read_rows(1)
+            values = to_float32(row, kind)[0]
+            yield (deinterleave_heads(values, head_dim) if interleaved else values).view(np.uint8)[None]
+            return
+
+        # Widening passes through float32, so its chunks are sized by that.
+        row_bytes = (kind if kind.name in FORMATS else F32).row_bytes(info.shape[1])
+        step = math.lcm(CHUNK_ROW_MULTIPLE, head_dim if by_head else 1)
+        for rows in located.read_rows(step * max(1, CHUNK_BYTES // (step * row_bytes))):
+            if interleaved:
+                rows = deinterleave_heads(rows, head_dim)
+            if kind.name not in FORMATS:
+                rows = widen(rows, kind)
+            elif kind.name != info.format.name:
+                rows = self._quantize(name, rows.view(FLOAT_DTYPES[kind.name]), info.format)
+            yield rows
+
+    def _format_of(self, name: str) -> Format:
+        tensor = self.stored.tensors[name].tensor
+        kept = FORMATS.get(tensor.type.name) or widened_format(tensor.type, f"{self.stored.name}: the tensor {name}")
+        if len(tensor.shape) == 1:
+            return F32
+        if self.recipe and tensor.type.name in FLOAT_DTYPES:
+            return self.recipe.format_for(name, tensor.shape[1], self.stored.spec)
+        return kept
+
+    def _quantize(self, name: str, values: np.ndarray, target: Format) -> np.ndarray:
+        try:
+            return quantize(values, target)
+        except OverflowError as error:
+            raise ModelError(f"{self.stored.name}: the tensor {name} {error}; the file is probably damaged") from None

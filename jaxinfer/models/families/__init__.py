@@ -1,0 +1,1 @@
+"""One file per family of models; `jaxinfer.models.registry` lists them."""

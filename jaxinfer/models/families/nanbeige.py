@@ -1,0 +1,43 @@
+"""Nanbeige4.2: Llama's layers run several times, with the final norm after every pass."""
+
+from typing import Any
+
+from jaxinfer.models.family import ATTENTION_BIASES, FFN_BIASES, MAX_LOOPS, Family, loops_from_gguf, loops_to_gguf
+from jaxinfer.models.settings import Settings
+
+_NOT_IMPLEMENTED = (
+    "enable_double_loop_split",
+    "loop_share_kv",
+    "enable_hyper_connection",
+    "enable_mhc",
+    "mhc_diff_for_loop",
+    "mhc_double_stream_position_for_loop",
+    "enable_depth_attention",
+    "emb_neighbor_num",
+    "emb_split_num",
+    "ngram_vocab_size_ratio",
+    "insert_ngram_layer_idx",
+    "ngram_insert_all_layers",
+    "qk_layernorm",
+)
+
+
+def _from_hf(config: Settings) -> dict[str, Any]:
+    config.refuse_set(_NOT_IMPLEMENTED)
+    fields = loops_from_gguf(config)  # the two formats use the same names
+    if loss_weights := config.get("loop_loss_weights"):
+        if not isinstance(loss_weights, list) or len(loss_weights) >= MAX_LOOPS:
+            raise config.invalid("loop_loss_weights", f"a list of fewer than {MAX_LOOPS} numbers")
+        fields["num_loops"] = len(loss_weights) + 1  # one weight for every pass but the last
+    return fields
+
+
+NANBEIGE = Family(
+    architecture="nanbeige",
+    model_types=("nanbeige",),
+    interleaved_in_gguf=True,
+    roles_by_flag={"attention_bias": ATTENTION_BIASES, "mlp_bias": FFN_BIASES},
+    from_hf=_from_hf,
+    from_gguf=loops_from_gguf,
+    to_gguf=loops_to_gguf,
+)

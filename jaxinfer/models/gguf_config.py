@@ -1,0 +1,82 @@
+"""A model's spec from a GGUF's keys, and back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxinfer.errors import ModelError, UnsupportedError
+from jaxinfer.models.registry import family_of_architecture
+from jaxinfer.models.rope_scaling import rope_from_gguf, rope_to_gguf
+from jaxinfer.models.settings import Settings
+from jaxinfer.models.spec import LIMITS, ModelSpec, build_config
+
+_SIZE_KEYS = {
+    "layers": "block_count",
+    "width": "embedding_length",
+    "ffn_width": "feed_forward_length",
+    "heads": "attention.head_count",
+}
+_HEAD_KEYS = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+_EPS_KEY = "attention.layer_norm_rms_epsilon"
+_HARMLESS = r"rope\.scaling\.finetuned | tensor_data_layout | vocab_size_unpadded | attention\.layer_norm_epsilon"
+
+
+def spec_from_gguf(
+    metadata: Mapping[str, Any],
+    shapes: Mapping[str, tuple[int, ...]],
+    rope_divisors: tuple[float, ...] | None,
+    where: str,
+) -> ModelSpec:
+    """`shapes` are the file's tensors, which alone show whether there are biases and an output matrix."""
+    if (kind := metadata.get("general.type", "model")) != "model":
+        raise UnsupportedError(f"{where} is not a model: its general.type is {kind!r:.40}")
+    family = family_of_architecture(metadata.get("general.architecture"), where)
+    keys = Settings(metadata, where, f"{family.architecture}.")
+    Settings(metadata, where, "prism.").refuse_unread()  # rotated weights
+    if keys.get("expert_count"):
+        raise keys.unsupported("expert_count", "mixtures of experts are not implemented")
+    keys.require("attention.causal", True)
+    keys.require("hidden_activation", "silu", "swiglu")
+    if "token_embd.weight" not in shapes:
+        raise ModelError(f"{where} lacks the tensor token_embd.weight, so it holds no complete model")
+
+    sizes = {field: keys.integer(key, maximum=LIMITS[field]) for field, key in _SIZE_KEYS.items()}
+    head_dim = keys.integer(_HEAD_KEYS[0], sizes["width"] // sizes["heads"], maximum=LIMITS["head_dim"])
+    for key in _HEAD_KEYS[1:]:
+        keys.require(key, head_dim)
+    if rope_divisors and (len(rope_divisors) * 2 != head_dim or not all(1e-6 < x < 1e6 for x in rope_divisors)):
+        raise ModelError(f"{where} is damaged: rope_freqs.weight must hold {head_dim // 2} positive divisors")
+    vocab_size = keys.integer("vocab_size", shapes["token_embd.weight"][0], maximum=LIMITS["vocab_size"])
+    context = keys.integer("context_length")
+    rope = rope_from_gguf(keys, context, rope_divisors)
+    config = build_config(
+        family,
+        rope,
+        keys.integer("attention.sliding_window", 0, minimum=0),
+        where,
+        vocab_size=vocab_size,
+        kv_heads=keys.integer("attention.head_count_kv", sizes["heads"], maximum=LIMITS["kv_heads"]),
+        head_dim=head_dim,
+        context=context,
+        norm_eps=keys.number(_EPS_KEY, maximum=1),
+        **sizes,
+        **family.from_gguf(keys),
+    )
+    keys.refuse_unread(_HARMLESS)
+    present = [role for roles in family.roles_by_flag.values() for role in roles if f"blk.0.{role}" in shapes]
+    return ModelSpec(family, config, rope, (*family.roles, *present), tied="output.weight" not in shapes)
+
+
+def spec_to_gguf(spec: ModelSpec) -> dict[str, Any]:
+    config = spec.config
+    keys = {key: getattr(config, field) for field, key in _SIZE_KEYS.items()}
+    keys |= dict.fromkeys(_HEAD_KEYS, config.head_dim)
+    keys |= {
+        "attention.head_count_kv": config.kv_heads,
+        "context_length": config.context,
+        "vocab_size": config.vocab_size,
+        _EPS_KEY: config.norm_eps,
+    }
+    if config.sliding_window:
+        keys["attention.sliding_window"] = config.sliding_window
+    keys |= rope_to_gguf(spec.rope) | spec.family.to_gguf(config)
+    return {"general.architecture": config.architecture} | {f"{config.architecture}.{k}": v for k, v in keys.items()}

@@ -1,0 +1,26 @@
+"""The families that jaxinfer runs, found by the name a checkpoint gives."""
+
+from jaxinfer.errors import UnsupportedError
+from jaxinfer.models.families.llama import LLAMA
+from jaxinfer.models.families.nanbeige import NANBEIGE
+from jaxinfer.models.families.ouro import OURO
+from jaxinfer.models.families.qwen2 import QWEN2
+from jaxinfer.models.families.qwen3 import QWEN3
+from jaxinfer.models.family import Family
+
+FAMILIES = (LLAMA, NANBEIGE, OURO, QWEN2, QWEN3)
+
+
+def family_of_architecture(architecture: object, where: str) -> Family:
+    return _find({family.architecture: family for family in FAMILIES}, architecture, where)
+
+
+def family_of_model_type(model_type: object, where: str) -> Family:
+    return _find({name: family for family in FAMILIES for name in family.model_types}, model_type, where)
+
+
+def _find(families: dict[str, Family], name: object, where: str) -> Family:
+    if not isinstance(name, str) or name.lower() not in families:
+        found = "names no architecture" if name is None else f"has the architecture {name!r:.80}"
+        raise UnsupportedError(f"{where} {found}; jaxinfer runs {', '.join(sorted(families))}")
+    return families[name.lower()]
