@@ -14,6 +14,7 @@ from jaxinfer.errors import JaxinferError
 # Each is a module of this package with a function of the same name.
 COMMANDS = [
     "generate",
+    "convert",
 ]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
