@@ -27,6 +27,7 @@ def convert(
     quantize: str | None = None,
     revision: str | None = None,
     overwrite: bool = False,
+    threads: int | None = None,
     progress: bool | None = None,
 ) -> Path:
     """Writes `output`, which loads to the same bits as `model` does with `quantize`. Returns its path."""
@@ -42,11 +43,11 @@ def convert(
             "convert the model's safetensors or its F16 GGUF instead"
         )
     metadata = _carried_metadata(source)
-    checkpoint = open_checkpoint(source, quantize=quantize, progress=progress)
+    checkpoint = open_checkpoint(source, quantize=quantize, threads=threads, progress=progress)
     _warn_about_llama_cpp(checkpoint.stored.spec)
     total = sum(map(tensor_bytes, checkpoint.tensors.values()))
     hidden = None if progress is None else not progress
-    with tqdm(total=total, desc="converting", unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
+    with tqdm(total=total, desc="Converting", unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
         write_gguf(checkpoint, metadata | _file_type(checkpoint), path, bar.update)
     return path
 

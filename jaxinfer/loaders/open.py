@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from jaxinfer.config import ModelConfig
-from jaxinfer.errors import JaxinferError, warn_once
+from jaxinfer.errors import InputError, JaxinferError, warn_once
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.loaders.gguf import open_gguf
 from jaxinfer.loaders.recipes import find_recipe
@@ -37,16 +37,23 @@ def describe(model: ModelName, *, quantize: str | None = None, revision: str | N
 
 
 def open_checkpoint(
-    model: ModelName, *, quantize: str | None = None, revision: str | None = None, progress: bool | None = None
+    model: ModelName,
+    *,
+    quantize: str | None = None,
+    revision: str | None = None,
+    threads: int | None = None,
+    progress: bool | None = None,
 ) -> StreamingCheckpoint:
     """Validates the model, and only then downloads its weights if they are not on disk."""
     recipe = find_recipe(quantize)
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise InputError(f"threads={threads!r} must be a positive whole number")
     source = resolve(model, revision=revision, weights=False)
     if not source.files:
         if source.repo:
             _open_stored(source)
         source = resolve(source, progress=progress)
-    checkpoint = StreamingCheckpoint(_open_stored(source), recipe)
+    checkpoint = StreamingCheckpoint(_open_stored(source), recipe, threads)
     _warn_of_changes(checkpoint)
     return checkpoint
 

@@ -20,8 +20,8 @@ CHUNK_BYTES = 4 << 20
 class StreamingCheckpoint:
     """Implements `Checkpoint`."""
 
-    def __init__(self, stored: StoredModel, recipe: Recipe | None) -> None:
-        self.stored, self.recipe = stored, recipe
+    def __init__(self, stored: StoredModel, recipe: Recipe | None, threads: int | None = None) -> None:
+        self.stored, self.recipe, self.threads = stored, recipe, threads
         self.config = stored.spec.config
         self.tensors = {
             name: TensorInfo(self._format_of(name), located.tensor.shape) for name, located in stored.tensors.items()
@@ -61,6 +61,6 @@ class StreamingCheckpoint:
 
     def _quantize(self, name: str, values: np.ndarray, target: Format) -> np.ndarray:
         try:
-            return quantize(values, target)
+            return quantize(values, target, self.threads)
         except OverflowError as error:
             raise ModelError(f"{self.stored.name}: the tensor {name} {error}; the file is probably damaged") from None

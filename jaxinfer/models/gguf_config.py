@@ -61,7 +61,8 @@ def spec_from_gguf(
         **sizes,
         **family.from_gguf(keys),
     )
-    keys.refuse_unread(_HARMLESS)
+    keys.ignore(_HARMLESS)
+    keys.refuse_unread()
     present = [role for roles in family.roles_by_flag.values() for role in roles if f"blk.0.{role}" in shapes]
     return ModelSpec(family, config, rope, (*family.roles, *present), tied="output.weight" not in shapes)
 

@@ -53,7 +53,8 @@ def spec_from_hf(values: Mapping[str, Any], where: str) -> ModelSpec:
     )
     flagged = [role for flag, roles in family.roles_by_flag.items() if config.flag(flag) for role in roles]
     spec = ModelSpec(family, model_config, rope, (*family.roles, *flagged), config.flag("tie_word_embeddings"))
-    config.refuse_unread(_HARMLESS)
+    config.ignore(_HARMLESS)
+    config.refuse_unread()
     return spec
 
 

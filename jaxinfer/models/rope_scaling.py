@@ -78,7 +78,8 @@ def rope_from_hf(config: Settings, head_dim: int, context: int) -> Rope:
     else:
         key = "rope_type" if "rope_type" in scaling else "type"
         raise scaling.unsupported(key, "the RoPE scalings are linear, llama3 and yarn")
-    scaling.refuse_unread("finetuned|original_max_position_embeddings")
+    scaling.ignore("finetuned | original_max_position_embeddings")
+    scaling.refuse_unread()
     return rope
 
 

@@ -63,10 +63,14 @@ class Settings:
             if self.get(key):
                 raise self.unsupported(key, "it changes the maths in a way that is not implemented")
 
-    def refuse_unread(self, harmless: str = "") -> None:
-        """Refuses any setting that is switched on, was never asked for and does not match the pattern `harmless`."""
+    def ignore(self, pattern: str) -> None:
+        """Accepts the keys that match a verbose regular expression, whatever their values."""
+        self._read.update(key for key in self._values if re.fullmatch(pattern, key, re.VERBOSE))
+
+    def refuse_unread(self) -> None:
+        """Refuses any setting that is switched on and that nothing has asked for."""
         for key, value in self._values.items():
-            if value and key not in self._read and not re.fullmatch(harmless, key, re.VERBOSE):
+            if value and key not in self._read:
                 raise self.unsupported(key, "this setting is not understood, and may change what the model computes")
 
     def unsupported(self, key: str, reason: str) -> UnsupportedError:

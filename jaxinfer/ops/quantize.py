@@ -18,7 +18,7 @@ _PIECE_VALUES = 1 << 17  # small enough for NumPy's temporaries to stay in cache
 _LARGEST = float(np.finfo(np.float16).max)
 
 
-def quantize(values: np.ndarray, target: Format) -> np.ndarray:
+def quantize(values: np.ndarray, target: Format, threads: int | None = None) -> np.ndarray:
     """[N, K] of one of FLOAT_DTYPES to GGUF rows, uint8 [N, row bytes], of F16 or a quantized format.
 
     The bytes are the same on every machine. Raises OverflowError for a value that float16 cannot hold.
@@ -35,7 +35,7 @@ def quantize(values: np.ndarray, target: Format) -> np.ndarray:
         part, into = blocks[first : first + piece], out[first : first + piece]
         return quantize_into(into, part, source, target) if compiled else _in_numpy(into, part, target)
 
-    with ThreadPoolExecutor(available_threads()) as pool:
+    with ThreadPoolExecutor(threads or available_threads()) as pool:
         if not all(pool.map(run, range(0, len(blocks), piece))):
             raise OverflowError("holds a value that is not a number or beyond float16's range")
     return out.reshape(len(values), -1)

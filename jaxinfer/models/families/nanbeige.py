@@ -20,10 +20,13 @@ _NOT_IMPLEMENTED = (
     "ngram_insert_all_layers",
     "qk_layernorm",
 )
+# Details of those features, which a saved config spells out even when they are off.
+_INERT = r"(ngram|mhc|depth_attention)_.* | emb_tp_num | skip_ngram_for_input | loop_middle_layers | .*_streams"
 
 
 def _from_hf(config: Settings) -> dict[str, Any]:
     config.refuse_set(_NOT_IMPLEMENTED)
+    config.ignore(_INERT)
     fields = loops_from_gguf(config)  # the two formats use the same names
     if loss_weights := config.get("loop_loss_weights"):
         if not isinstance(loss_weights, list) or len(loss_weights) >= MAX_LOOPS:
