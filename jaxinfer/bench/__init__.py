@@ -1,0 +1,1 @@
+"""Measures speed, start-up time and memory, row by row."""

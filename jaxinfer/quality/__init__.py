@@ -1,0 +1,1 @@
+"""How far a cache format or quantized weights move a model's predictions."""
