@@ -1,0 +1,1 @@
+"""Which tokens a choice may draw next. Nothing here imports JAX."""

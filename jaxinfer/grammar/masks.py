@@ -1,0 +1,17 @@
+"""Token masks: uint32 [ceil(V / 32)], in which bit `token % 32` of word `token // 32` allows the token."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
+
+
+def only(tokens: Iterable[int], vocab_size: int) -> np.ndarray:
+    mask = np.zeros(mask_words(vocab_size), np.uint32)
+    for token in tokens:
+        if token < vocab_size:
+            mask[token // 32] |= np.uint32(1 << token % 32)
+    return mask

@@ -1,0 +1,90 @@
+"""Sums and searches along a vocabulary that need no sort, and whose bits do not depend on the number of rows.
+
+XLA orders a float sum differently for each shape, so everything is summed as integers. Arrays are [R, N], and a
+row's single value is [R, 1].
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+CANDIDATES = 128
+BLOCK = 32
+T = TypeVar("T")
+
+
+def when(needed: jax.Array, change: Callable[[T], T], value: T) -> T:
+    """Skips `change` unless some row needs it. It must leave the other rows as they are."""
+    return lax.cond(needed.any(), change, lambda same: same, value)
+
+
+def padded(logits: jax.Array) -> jax.Array:
+    """Whole blocks, at least CANDIDATES wide, filled up with impossible tokens."""
+    size = logits.shape[1]
+    extra = max(-size % BLOCK, CANDIDATES - size)
+    return lax.pad(logits, np.float32(-np.inf), [(0, 0, 0), (0, extra, 0)]) if extra else logits
+
+
+def pick(values: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(values, index, axis=1, mode="promise_in_bounds")
+
+
+def row_sum(values: Any) -> jax.Array:
+    return jnp.sum(values, axis=1, keepdims=True, dtype=jnp.int32)
+
+
+def fraction_sum(values: jax.Array) -> jax.Array:
+    """The float32 sum of up to 2**19 values in [0, 1], each cut off after 36 binary places."""
+    digits = []
+    for _ in range(3):
+        values = values * 4096
+        digits.append(values.astype(jnp.int32))
+        values = values - digits[-1]
+    high, middle, low = (row_sum(digit).astype(jnp.float32) for digit in digits)
+    return (high + (middle + low / 4096) / 4096) / 4096
+
+
+def largest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The `count` largest of padded logits in falling order, and their tokens. They lie in the `count` best blocks."""
+    rows, size = logits.shape
+    if size <= count * BLOCK:
+        values, tokens = lax.top_k(logits, count)
+        return values, tokens
+    blocks = logits.reshape(rows, -1, BLOCK)
+    best = lax.top_k(blocks.max(axis=2), count)[1]
+    values, places = lax.top_k(pick(blocks, best[:, :, None]).reshape(rows, -1), count)
+    return values, pick(best, lax.div(places, BLOCK)) * BLOCK + (places & BLOCK - 1)
+
+
+def sum_before(masses: jax.Array) -> jax.Array:
+    """The exclusive running sum of a short int32 row, as one fused operation."""
+    index = lax.iota(jnp.int32, masses.shape[1])
+    return jnp.sum(jnp.where(index[:, None] < index, masses[:, :, None], 0), axis=1)
+
+
+def leading(scores: jax.Array, masses: jax.Array, target: jax.Array) -> jax.Array:
+    """Marks the fewest highest scores, ties included, whose int32 masses reach `target`. Bisects the score's bits."""
+    bits = lax.bitcast_convert_type(scores, jnp.uint32)
+    sign = np.uint32(1 << 31)
+    keys = jnp.where(bits > sign, ~bits, bits | sign)  # ordered as the floats are, with -0 as 0
+
+    def refine(step: jax.Array, threshold: jax.Array) -> jax.Array:
+        trial = threshold | sign >> step.astype(jnp.uint32)
+        return jnp.where(row_sum(jnp.where(keys >= trial, masses, 0)) >= target, trial, threshold)
+
+    return keys >= lax.fori_loop(0, 32, refine, jnp.zeros(target.shape, jnp.uint32))
+
+
+def locate(masses: jax.Array, point: jax.Array) -> jax.Array:
+    """The entry that covers `point` when the int32 masses are laid end to end."""
+    if masses.shape[1] <= CANDIDATES:
+        return row_sum(sum_before(masses) <= point) - 1
+    blocks = masses.reshape(len(masses), -1, BLOCK)
+    totals = blocks.sum(axis=2)
+    passed = lax.cumsum(totals, axis=1) <= point
+    block = jnp.minimum(row_sum(passed), totals.shape[1] - 1)
+    return block * BLOCK + locate(pick(blocks, block[:, :, None])[:, 0], point - row_sum(jnp.where(passed, totals, 0)))
