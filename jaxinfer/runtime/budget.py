@@ -78,13 +78,19 @@ def container_room(root: Path = Path("/")) -> float:
 
 def free_host_bytes() -> int:
     free = min(psutil.virtual_memory().available, container_room())
-    return round_down(max(0, int(free * (1 - HOST_HEADROOM))), 4)
+    return round_down(max(0, int(free * (1 - HOST_HEADROOM))), 8)
 
 
 def free_device_bytes(device: jax.Device) -> int | None:
     """What JAX's allocator can still hand out, where it keeps count."""
     stats = device.memory_stats() or {}
-    return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if stats.get("bytes_limit") else None
+    if not (limit := stats.get("bytes_limit")):
+        return None
+    held = stats.get("pool_bytes") or 0
+    if held < limit and device.platform == "gpu" and (cards := query_cards()):
+        # An allocator that grows on demand does not know what other programs hold.
+        limit = min(limit, held + min(free for free, _ in cards) - DRIVER_RESERVE // 2)
+    return max(0, limit - stats.get("bytes_in_use", 0))
 
 
 def query_cards() -> list[tuple[int, int]]:

@@ -1,0 +1,99 @@
+"""`jaxinfer plan`: what fits, from the header alone."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from jaxinfer.cli.options import JsonFlag, ModelArgument, ModelFlags
+from jaxinfer.errors import InputError, warn_once
+
+if TYPE_CHECKING:
+    from jaxinfer.runtime.memory_plan import Plan
+    from jaxinfer.runtime.planner_advice import Setting
+
+CARD_BANDWIDTH, RAM_BANDWIDTH = 448.0, 40.0  # GB/s: an RTX 2070 or 5060, and two channels of DDR4
+
+
+def plan(
+    model: ModelArgument,
+    host_memory: Annotated[str | None, Option(help="RAM beside the card. Default: what is free here.")] = None,
+    bandwidth: Annotated[float | None, Option(help="The device's GB/s. Default: 448 for a card, 40 for a CPU.")] = None,
+    as_json: JsonFlag = False,
+    *,
+    loading: ModelFlags,
+) -> None:
+    """Show what fits, without reading weights. --memory describes a card, which need not be here."""
+    from jaxinfer.loaders.open import describe
+    from jaxinfer.ops.dispatch import BACKENDS, Backend, choose_backend
+    from jaxinfer.runtime import budget
+    from jaxinfer.runtime.footprint import Footprint
+    from jaxinfer.runtime.planner import Machine, Options, make_plan
+    from jaxinfer.runtime.planner_advice import compare_settings
+    from jaxinfer.runtime.planner_options import probe
+    from jaxinfer.runtime.planner_search import Planner
+    from jaxinfer.sources.files import format_bytes
+
+    if bandwidth is not None and not 0 < bandwidth < math.inf:
+        raise InputError(f"--bandwidth {bandwidth} must be a positive number of GB/s")
+    described = describe(model, quantize=loading.quantize, revision=loading.revision)
+    config, tensors = described.config, described.tensors
+    names = {field.name for field in dataclasses.fields(Options)}
+    options = Options(**{name: value for name, value in loading.given().items() if name in names}).checked(config)
+    kind = (loading.backend or "auto").strip().lower()
+    if options.memory is not None and kind in BACKENDS and kind not in ("cpu", "xla", "interpret"):
+        backend = Backend("gpu" if kind == "auto" else kind)
+        machine = Machine(False, options.memory, budget.free_host_bytes())
+    else:
+        budget.claim_device_memory(options.memory)
+        backend = choose_backend(kind, loading.threads)
+        machine = probe(backend, options.memory)
+    if host_memory is not None:
+        machine = dataclasses.replace(machine, host_bytes=budget.parse_bytes(host_memory, "host_memory"))
+    footprint = Footprint(config, tensors, backend, machine.on_cpu)
+    planned_for = machine
+    if host_memory is None and options.memory and options.context and not machine.on_cpu:
+        # The card may be another machine's, so this one's RAM is a reason to warn and not to refuse.
+        roomy = dataclasses.replace(machine, host_bytes=budget.MAX_BYTES)
+        if not Planner(footprint, options, machine).plan() and Planner(footprint, options, roomy).plan():
+            warn_once(f"this plan needs more host memory than the {format_bytes(machine.host_bytes)} usable here")
+            planned_for = roomy
+    chosen = make_plan(config, tensors, backend, options, planned_for)
+    speed = bandwidth or (RAM_BANDWIDTH if machine.on_cpu else CARD_BANDWIDTH)
+    host_speed = speed if machine.on_cpu else RAM_BANDWIDTH
+    settings = compare_settings(footprint, options, machine, speed * 1e9, host_speed * 1e9)
+    if as_json:
+        rows = [dataclasses.asdict(setting) for setting in settings]
+        print(json.dumps({"backend": backend.name, **chosen.as_dict(), "settings": rows}))
+        return
+    print(f"{model} on {backend.name}: {chosen}\n\n{_accounts(chosen)}\n\n{_table(settings)}\n")
+    print(f"Speeds are estimates: the ceiling for one sequence at {speed:g} GB/s (--bandwidth).")
+    if machine.host_bytes:
+        print(f"The host counts as {format_bytes(machine.host_bytes)} (--host-memory) at {host_speed:g} GB/s.")
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> str:
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows)
+
+
+def _accounts(chosen: "Plan") -> str:
+    def line(label: str, account: Mapping[str, int]) -> list[str]:
+        counts = [*(account.get(name, 0) for name in chosen.device), sum(account.values())]
+        return [label, *(f"{count / 2**20:,.1f}" if count else "-" for count in counts)]
+
+    return _columns([["MiB", *chosen.device, "total"], line("device", chosen.device), line("host", chosen.host)])
+
+
+def _table(settings: "Sequence[Setting]") -> str:
+    rows = [
+        ["", "bytes", "longest context", "longest with", "estimated tokens/s:", "at longest", "at longest"],
+        ["cache", "per token", "on the device", "host memory", "empty cache", "on the device", "with host"],
+    ]
+    for setting in settings:
+        name, *numbers = dataclasses.astuple(setting)
+        rows.append([name, *(f"{number:,}" if number else "-" for number in numbers)])
+    return _columns(rows)

@@ -1,0 +1,156 @@
+"""What else would fit: the cache settings compared, and the remedies in a refusal. Each is found by planning it."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, ModelConfig
+from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.loaders.recipes import RECIPES
+from jaxinfer.ops.dispatch import Backend
+from jaxinfer.runtime.budget import DRIVER_RESERVE, MAX_BYTES, MIB
+from jaxinfer.runtime.footprint import Footprint
+from jaxinfer.runtime.memory_plan import Plan
+from jaxinfer.runtime.planner_options import Machine, Options
+from jaxinfer.runtime.planner_search import Planner
+from jaxinfer.sources.files import format_bytes
+
+SUGGESTED_RECIPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
+USEFUL_CONTEXT = 2048  # a remedy has to leave this much when no context was asked for
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What one cache format can reach. Speeds are tokens/s from bandwidth alone, or None if nothing fits."""
+
+    kv_cache: str
+    kv_bytes_per_token: int
+    device_context: int
+    max_context: int
+    estimated_decode_empty: float | None
+    estimated_decode_device_context: float | None
+    estimated_decode_max_context: float | None
+
+
+def _largest(limit: int, fits: Callable[[int], Any]) -> int:
+    """The largest number from 1 to `limit` that fits, or 0."""
+    return bisect_left(range(1, limit + 1), True, key=lambda number: not fits(number))
+
+
+def longest_plan(footprint: Footprint, options: Options, machine: Machine) -> Plan | None:
+    limit = footprint.config.context
+
+    def with_pages(pages: int) -> Plan | None:
+        return Planner(footprint, replace(options, context=min(limit, pages * PAGE_TOKENS)), machine).plan()
+
+    pages = _largest(-(-limit // PAGE_TOKENS), with_pages)
+    return with_pages(pages) if pages else None
+
+
+def compare_settings(
+    footprint: Footprint, options: Options, machine: Machine, device_bandwidth: float, host_bandwidth: float
+) -> list[Setting]:
+    """Bandwidths are in bytes per second."""
+
+    def ceiling(plan: Plan | None, filled: bool = True) -> float | None:
+        if plan is None:
+            return None
+        device_weights, host_weights = footprint.read_per_token(plan._sizes)
+        tokens = filled * min(plan.max_context, footprint.config.sliding_window or plan.max_context)
+        on_device = min(tokens, plan.device_context)
+        pages = max(on_device / device_bandwidth, (tokens - on_device) / host_bandwidth) * plan.kv_bytes_per_token
+        return round(1 / (device_weights / device_bandwidth + host_weights / host_bandwidth + pages), 1)
+
+    settings = []
+    for name, format in CACHE_FORMATS.items():
+        near, far = (
+            longest_plan(footprint, replace(options, kv_cache=name, kv_placement=placement), machine)
+            for placement in ("device", "auto")
+        )
+        contexts = near.max_context if near else 0, far.max_context if far else 0
+        speeds = ceiling(near, filled=False), ceiling(near), ceiling(far)
+        settings.append(Setting(name, format.bytes_per_token(footprint.config), *contexts, *speeds))
+    return settings
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The message for options that do not fit."""
+
+    config: ModelConfig
+    tensors: Mapping[str, TensorInfo]
+    backend: Backend
+    options: Options
+    machine: Machine
+
+    def __str__(self) -> str:
+        options, machine, footprint = self.options, self.machine, self._footprint(self.tensors)
+        format = CACHE_FORMATS["q4" if options.kv_cache == "auto" else options.kv_cache]
+        needs = [f"the weights take {format_bytes(footprint.weights)}"]
+        if options.context:
+            pages = format.pages_for(options.context) * format.page_bytes(self.config)
+            needs.append(f"the {format.name} cache for {options.context:,} tokens {format_bytes(pages)}")
+        if not machine.on_cpu:
+            needs.append(f"the driver's reserve {format_bytes(DRIVER_RESERVE)}")
+        room = format_bytes(machine.device_bytes) + (" of RAM" if machine.on_cpu else " on the device")
+        if machine.host_bytes and options.kv_placement != "device" and (options.context or not machine.on_cpu):
+            room += f" and {format_bytes(machine.host_bytes)} on the host"
+        remedies = "".join(f"\n  {remedy}" for remedy in self._remedies(footprint))
+        return f"this does not fit in {room}: {', '.join(needs)}, and a step needs room too. What would fit:{remedies}"
+
+    def _footprint(self, tensors: Mapping[str, TensorInfo]) -> Footprint:
+        return Footprint(self.config, tensors, self.backend, self.machine.on_cpu)
+
+    def _fits(self, footprint: Footprint, machine: Machine | None = None, **changes: Any) -> bool:
+        plan = Planner(footprint, replace(self.options, **changes), machine or self.machine).plan()
+        useful = self.options.context or min(USEFUL_CONTEXT, self.config.context)
+        return plan is not None and plan.max_context >= useful
+
+    def _remedies(self, footprint: Footprint) -> Iterator[str]:
+        options, machine = self.options, self.machine
+        if shorter := longest_plan(footprint, options, machine):
+            yield f"context={shorter.max_context}"
+        if format := next((name for name in CACHE_FORMATS if self._fits(footprint, kv_cache=name)), None):
+            yield f"kv_cache={format!r}"
+        if self._fits(footprint, kv_placement="auto"):
+            yield "kv_placement='auto', which puts the overflow in host memory"
+        elif not format and self._fits(footprint, kv_cache="q4", kv_placement="auto"):
+            yield "kv_cache='q4' with kv_placement='auto', which puts the overflow in host memory"
+        yield from self._smaller_weights(footprint)
+        if not machine.on_cpu or machine.host_bytes:
+            counts = reversed(range(self.config.layers + 1))
+            if (layers := next((n for n in counts if self._fits(footprint, device_layers=n)), None)) is not None:
+                yield f"device_layers={layers}, which keeps the other {self.config.layers - layers} on the host, slowly"
+        yield self._more_memory(footprint)
+
+    def _more_memory(self, footprint: Footprint) -> str:
+        most = MAX_BYTES // MIB
+        short = _largest(most, lambda n: not self._fits(footprint, replace(self.machine, device_bytes=n * MIB)))
+        return f"memory='{short + 1}MiB', where that much is free" if short < most else "more free RAM on the host"
+
+    def _smaller_weights(self, footprint: Footprint) -> Iterator[str]:
+        """The most accurate recipe that fits; failing that, the usual one and what else it takes."""
+        spec: Any = SimpleNamespace(config=self.config, tied=not footprint.embedding)
+
+        @cache
+        def quantized(recipe: str) -> Footprint:
+            matrices = {name: info for name, info in self.tensors.items() if len(info.shape) == 2}
+            formats = {name: RECIPES[recipe].format_for(name, info.shape[1], spec) for name, info in matrices.items()}
+            return self._footprint({**self.tensors, **{n: replace(matrices[n], format=f) for n, f in formats.items()}})
+
+        def described(recipe: str) -> str:
+            size = format_bytes(quantized(recipe).weights)
+            if any(info.format.quantized for info in self.tensors.values()):
+                return f"a {recipe.upper()} file, or quantize={recipe!r} on the float model ({size} of weights)"
+            return f"quantize={recipe!r} ({size} of weights)"
+
+        smaller = [recipe for recipe in SUGGESTED_RECIPES if quantized(recipe).weights < footprint.weights]
+        if recipe := next((recipe for recipe in smaller if self._fits(quantized(recipe))), None):
+            yield described(recipe)
+        elif "q4_k_m" in smaller:
+            plan = longest_plan(quantized("q4_k_m"), self.options, self.machine)
+            change = f"context={plan.max_context}" if plan else self._more_memory(quantized("q4_k_m"))
+            yield f"{described('q4_k_m')} with {change}"

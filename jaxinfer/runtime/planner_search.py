@@ -1,0 +1,138 @@
+"""The search for the best sizes that fit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, CacheFormat
+from jaxinfer.runtime.budget import GIB
+from jaxinfer.runtime.footprint import Footprint
+from jaxinfer.runtime.memory_plan import Plan, Sizes
+from jaxinfer.runtime.planner_options import Machine, Options
+
+AUTO_FORMATS = ("f16", "q8", "q4")
+AUTO_CONTEXT = 32_768
+F16_BATCH, QUANTIZED_BATCH = 32, 16  # each sequence in a quantized cache takes an f16 page too
+CHUNK, MIN_CHUNK = 512, 128
+MIN_LOGIT_ROWS = 8
+
+
+class Planner:
+    def __init__(self, footprint: Footprint, options: Options, machine: Machine) -> None:
+        self.footprint, self.options, self.machine = footprint, options, machine
+        self.config = config = footprint.config
+        self.target = options.context or min(AUTO_CONTEXT, config.context)
+        self.host_layers = 0 if options.device_layers is None else config.layers - options.device_layers
+        self.pages_stay_on_host = options.kv_placement == "host"
+        # A CPU's budget is RAM already, so it is passed only for a context that was asked for.
+        self.may_spill = options.kv_placement == "auto" and (not machine.on_cpu or options.context is not None)
+
+    def plan(self) -> Plan | None:
+        sizes = self._choose()
+        if sizes is None:
+            return None
+        sizes = self._fill(sizes)
+        context = min(self.options.context or self.config.context, self._longest(sizes))
+        if context < (self.options.context or 1) or self._host_room(sizes) < 0:
+            return None
+        return Plan(
+            kv_cache=sizes.format.name,
+            kv_placement=self.options.kv_placement,
+            max_context=context,
+            device_context=0 if self.pages_stay_on_host else min(context, sizes.tokens_in(sizes.device_pages)),
+            max_batch=sizes.rows,
+            device_layers=self.config.layers - self.host_layers,
+            kv_bytes_per_token=sizes.format.bytes_per_token(self.config),
+            memory=self.machine.device_bytes,
+            device=self.footprint.device(sizes),
+            host=self.footprint.host(sizes),
+            _sizes=replace(sizes, table_pages=sizes.format.pages_for(context), idle_pages=self._idle_cap(sizes)),
+        )
+
+    def _choose(self) -> Sizes | None:
+        """The cache format, the embedding's place and the step's shape, with pools still to be sized."""
+        names = AUTO_FORMATS if self.options.kv_cache == "auto" else (self.options.kv_cache,)
+        movable = self.footprint.embedding > 0 and not self.machine.on_cpu
+        for host_embedding in (False, True)[: 1 + movable]:
+            for format in (CACHE_FORMATS[name] for name in names):
+                # Every series of shapes ends in the same one, so max_batch has no say in the format.
+                for sizes in self._shapes(format, host_embedding):
+                    if self._holds_target(sizes):
+                        return sizes
+        # The target does not fit. The step may take half of what the weights leave, and pages get the rest.
+        shapes = [s for s in self._shapes(format, movable) if self._device_room(s) >= self._working_pages(s)]
+        for sizes in shapes:
+            if 2 * self._device_room(sizes) >= self._device_room(shapes[-1]):
+                return sizes
+        return None
+
+    def _shapes(self, format: CacheFormat, host_embedding: bool) -> Iterator[Sizes]:
+        """From the fastest step to the smallest."""
+        rows, chunk = self.options.max_batch or (QUANTIZED_BATCH if format.quantized else F16_BATCH), CHUNK
+        while True:
+            yield Sizes(
+                format,
+                rows,
+                chunk=max(chunk, rows),
+                logit_rows=max(rows, MIN_LOGIT_ROWS),
+                table_pages=format.pages_for(self.options.context or self.config.context),
+                device_pages=0,
+                pages_stay_on_host=self.pages_stay_on_host,
+                host_layers=self.host_layers,
+                host_embedding=host_embedding,
+            )
+            if rows == 1 and chunk == MIN_CHUNK:
+                return
+            if chunk > MIN_CHUNK and rows <= chunk // 64:
+                chunk //= 2
+            else:
+                rows = 1 << (rows - 1).bit_length() - 1
+
+    def _holds_target(self, sizes: Sizes) -> bool:
+        needed = sizes.format.pages_for(self.target)
+        if self.pages_stay_on_host:
+            return self._device_room(sizes) >= self._working_pages(sizes) and self._host_room(sizes) >= needed
+        return self._device_room(sizes) >= needed
+
+    def _working_pages(self, sizes: Sizes) -> int:
+        """The most pages that one step writes."""
+        if not self.pages_stay_on_host:
+            return min(sizes.table_pages, sizes.format.pages_for(sizes.chunk) + 1)
+        return sizes.chunk // PAGE_TOKENS + sizes.rows * (2 + sizes.format.sink_pages)
+
+    def _device_room(self, sizes: Sizes) -> int:
+        """Pages that fit on the device beside everything else."""
+        spills = self.pages_stay_on_host or self.may_spill
+        fixed = sum(self.footprint.device(replace(sizes, device_pages=0)).values())
+        pages = (self.machine.device_bytes - fixed) // sizes.format.page_bytes(self.config)
+        if spills and not sizes.host_pages and (self.pages_stay_on_host or pages < sizes.table_pages):
+            return self._device_room(replace(sizes, host_pages=sizes.table_pages))  # streaming takes room too
+        return pages
+
+    def _host_room(self, sizes: Sizes) -> int:
+        """Pages that fit on the host beside the weights that are there."""
+        room = self.machine.host_bytes
+        if self.machine.on_cpu and self.options.memory is None:  # both tiers come out of the same RAM
+            used = replace(sizes, device_pages=sizes.device_pages or self._working_pages(sizes))
+            room = self.machine.device_bytes - sum(self.footprint.device(used).values())
+        return (room - self.footprint.host(sizes)["weights"]) // sizes.format.page_bytes(self.config)
+
+    def _fill(self, sizes: Sizes) -> Sizes:
+        """Sizes both pools."""
+        useful = sizes.rows * sizes.table_pages
+        if self.pages_stay_on_host:
+            sizes = replace(sizes, device_pages=self._working_pages(sizes), host_pages=useful)
+            return replace(sizes, host_pages=max(0, min(useful, self._host_room(sizes))))
+        sizes = replace(sizes, device_pages=min(useful, self._device_room(sizes)))
+        if self.machine.on_cpu and self.options.memory is None and self._host_room(sizes) < 0:
+            sizes = replace(sizes, device_pages=max(0, sizes.device_pages + self._host_room(sizes)))
+        overflow = min(sizes.table_pages - sizes.device_pages, self._host_room(sizes)) if self.may_spill else 0
+        return replace(sizes, host_pages=max(0, overflow))
+
+    def _longest(self, sizes: Sizes) -> int:
+        return sizes.tokens_in(sizes.host_pages if self.pages_stay_on_host else sizes.pages)
+
+    def _idle_cap(self, sizes: Sizes) -> int:
+        """Idle pages cost nothing on a card, whose pool is taken whole. In RAM, other programs could use them."""
+        if not self.machine.on_cpu and not self.pages_stay_on_host:
+            return sizes.pages
+        return min(sizes.pages, max(sizes.pages // 4, min(256, GIB // sizes.format.page_bytes(self.config))))
