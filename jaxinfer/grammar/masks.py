@@ -15,3 +15,7 @@ def only(tokens: Iterable[int], vocab_size: int) -> np.ndarray:
         if token < vocab_size:
             mask[token // 32] |= np.uint32(1 << token % 32)
     return mask
+
+
+def allows(mask: np.ndarray, token: int) -> bool:
+    return bool(int(mask[token // 32]) >> token % 32 & 1)

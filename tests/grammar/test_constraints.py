@@ -1,0 +1,216 @@
+"""Random walks through the masks: whatever a model prefers, the parsed output obeys the request."""
+
+import json
+import re
+from functools import cache
+
+import jsonschema
+import numpy as np
+import pydantic
+import pytest
+
+from jaxinfer import errors
+from jaxinfer.errors import InputError, JaxinferWarning
+from jaxinfer.grammar import masks
+from jaxinfer.grammar.choice import MAX_STEPS, ChoiceSampler
+from jaxinfer.grammar.constraints import Constraints
+from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.text.chat import ChatTemplate
+from jaxinfer.text.output import Output
+from tests.text.vocabularies import TEMPLATES, byte_tokenizer, real_tokenizer, user
+
+SHORT = {"type": "string", "maxLength": 6}
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+RECORD = {
+    "type": "object",
+    "properties": {"name": SHORT, "marks": {"type": "array", "items": DIGIT, "maxItems": 3}},
+    "required": ["name", "marks"],
+}
+BOOKING = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "minLength": 1, "maxLength": 5},
+        "code": {"type": "string", "pattern": "^[0-9]{3}$"},
+        "nights": DIGIT,
+        "room": {"$ref": "#/$defs/room"},
+        "guest": {"$ref": "#/$defs/guest"},
+        "note": {"anyOf": [{"const": "late"}, {"type": "null"}]},
+    },
+    "required": ["city", "code", "nights", "room", "guest"],
+    "$defs": {"room": {"enum": ["single", "double"]}, "guest": RECORD},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "book", "parameters": BOOKING}},
+    {"type": "function", "function": {"name": "get_time"}},
+]
+
+
+@cache
+def constraints(vocabulary):
+    tokenizer = byte_tokenizer() if vocabulary == "bytes" else real_tokenizer(vocabulary)
+    return Constraints(tokenizer, tokenizer.vocab_size + 5)  # models pad their vocabulary
+
+
+class Reply:
+    def __init__(self, template=None, vocabulary="bytes", tools=None, template_args=None, **settings):
+        shared = constraints(vocabulary)
+        self.tokenizer, self.vocab_size = shared.tokenizer, shared.vocab_size
+        ids, form = self.tokenizer.encode("Hi"), None
+        if template:
+            prompt = ChatTemplate(self.tokenizer, TEMPLATES[template]).prompt([user("Hi")], tools, template_args)
+            ids, form = prompt.ids, prompt.reply
+        self.sampler = ChoiceSampler(SamplingParams(**settings).resolved(), 0, ids, shared, form)
+        self.output = Output(self.tokenizer, ids, reply=form)
+
+    def allowed(self):
+        mask = self.sampler.mask()
+        if mask is None:
+            return np.arange(self.vocab_size)
+        return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")[: self.vocab_size])
+
+    def push(self, token):
+        self.sampler.accept(token)
+        self.output.push(int(token))
+        assert self.sampler.error is None
+
+    def write(self, text):
+        """Whether the masks allow all of `text`."""
+        for token in self.tokenizer.encode_parts([text], False, whole=False):
+            if (mask := self.sampler.mask()) is not None and not masks.allows(mask, token):
+                return False
+            self.push(token)
+        return True
+
+    def wander(self, seed):
+        rng = np.random.default_rng(seed)
+        for _ in range(20_000):
+            self.push(token := rng.choice(self.allowed()))
+            if self.sampler.complete or self.sampler.ends_turn(token):
+                self.output.finish()
+                return self.output
+        pytest.fail("the reply does not end")
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("template", "vocabulary"), [(None, "bytes"), ("qwen3", "bytes"), ("nanbeige", "nanbeige"), ("mistral", "nanbeige")]
+)
+def test_answers_follow_their_constraint(template, vocabulary, seed):
+    def answer(**settings):
+        budget = 4 if template in ("qwen3", "nanbeige") else None
+        return Reply(template, vocabulary, thinking_budget=budget, **settings).wander(seed).text
+
+    jsonschema.validate(json.loads(answer(json_schema=RECORD)), RECORD)
+    assert re.fullmatch(r"\d{3}/[a-fé]{2,4}", answer(regex=r"\d{3}/[a-fé]{2,4}"))
+    choices = ["yes", "yes, but", 'a "b" | c\\', "是的 😀", "\x7f/"]
+    assert answer(choices=choices) in choices
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("tool_choice", ["required", "book"])
+@pytest.mark.parametrize(
+    ("template", "vocabulary"),
+    [("nanbeige", "nanbeige"), ("nanbeige", "bytes"), ("qwen3", "bytes"), ("llama3.1", "bytes"), ("nemo", "bytes")],
+)
+def test_forced_calls_parse_with_valid_arguments(template, vocabulary, tool_choice, seed):
+    budget = 3 if template in ("qwen3", "nanbeige") else None
+    output = Reply(template, vocabulary, TOOLS, tool_choice=tool_choice, thinking_budget=budget).wander(seed)
+    assert output.text == ""
+    names = [call["function"]["name"] for call in output.tool_calls]
+    assert names == ["book"] if tool_choice == "book" else names
+    for name, call in zip(names, output.tool_calls, strict=True):
+        schema = BOOKING if name == "book" else {"maxProperties": 0}
+        jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
+
+
+@pytest.mark.parametrize("vocabulary", ["bytes", "nanbeige"])
+def test_reasoning_is_free_but_cannot_end_the_turn(vocabulary):
+    reply = Reply("nanbeige", vocabulary, choices=["yes", "no"])
+    assert reply.write("Anything {at} all </thin k>\n")
+    assert not reply.tokenizer.eos_ids & set(reply.allowed())
+    assert reply.write("</think>")
+    assert not reply.write("maybe")
+    assert reply.write("\n\nno") and reply.sampler.complete
+    assert (reply.output.reasoning, reply.output.text) == ("Anything {at} all </thin k>", "no")
+
+
+def test_no_token_closes_the_reasoning_and_starts_the_answer():
+    reply = Reply("nanbeige", "nanbeige", choices=["yes"])
+    assert reply.write("so </think")
+    texts = {reply.tokenizer.token_bytes(token) for token in reply.allowed()}
+    assert {text.strip(b"\r\n") for text in texts if text.startswith(b">")} == {b">"}
+
+
+def test_a_model_that_may_reason_has_the_choice():
+    assert Reply("qwen3", choices=["<b>"]).write("<b>")
+    assert Reply("qwen3", choices=["<b>"]).write("<think>hm</think>\n\n<b>")
+    assert not Reply("qwen3", choices=["yes"]).write("<b")
+    assert not Reply("qwen3", template_args={"enable_thinking": False}, choices=["yes"]).write("<")
+
+
+@pytest.mark.parametrize(("template", "opening"), [("nanbeige", ""), ("qwen3", "\n<think>")])
+def test_the_budget_closes_the_reasoning_and_then_lets_go(template, opening):
+    reply = Reply(template, thinking_budget=5)
+    assert reply.write(opening + "abc") and reply.sampler.lookahead == 2 and not reply.sampler.can_speculate
+    assert reply.write("de") and not reply.write("f")
+    assert reply.write("</think>")
+    assert reply.sampler.mask() is None and reply.sampler.lookahead == MAX_STEPS and reply.sampler.can_speculate
+
+
+def test_a_budget_without_reasoning_warns(monkeypatch):
+    monkeypatch.setattr(errors, "_warned", set())
+    with pytest.warns(JaxinferWarning, match="thinking_budget"):
+        assert Reply("llama3.1", thinking_budget=0).write("free")
+
+
+def test_whitespace_is_bounded():
+    assert Reply(json_schema=RECORD).write('{\n    "name": "a",\n    "marks": [1, 2]\n}')
+    for blank in (" " * 40, "\n" * 3, "\n" + "\t" * 40):
+        assert not Reply(json_schema=RECORD).write("{" + blank)
+
+
+def test_objects_take_only_listed_properties_unless_the_schema_says_so():
+    class Point(pydantic.BaseModel):
+        x: int
+
+    text = '{"x": 1, "y": 2}'
+    assert not Reply(json_schema=Point).write(text)
+    assert Reply(json_schema={**Point.model_json_schema(), "additionalProperties": True}).write(text)
+    assert Reply(json_schema={"type": "object"}).write(text)
+    parts = [{"properties": {name: DIGIT}, "required": [name]} for name in "xy"]
+    assert Reply(json_schema={"allOf": parts}).write(text)
+
+
+def test_a_schema_leaves_room_for_offered_tools():
+    call = '<tool_call>\n{"name": "get_time", "arguments": {}}\n</tool_call>'
+    assert Reply("qwen2.5", tools=TOOLS, json_schema=DIGIT).write(call)
+    assert not Reply("qwen2.5", tools=TOOLS, json_schema=DIGIT, tool_choice="none").write(call)
+
+
+def test_min_tokens_holds_back_the_end():
+    reply = Reply(min_tokens=3, stop_token_ids=[7])
+    ends = {7, *reply.tokenizer.eos_ids}
+    assert reply.write("a") and reply.sampler.lookahead == 2
+    assert set(range(reply.vocab_size)) - set(reply.allowed()) == ends
+    assert reply.sampler.mask(drafted=2) is None
+    assert reply.write("bc") and reply.sampler.mask() is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"json_schema": {"type": "text"}}, "json_schema.*Invalid type: text$"),
+        ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
+        ({"json_schema": {"properties": 3, "required": 4}}, "json_schema"),
+        ({"regex": "(a"}, "regex.*unclosed group"),
+        ({"regex": "(?<=a)b"}, "look-"),
+        ({"tool_choice": "required"}, "no tools"),
+        ({"template": "qwen3", "tools": TOOLS, "tool_choice": "cook"}, "'cook'.*book, get_time"),
+        ({"logit_bias": {9999: 1}}, "logit_bias names token 9999"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused(settings, cause):
+    with pytest.raises(InputError, match=cause):
+        Reply(**settings)
