@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import InputError, ModelError, warn_once
-from jaxinfer.sources.files import read_text
+from jaxinfer.sources.files import read_json, read_text
 from jaxinfer.text import messages as forms
 from jaxinfer.text.reply import TOOL_FORMATS, ReplyFormat, ThinkMarkers, ToolFormat
 from jaxinfer.text.sandbox import Refusal, Template, compile_template
@@ -72,6 +72,8 @@ class ChatTemplate:
             messages = forms.with_tools_as_text(messages, tools)
         elif form.name == "mistral":
             messages = forms.with_short_ids(messages)
+        elif tools and form.open not in template.source:
+            warn_once("this chat template teaches an unknown form of tool call; calls in that form stay text")
 
         data = {**arguments, "messages": messages, "tools": tools if tools and form else None}
         hidden, originals = self._shield.hide(data, template.source)
@@ -132,15 +134,24 @@ class ChatTemplate:
 
 def _override(template: str | os.PathLike[str]) -> str:
     if isinstance(template, str) and ("{{" in template or "{%" in template):
-        return template.removeprefix("\ufeff")
-    if not isinstance(template, str | os.PathLike) or not os.path.isfile(path := os.path.expanduser(template)):
+        source = template.removeprefix("\ufeff")
+    elif isinstance(template, str | os.PathLike) and os.path.isfile(path := os.path.expanduser(template)):
+        source = _read_override(Path(path))
+    else:
         raise InputError(f"the chat template {template!r:.120} is neither Jinja text nor a file")
+    if "messages" not in compile_template(source).variables:
+        raise InputError(f"{template!s:.120} is not a chat template: it never uses `messages`")
+    return source
+
+
+def _read_override(path: Path) -> str:
+    """A Jinja file, or a JSON file such as tokenizer_config.json that holds the template."""
     try:
-        source = read_text(Path(path))
+        source = read_json(path).get("chat_template") if path.suffix.lower() == ".json" else read_text(path)
     except ModelError as error:
         raise InputError(str(error)) from None
-    if "messages" not in compile_template(source).variables:
-        raise InputError(f"{path} is not a chat template: it never uses `messages`")
+    if not isinstance(source, str):
+        raise InputError(f"{path} has no chat_template string")
     return source
 
 
@@ -174,7 +185,7 @@ def _parse_date(date: Any) -> datetime.datetime:
 def _tool_format(template: Template, arguments: dict[str, Any]) -> ToolFormat | None:
     """The form of call that the template teaches; None if it knows nothing of tools."""
     source = template.source
-    if "tools" not in template.variables and "tool_calls" not in source:
+    if "tools" not in template.variables:
         return None
     if "[TOOL_CALLS]" in source:
         return TOOL_FORMATS["mistral"]
@@ -183,8 +194,6 @@ def _tool_format(template: Template, arguments: dict[str, Any]) -> ToolFormat | 
         return TOOL_FORMATS[chosen or "xml"]
     if "<tool_call>" not in source and "ipython" in source:
         return TOOL_FORMATS["llama"]
-    if "tools" not in template.variables:
-        return None
     return TOOL_FORMATS["json"]
 
 

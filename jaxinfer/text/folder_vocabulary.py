@@ -51,6 +51,8 @@ def _read(folder: Path) -> Vocabulary | None:
     def token_id(role: str, default: str | None = None) -> int | None:
         text = _content(config.get(f"{role}_token"))
         named = [tokens.index(text)] if text is not None and text in tokens else []
+        if text is not None and not named and role in ("bos", "eos") and not configured_ids(role):
+            raise ModelError(f"the tokenizer files in {folder} name the {role}_token {text!r:.40}, which is no token")
         usual = [tokens.index(default)] if not fields["byte_level"] and default in tokens else []
         return next(iter(named + configured_ids(role) + usual), None)
 

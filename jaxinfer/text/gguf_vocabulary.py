@@ -39,8 +39,10 @@ def read(metadata: dict[str, Any], name: str) -> Vocabulary | None:
         }
     else:
         splitting = _splitting(keys.get("pre", str, None), len(tokens), name)
+        if (merges := keys.array("merges", str)) is None:
+            raise ModelError(f"{name} has a BPE vocabulary without merges; {_REMEDY}")
         own = {
-            "merges": keys.array("merges", str) or [],
+            "merges": merges,
             "normalizer": {"type": "NFC"} if keys.get("normalizer.nfc", bool, False) else None,
             "pre_tokenizer": splitting.pre_tokenizer(),
             "ignore_merges": splitting.ignore_merges,

@@ -1,9 +1,7 @@
 """Rendering a chat template as transformers does, with limits: a template arrives with a model and is not trusted."""
 
 import json
-import re
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sized
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import lru_cache, wraps
 from typing import Any
@@ -18,95 +16,22 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from jaxinfer.errors import InputError
+from jaxinfer.text.budget import Budget
 
 MAX_TEMPLATE_CHARACTERS = 1 << 18
-MAX_CHARACTERS = 1 << 24  # of the prompt, and of any value on the way
-MAX_TOTAL_CHARACTERS = 1 << 29  # of all values together
-MAX_STEPS = 1 << 21
-MAX_CPU_SECONDS = 10
-_MAX_INTEGER_BITS = 256
+# A prompt is the same every time, and filters for web pages are slow on large texts and of no use here.
+_REMOVED_FILTERS = ("random", "urlize", "striptags", "wordwrap", "pprint")
 
-# Calls that can return far more than they are given: as much as a number asks for, or one argument per item of another.
-_WIDENING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "tojson", "to_bytes"}
-_REPEATING = {"replace", "join", "indent", "wordwrap", "tojson", "translate"}
-_FORMATTING = {"format", "format_map", "%", "strftime_now"}
-_WIDTH = re.compile(r"%(?:\([^)]*+\))?[-+ #_^]*+([\d.*]++)|\{[^{}:]*+:([^}]*+)")
+_budget: ContextVar[Budget] = ContextVar("budget")
 
 
 class Refusal(InputError):
     """The template itself called `raise_exception`."""
 
 
-class _Budget:
-    def __init__(self) -> None:
-        self.steps = self.characters = 0
-        self.deadline = time.thread_time() + MAX_CPU_SECONDS
-
-    def step(self, count: int = 1) -> None:
-        self.steps += count
-        if self.steps > MAX_STEPS or time.thread_time() > self.deadline:
-            raise _over(f"{MAX_STEPS:,} steps or {MAX_CPU_SECONDS} s")
-
-    def allow(self, size: int) -> None:
-        if size > MAX_CHARACTERS:
-            raise _over(f"{MAX_CHARACTERS:,} characters")
-
-    def measure(self, value: Any) -> tuple[int, int]:
-        """The characters and the items in `value`, counting a shared part each time it occurs."""
-        if isinstance(value, str):
-            return len(value), 1
-        characters, items, pending = 0, 0, [value]
-        while pending:
-            item = pending.pop()
-            if isinstance(item, Namespace):
-                item = item._Namespace__attrs
-            if isinstance(item, str | bytes):
-                characters += len(item)
-            elif isinstance(item, Mapping | list | tuple | set | MappingView):
-                self.step(len(item) // 8 + 1)
-                items += len(item)
-                pending += [*item, *item.values()] if isinstance(item, Mapping) else item  # type: ignore[arg-type]
-            elif isinstance(item, int) and item.bit_length() > _MAX_INTEGER_BITS:
-                raise _over(f"{_MAX_INTEGER_BITS} bits in a number")
-        return characters + items, items
-
-    def charge(self, value: Any) -> Any:
-        self.step()
-        size, _ = self.measure(value)
-        self.allow(size)
-        self.characters += size
-        if self.characters > MAX_TOTAL_CHARACTERS:
-            raise _over(f"{MAX_TOTAL_CHARACTERS:,} characters of intermediate text")
-        return value
-
-    def foresee(self, name: str, subject: Any, arguments: list[Any]) -> None:
-        """Refuses a call whose result would be too large to build at all."""
-        if name in _FORMATTING and isinstance(subject, str):
-            widths = " ".join(old + new for old, new in _WIDTH.findall(subject))
-            if re.search(r"\d{4}|[*{]", widths):
-                raise _over("999 characters, written as a number, in a field's width")
-            self.allow((subject.count("%") + subject.count("{")) * (self.measure(arguments)[0] + 999 * bool(widths)))
-        if name not in _WIDENING and name not in _REPEATING:
-            return
-        numbers = [abs(argument) for argument in arguments if isinstance(argument, int) and name in _WIDENING]
-        texts = [argument for argument in arguments if not isinstance(argument, int)]
-        if name == "replace" and isinstance(subject, str) and texts and isinstance(texts[0], str):
-            repeats, texts = subject.count(texts[0]), texts[1:]
-        elif name == "join":
-            repeats = len(subject) if isinstance(subject, Sized) else 1
-        elif name in ("indent", "expandtabs", "tojson"):
-            lines = subject.count("\n") + subject.count("\t") if isinstance(subject, str) else 0
-            repeats = lines + 8 * self.measure(subject)[1]
-        else:
-            repeats = self.measure(subject)[0] if name in _REPEATING else 1
-        self.allow(repeats * (sum(numbers) + sum(self.measure(text)[0] for text in texts if text is not None)))
-
-
-_budget: ContextVar[_Budget] = ContextVar("budget")
-
-
-def _over(limit: str) -> InputError:
-    return InputError(f"the chat template passed its limit of {limit}; shorten the messages or use another template")
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        return "<Namespace>"  # its contents can grow after it was measured
 
 
 class _Generation(Extension):
@@ -126,9 +51,11 @@ class _Metering(NodeTransformer):
         node = super().generic_visit(node)
         if isinstance(node, nodes.For):
             node.iter = self._through("_each", node.iter)
-        builds = isinstance(node, nodes.Concat | nodes.List | nodes.Dict | nodes.Tuple)
-        slices = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
-        if (builds or slices) and getattr(node, "ctx", "load") == "load":
+        elif isinstance(node, nodes.Concat):
+            return self._through("_concatenate", nodes.List(node.nodes, lineno=node.lineno))
+        elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
+            return self._through("_charge_slice", node)
+        elif isinstance(node, nodes.List | nodes.Dict | nodes.Tuple) and getattr(node, "ctx", "load") == "load":
             return self._through("_charge", node)
         return node
 
@@ -142,11 +69,6 @@ class _Environment(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         budget = _budget.get()
         budget.foresee(operator, left, [right])
-        if operator == "**" and isinstance(right, int) and abs(right) > _MAX_INTEGER_BITS:
-            raise _over(f"{_MAX_INTEGER_BITS} bits in a number")
-        for sequence, count in ((left, right), (right, left)):
-            if operator == "*" and isinstance(sequence, Sized) and isinstance(count, int):
-                budget.allow(len(sequence) * count)
         return budget.charge(super().call_binop(context, operator, left, right))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
@@ -155,7 +77,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         given = [value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")]
         if name in ("join", "strftime_now") and args:
             args = (list(args[0]) if isinstance(args[0], Iterator) else args[0], *args[1:])
-            budget.foresee(name, args[0], [subject])
+            budget.foresee(name, args[0], [subject or ""])
         else:
             budget.foresee(name, subject, [*args, *given])
         return budget.charge(super().call(context, function, *args, **kwargs))
@@ -176,8 +98,8 @@ def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     @wraps(function)
     def metered(*args: Any, **kwargs: Any) -> Any:
         budget, subject, rest = _budget.get(), args[first], args[first + 1 :]
-        subject = list(subject) if name == "join" and isinstance(subject, Iterator) else subject
-        budget.foresee(name, subject, [*rest, *kwargs.values()])
+        subject = list(subject) if name in ("join", "sum") and isinstance(subject, Iterator) else subject
+        budget.foresee("%" if name == "format" else name, subject, [*rest, *kwargs.values()])
         result = function(*args[:first], subject, *rest, **kwargs)
         return _each(result) if isinstance(result, Iterator) else budget.charge(result)
 
@@ -193,6 +115,15 @@ def _each(items: Iterable[Any]) -> Iterator[Any]:
 
 def _charge(value: Any) -> Any:
     return _budget.get().charge(value)
+
+
+def _charge_slice(value: Any) -> Any:
+    _budget.get().spend(len(value))  # a slice holds nothing that was not measured before
+    return value
+
+
+def _concatenate(values: list[Any]) -> str:
+    return "".join(map(str, _charge(values)))
 
 
 def _tojson(
@@ -211,11 +142,12 @@ def _environment() -> _Environment:
     environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation], optimized=False, finalize=_charge
     )
-    filters = {**environment.filters, "tojson": _tojson}
+    filters = {name: function for name, function in environment.filters.items() if name not in _REMOVED_FILTERS}
+    filters["tojson"] = _tojson
     environment.filters = {name: _metered_filter(name, function) for name, function in filters.items()}
-    environment.filters |= {"_each": _each, "_charge": _charge}
-    del environment.filters["random"], environment.globals["lipsum"]  # a prompt is the same every time
-    environment.globals["raise_exception"] = _raise_exception
+    environment.filters |= {meter.__name__: meter for meter in (_each, _charge, _charge_slice, _concatenate)}
+    del environment.globals["lipsum"]
+    environment.globals |= {"raise_exception": _raise_exception, "namespace": _Namespace}
     return environment
 
 
@@ -226,7 +158,7 @@ class Template:
                 f"the chat template has {len(source):,} characters; the limit is {MAX_TEMPLATE_CHARACTERS:,}"
             )
         self.source = source
-        _budget.set(_Budget())  # Jinja evaluates constant expressions while it compiles
+        _budget.set(Budget())  # Jinja evaluates constant expressions while it compiles
         try:
             tree = _environment().parse(source)
             self.variables = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
@@ -236,7 +168,7 @@ class Template:
             raise InputError(f"the chat template is not valid Jinja{where}: {error!s:.200}") from None
 
     def render(self, variables: dict[str, Any]) -> str:
-        _budget.set(_Budget())
+        _budget.set(Budget())
         try:
             return self._template.render(variables)
         except InputError:

@@ -1,0 +1,133 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxinfer.text.chat import ChatTemplate
+from jaxinfer.text.output import Output
+from jaxinfer.text.stops import Scanner
+from tests.text.vocabularies import TEMPLATES, byte_chat, byte_tokenizer, real_tokenizer, user
+
+seeded = settings(derandomize=True, max_examples=200, deadline=None)
+
+
+def run(output, tokens):
+    deltas = [*map(output.push, tokens), output.finish()]
+    assert "".join(delta.text for delta in deltas) == output.text
+    assert "".join(delta.reasoning for delta in deltas) == output.reasoning
+    return deltas
+
+
+def reply_to(chat, text, stop=(), **arguments):
+    prompt = chat.prompt([user("Hi")], template_args=arguments)
+    output = Output(chat.tokenizer, prompt.ids, stop, prompt.reply)
+    run(output, chat.tokenizer.encode_parts([text], False, whole=False))
+    return output
+
+
+def before_first_stop(text, stops):
+    for end in range(len(text) + 1):
+        if ending := [stop for stop in stops if text[:end].endswith(stop)]:
+            return text[: end - max(map(len, ending))], True
+    return text, False
+
+
+@pytest.mark.parametrize("name", ["llama-bpe", "nanbeige"])
+@seeded
+@given(tokens=st.lists(st.integers(0, 300) | st.integers(0, 166200), max_size=20))
+def test_any_tokens_stream_to_the_decoded_text(name, tokens):
+    tokenizer = real_tokenizer(name)
+    output = Output(tokenizer, [tokenizer.bos_id])
+    run(output, tokens)
+    assert output.text == tokenizer.decode(tokens)
+
+
+@seeded
+@given(st.text(st.characters(codec="utf-8")))
+def test_no_delta_holds_half_a_character(text):
+    deltas = run(Output(byte_tokenizer(), [0]), byte_tokenizer().encode(text))
+    assert [delta.text for delta in deltas if delta.text] == list(text)
+
+
+def test_a_continuation_keeps_its_leading_space():
+    tokenizer = real_tokenizer("llama-spm")
+    bos, hello, world = tokenizer.encode("Hello world")
+    assert Output(tokenizer, [bos, hello]).push(world).text == " world"
+    assert Output(tokenizer, [bos]).push(hello).text == "Hello"
+    assert reply_to(ChatTemplate(tokenizer, TEMPLATES["mistral"]), " Hello  you").text == "Hello  you"
+
+
+@seeded
+@given(st.lists(st.text("abé🦙", max_size=4)), st.lists(st.text("abé🦙", min_size=1, max_size=4), max_size=3))
+def test_stops_do_not_depend_on_how_the_text_is_cut(pieces, stops):
+    text = "".join(pieces)
+    scanner, output = Scanner(stops), Output(byte_tokenizer(), [0], stops)
+    scanned = "".join(map(scanner.feed, pieces)) + scanner.flush()
+    deltas = run(output, byte_tokenizer().encode(text))
+    assert (scanned, scanner.found) == (output.text, deltas[-1].stopped) == before_first_stop(text, stops)
+
+
+def test_only_the_start_of_a_stop_string_is_held_back():
+    deltas = run(Output(byte_tokenizer(), [0], ["END"]), byte_tokenizer().encode("aENxEEND!"))
+    assert [delta.text for delta in deltas] == ["a", "", "", "ENx", "", "E", "", "", "", ""]
+    assert [delta.stopped for delta in deltas].index(True) == 7
+
+
+def test_a_stop_can_be_ignored_for_the_first_tokens():
+    output = Output(byte_tokenizer(), [0], ["b", "abcd"])
+    for index, token in enumerate(byte_tokenizer().encode("abcxb!")):
+        output.push(token, check_stop=index >= 2)
+    assert output.finish().stopped and output.text == "abcx"
+
+
+@pytest.mark.parametrize(
+    ("template", "generated", "reasoning", "text"),
+    [
+        ("nanbeige", "Let me\nsee.\n</think>\n\n  Yes </think>", "Let me\nsee.", "  Yes </think>"),
+        ("nanbeige", "Cut off </thi", "Cut off </thi", ""),
+        ("nanbeige", "</think>Yes", "", "Yes"),
+        ("qwen3", "\n<think>\nHmm\n</think>\n\nYes", "Hmm", "Yes"),
+        ("qwen3", " Use <think>a</think>", "", " Use <think>a</think>"),
+        ("qwen3", "<thin", "", "<thin"),
+        ("llama3.2", "<think>a</think>b", "", "<think>a</think>b"),
+    ],
+)
+def test_reasoning_is_split_from_text(template, generated, reasoning, text):
+    for tokenizer in byte_tokenizer(), real_tokenizer("nanbeige" if template != "llama3.2" else "llama-bpe"):
+        output = reply_to(ChatTemplate(tokenizer, TEMPLATES[template]), generated)
+        assert (output.reasoning, output.text) == (reasoning, text)
+
+
+def test_without_thinking_everything_is_text():
+    output = reply_to(byte_chat("nanbeige"), "Yes", enable_thinking=False)
+    assert (output.reasoning, output.text) == ("", "Yes")
+
+
+def test_a_stop_string_also_ends_the_reasoning():
+    output = reply_to(byte_chat("nanbeige"), "a END b</think>c", ["END"])
+    assert (output.reasoning, output.text) == ("a", "")
+
+
+def test_reasoning_streams_as_it_comes():
+    tokenizer = real_tokenizer("nanbeige")
+    prompt = ChatTemplate(tokenizer).prompt([user("Hi")])
+    output = Output(tokenizer, prompt.ids, reply=prompt.reply)
+    assert output.in_reasoning and output.push(17782) == ("", "Hello", False)
+    assert output.push(166104) == ("", "", False) and not output.in_reasoning
+    assert output.push(17782) == ("Hello", "", False)
+
+
+def test_raw_generation_splits_nothing():
+    tokenizer, text = real_tokenizer("nanbeige"), "a<think>b</think><tool_call>c</tool_call>"
+    output = Output(tokenizer, [166100])
+    run(output, [*tokenizer.encode(text), 166101, 166143])
+    assert (output.text, output.reasoning, output.tool_calls) == (text, "", [])
+
+
+@seeded
+@given(st.lists(st.sampled_from(["<think>", "</think>", "</", "<", "think>", "\n", " ", "é", "word"]), max_size=10))
+def test_streamed_reasoning_equals_splitting_the_whole(pieces):
+    text = "".join(pieces)
+    reasoning, _, answer = text.partition("</think>")
+    for tokenizer in byte_tokenizer(), real_tokenizer("nanbeige"):
+        output = reply_to(ChatTemplate(tokenizer, TEMPLATES["nanbeige"]), text)
+        assert (output.reasoning, output.text) == (reasoning.strip(), answer.lstrip("\n"))

@@ -1,0 +1,192 @@
+import json
+import random
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxinfer.text.arguments import typed_arguments
+from jaxinfer.text.output import Output
+from jaxinfer.text.reply import TOOL_FORMATS
+from jaxinfer.text.tool_calls import parse_calls
+from tests.text.vocabularies import byte_chat, byte_tokenizer, user
+
+PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "options": {"type": "object"}}
+TOOLS = [{"name": "weather", "parameters": {"type": "object", "properties": PROPERTIES}}, {"name": "now"}]
+WEATHER, NOW = ("weather", {"city": "1984", "days": 2}), ("now", {})
+
+XML = "<tool_call>\n<function=weather>\n<parameter=city>\n1984\n</parameter>\n<parameter=days>\n2\n</parameter>\n"
+XML += "</function>\n</tool_call>"
+OBJECT = '{"name": "weather", "arguments": {"city": "1984", "days": 2}}'
+JSON = f"<tool_call>\n{OBJECT}\n</tool_call>"
+LLAMA = OBJECT.replace("arguments", "parameters")
+MISTRAL = f"[TOOL_CALLS][{OBJECT}]"
+SAMPLES = {"nanbeige": XML, "qwen2.5": JSON, "llama3.1": LLAMA, "nemo": MISTRAL}
+
+
+def reply_to(template, generated, question="Hi", tools=TOOLS):
+    arguments = {"enable_thinking": False} if template == "nanbeige" and "</think>" not in generated else {}
+    prompt = byte_chat(template).prompt([user(question)], tools, arguments)
+    output = Output(byte_tokenizer(), prompt.ids, reply=prompt.reply)
+    deltas = [*map(output.push, byte_tokenizer().encode(generated, special=True)), output.finish()]
+    assert "".join(delta.text for delta in deltas) == output.text
+    return output
+
+
+def calls_of(output):
+    return [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in output.tool_calls]
+
+
+@pytest.mark.parametrize(
+    ("template", "generated", "text", "calls"),
+    [
+        ("nanbeige", f"Hmm {JSON}\n</think>\n\nOne moment.\n\n{XML}\n", "One moment.", [WEATHER]),
+        ("nanbeige", XML.replace("\n", ""), "", [WEATHER]),
+        ("nanbeige", XML.replace(">\n<", ">\r\n \t<"), "", [WEATHER]),
+        ("nanbeige", f"{XML}\n<tool_call><function=now></function></tool_call>", "", [WEATHER, NOW]),
+        ("nanbeige", JSON, "", [WEATHER]),
+        (
+            "nanbeige",
+            XML.replace("1984", " a\n</parameter>b\n"),
+            "",
+            [("weather", {"city": " a\n</parameter>b\n", "days": 2})],
+        ),
+        ("qwen3", f"<think>a</think>\n{JSON}\n{JSON}\nDone", "Done", [WEATHER, WEATHER]),
+        ("qwen2.5", JSON.replace("2}", '"2"}'), "", [WEATHER]),
+        ("qwen2.5", JSON.replace("1984", "</tool_call>"), "", [("weather", {"city": "</tool_call>", "days": 2})]),
+        ("qwen2.5", '<tool_call>{"name": "now", "arguments": "{}"}</tool_call>', "", [NOW]),
+        ("qwen2.5", f"<tool_call>oops\n{JSON}\n{JSON[:30]}", f"<tool_call>oops\n{JSON[:30]}", [WEATHER]),
+        ("llama3.1", f"<|python_tag|>{LLAMA}", "", [WEATHER]),
+        ("llama3.2", f' {LLAMA}; {{"type": "function", "name": "now", "parameters": {{}}}}', "", [WEATHER, NOW]),
+        ("nemo", f'Sure.[TOOL_CALLS] [{OBJECT}, {{"name": "now", "id": "x"}}]', "Sure.", [WEATHER, NOW]),
+        ("nemo", '[TOOL_CALLS]now{}[TOOL_CALLS]weather[ARGS]{"city": "1984", "days": 2}', "", [NOW, WEATHER]),
+    ],
+)
+def test_calls_are_parsed(template, generated, text, calls):
+    output = reply_to(template, generated)
+    assert (output.text, calls_of(output)) == (text, calls)
+
+
+@pytest.mark.parametrize("template", SAMPLES)
+def test_every_cut_off_call_stays_text(template):
+    for end in range(len(SAMPLES[template])):
+        output = reply_to(template, SAMPLES[template][:end])
+        assert (output.text, output.tool_calls) == (SAMPLES[template][:end], [])
+
+
+@pytest.mark.parametrize(
+    ("template", "generated"),
+    [
+        *((template, sample.replace("weather", "unknown")) for template, sample in SAMPLES.items()),
+        ("nanbeige", XML.replace("</parameter>\n", "", 1)),
+        ("qwen2.5", JSON.replace("2}", "NaN}")),
+        ("qwen2.5", JSON.replace("2}", "1e999}")),
+        ("qwen2.5", JSON.replace("1984", "\\ud800")),
+        ("qwen2.5", JSON.replace("2}", "[" * 99 + "]" * 99 + "}")),
+        ("qwen2.5", JSON.replace("arguments", "args")),
+        ("llama3.1", '{"name": "now", "age": 3}\n'),
+        ("llama3.1", f"Call it like this: {LLAMA}"),
+        ("nemo", "[TOOL_CALLS][]"),
+    ],
+)
+def test_malformed_calls_stay_text(template, generated):
+    output = reply_to(template, generated)
+    assert (output.text, output.tool_calls) == (generated, [])
+
+
+def test_nothing_is_parsed_without_tools():
+    assert reply_to("qwen2.5", JSON, tools=None).text == JSON
+
+
+def test_ids_are_repeatable_and_distinct():
+    def ids(question):
+        return [call["id"] for call in reply_to("qwen2.5", JSON * 2, question).tool_calls]
+
+    assert ids("a") == ids("a") and len({*ids("a"), *ids("b")}) == 4
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text('aé\n"<'),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text("ab", max_size=2), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@pytest.mark.parametrize("template", SAMPLES)
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(city=st.text('aé 1"\n\\{<'), days=st.integers(), option=json_values)
+def test_what_a_template_writes_is_parsed_and_accepted_back(template, city, days, option):
+    def render(calls):
+        result = {"role": "tool", "tool_call_id": calls[0]["id"], "content": "ok"}
+        return byte_chat(template).prompt([user("Hi"), {"role": "assistant", "tool_calls": calls}, result], TOOLS).text
+
+    arguments = {"city": city, "days": days, "options": {"x": option}}
+    text = render([{"id": "abcdefgh1", "function": {"name": "weather", "arguments": arguments}}])
+    start = text.rindex(SAMPLES[template][: 18 if template == "llama3.1" else 12])
+    end = min(at for marker in ("<|im_end|>", "<|eot_id|>", "</s>") if (at := text.find(marker, start)) >= 0)
+    output = reply_to(template, text[start:end])
+    assert (output.text, calls_of(output)) == ("", [("weather", arguments)])
+    assert render(output.tool_calls) == text.replace("abcdefgh1", output.tool_calls[0]["id"])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "true", "true"),
+        ({"type": "string"}, '"quoted"', '"quoted"'),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "integer"}, " 3.0 ", 3),
+        ({"type": "integer"}, "three", "three"),
+        ({"type": "number"}, "2.5", 2.5),
+        ({"type": "array"}, "[1, 2]", [1, 2]),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"enum": [1, 2]}, "1", 1),
+        ({"$ref": "#/$defs/Zip"}, "10115", "10115"),
+        ({"$ref": "#/properties/x"}, "7", 7),
+        ({}, "Paris", "Paris"),
+    ],
+)
+def test_xml_values_take_the_type_of_their_schema(schema, text, value):
+    parameters = {"properties": {"x": schema}, "$defs": {"Zip": {"type": "string"}}}
+    typed = typed_arguments({"x": text}, parameters, raw=True)["x"]
+    assert (typed, type(typed)) == (value, type(value))
+
+
+@pytest.mark.parametrize("template", SAMPLES)
+def test_fuzzed_calls_never_raise_and_stream_as_they_parse(template):
+    generator, sample = random.Random(template), SAMPLES[template] * 2
+    prompt = byte_chat(template).prompt([user("Hi")], TOOLS)
+    fragments = [
+        *'{}[]",:\\<>\n é0',
+        "<tool_call>",
+        "</tool_call>",
+        "</parameter>",
+        "<parameter=",
+        "null",
+        sample[:12],
+    ]
+    parsed = 0
+    for _ in range(150):
+        text = sample
+        for _ in range(generator.randint(1, 3)):
+            at = generator.randrange(len(text))
+            text = text[:at] + generator.choice(fragments) + text[at + generator.choice([0, 1, 9]) :]
+        output = reply_to(template, text)
+        rest, calls = parse_calls(text, prompt.reply.tool_format, TOOLS)
+        assert calls_of(output) == calls
+        assert output.text.strip() == rest.strip() if calls else output.text == text
+        parsed += bool(calls)
+    assert 0 < parsed < 150
+
+
+@pytest.mark.parametrize("form", TOOL_FORMATS.values(), ids=TOOL_FORMATS)
+def test_huge_hostile_replies_take_linear_time(form):
+    units = ["[", '{"a":', " ", "9", '"', "a", "<function=weather><parameter=city>", "</parameter>  "]
+    start = time.process_time()
+    for unit in units:
+        for text in form.open + unit * 100_000, (form.open + unit) * 20_000:
+            assert parse_calls(text, form, TOOLS) == (text, [])
+    assert time.process_time() - start < 20  # a cap on the fuzzing; quadratic work would take far longer

@@ -1,0 +1,99 @@
+"""The tokenizers in tests/data, each loaded once, and small ones built on the spot."""
+
+import json
+import lzma
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import gguf
+
+from jaxinfer.text.bpe import BYTE_OF_SYMBOL, SPLITTINGS
+from jaxinfer.text.chat import ChatTemplate
+from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.vocabulary import Vocabulary
+
+DATA = Path(__file__).parent.parent / "data"
+NANBEIGE_VECTORS = json.loads((DATA / "nanbeige/tokenizer_vectors.json").read_text(encoding="utf-8"))
+TEMPLATES = {
+    "nanbeige": DATA / "nanbeige/chat_template.jinja",
+    "qwen2.5": DATA / "templates/Qwen-Qwen2.5-7B-Instruct.jinja",
+    "qwen3": DATA / "templates/Qwen-Qwen3-0.6B.jinja",
+    "llama3.1": DATA / "templates/meta-llama-Llama-3.1-8B-Instruct.jinja",
+    "llama3.2": DATA / "templates/meta-llama-Llama-3.2-3B-Instruct.jinja",
+    "nemo": DATA / "templates/mistralai-Mistral-Nemo-Instruct-2407.jinja",
+    "mistral": DATA / "templates/mistralai-Mistral-7B-Instruct-v0.2.jinja",
+    "mistral-original": DATA / "templates/mistralai-Mistral-7B-Instruct-v0.2-original.jinja",
+}
+CONTROLS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
+CONTROLS += ["<|python_tag|>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"]
+
+
+def write_nanbeige_folder(folder):
+    """Nanbeige4.2-3B's config, tokenizer and template, as in its repository."""
+    for path in (DATA / "nanbeige").glob("*.json"):
+        shutil.copy(path, folder)
+    (folder / "tokenizer.model").write_bytes(lzma.decompress((DATA / "nanbeige/tokenizer.model.xz").read_bytes()))
+    return folder
+
+
+def write_vocabulary(name, folder):
+    """The GGUF of "llama-bpe", "llama-spm" or "qwen2"."""
+    path = folder / f"{name}.gguf"
+    path.write_bytes(lzma.decompress((DATA / f"vocab/ggml-vocab-{name}.gguf.xz").read_bytes()))
+    return path
+
+
+@cache
+def real_tokenizer(name):
+    """One of "nanbeige", "llama-bpe", "llama-spm" and "qwen2"."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        return Tokenizer.load(write_nanbeige_folder(folder) if name == "nanbeige" else write_vocabulary(name, folder))
+
+
+def vectors(name):
+    """(text, ids) pairs, without BOS."""
+    if name == "nanbeige":
+        return [(case["text"], case["ids"]) for case in NANBEIGE_VECTORS["text"]]
+    stem = DATA / f"vocab/ggml-vocab-{name}.gguf"
+    texts = Path(f"{stem}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = Path(f"{stem}.out").read_text().splitlines()
+    return [(text, [int(token) for token in line.split()]) for text, line in zip(texts, lines, strict=True)]
+
+
+@cache
+def byte_tokenizer():
+    """One token per byte, and the control tokens of every template in tests/data."""
+    vocabulary = Vocabulary(
+        byte_level=True,
+        tokens=[*BYTE_OF_SYMBOL, *CONTROLS],
+        types=[1] * 256 + [3] * len(CONTROLS),
+        merges=[],
+        pre_tokenizer=SPLITTINGS["gpt-2"].pre_tokenizer(),
+        bos_id=256,
+        eos_id=257,
+    )
+    return Tokenizer(vocabulary, "bytes")
+
+
+@cache
+def byte_chat(template):
+    return ChatTemplate(byte_tokenizer(), TEMPLATES[template])
+
+
+def write_keys(path, keys):
+    """A GGUF that holds `keys` and no tensors."""
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, value in keys.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+def user(content):
+    return {"role": "user", "content": content}
