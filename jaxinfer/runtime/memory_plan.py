@@ -27,7 +27,7 @@ class Sizes:
     @property
     def pages(self) -> int:
         """The one pool that the scheduler sees."""
-        return self.device_pages + self.host_pages
+        return self.host_pages + (0 if self.pages_stay_on_host else self.device_pages)
 
     @property
     def batch_pages(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, CacheFormat
 from jaxinfer.runtime.budget import GIB
@@ -24,16 +25,17 @@ class Planner:
         self.host_layers = 0 if options.device_layers is None else config.layers - options.device_layers
         self.pages_stay_on_host = options.kv_placement == "host"
         # A CPU's budget is RAM already, so it is passed only for a context that was asked for.
-        self.may_spill = options.kv_placement == "auto" and (not machine.on_cpu or options.context is not None)
+        has_host = machine.host_bytes > 0 and (not machine.on_cpu or options.context is not None)
+        self.may_spill = options.kv_placement == "auto" and has_host
 
     def plan(self) -> Plan | None:
-        sizes = self._choose()
-        if sizes is None:
-            return None
-        sizes = self._fill(sizes)
-        context = min(self.options.context or self.config.context, self._longest(sizes))
-        if context < (self.options.context or 1) or self._host_room(sizes) < 0:
-            return None
+        for sizes in map(self._fill, self._candidates()):
+            context = min(self.options.context or self.config.context, sizes.tokens_in(sizes.pages))
+            if context >= (self.options.context or 1) and self._host_room(sizes) >= 0:
+                return self._described(sizes, context)
+        return None
+
+    def _described(self, sizes: Sizes, context: int) -> Plan:
         return Plan(
             kv_cache=sizes.format.name,
             kv_placement=self.options.kv_placement,
@@ -48,22 +50,19 @@ class Planner:
             _sizes=replace(sizes, table_pages=sizes.format.pages_for(context), idle_pages=self._idle_cap(sizes)),
         )
 
-    def _choose(self) -> Sizes | None:
-        """The cache format, the embedding's place and the step's shape, with pools still to be sized."""
+    def _candidates(self) -> Iterator[Sizes]:
+        """Cache formats, places for the embedding and shapes of step, the best first. Pools are still to be sized."""
         names = AUTO_FORMATS if self.options.kv_cache == "auto" else (self.options.kv_cache,)
-        movable = self.footprint.embedding > 0 and not self.machine.on_cpu
-        for host_embedding in (False, True)[: 1 + movable]:
-            for format in (CACHE_FORMATS[name] for name in names):
-                # Every series of shapes ends in the same one, so max_batch has no say in the format.
-                for sizes in self._shapes(format, host_embedding):
-                    if self._holds_target(sizes):
-                        return sizes
+        formats = [CACHE_FORMATS[name] for name in names]
+        places = (False, True) if self.footprint.embedding and not self.machine.on_cpu else (False,)
+        for host_embedding, format in product(places, formats):
+            # Every series of shapes ends in the same one, so max_batch has no say in the format.
+            yield from filter(self._holds_target, self._shapes(format, host_embedding))
         # The target does not fit. The step may take half of what the weights leave, and pages get the rest.
-        shapes = [s for s in self._shapes(format, movable) if self._device_room(s) >= self._working_pages(s)]
-        for sizes in shapes:
-            if 2 * self._device_room(sizes) >= self._device_room(shapes[-1]):
-                return sizes
-        return None
+        for host_embedding in reversed(places):
+            rooms = {sizes: self._device_room(sizes) for sizes in self._shapes(formats[-1], host_embedding)}
+            half = max(rooms.values()) / 2
+            yield from (sizes for sizes, room in rooms.items() if room >= max(half, self._working_pages(sizes)))
 
     def _shapes(self, format: CacheFormat, host_embedding: bool) -> Iterator[Sizes]:
         """From the fastest step to the smallest."""
@@ -90,7 +89,7 @@ class Planner:
     def _holds_target(self, sizes: Sizes) -> bool:
         needed = sizes.format.pages_for(self.target)
         if self.pages_stay_on_host:
-            return self._device_room(sizes) >= self._working_pages(sizes) and self._host_room(sizes) >= needed
+            return self._device_room(sizes) >= self._working_pages(sizes) and self._fill(sizes).pages >= needed
         return self._device_room(sizes) >= needed
 
     def _working_pages(self, sizes: Sizes) -> int:
@@ -101,35 +100,36 @@ class Planner:
 
     def _device_room(self, sizes: Sizes) -> int:
         """Pages that fit on the device beside everything else."""
-        spills = self.pages_stay_on_host or self.may_spill
-        fixed = sum(self.footprint.device(replace(sizes, device_pages=0)).values())
-        pages = (self.machine.device_bytes - fixed) // sizes.format.page_bytes(self.config)
-        if spills and not sizes.host_pages and (self.pages_stay_on_host or pages < sizes.table_pages):
-            return self._device_room(replace(sizes, host_pages=sizes.table_pages))  # streaming takes room too
+        machine, page_bytes = self.machine, sizes.format.page_bytes(self.config)
+        room = machine.device_bytes
+        if machine.on_cpu:  # both tiers come out of the same RAM
+            room -= max(0, self.footprint.host(sizes)["weights"] - machine.host_bytes)
+
+        def pages_beside(host_pages: int) -> int:
+            others = self.footprint.device(replace(sizes, device_pages=0, host_pages=host_pages))
+            return (room - sum(others.values())) // page_bytes
+
+        pages = pages_beside(0)
+        if self.pages_stay_on_host or (self.may_spill and pages < sizes.table_pages):
+            return pages_beside(sizes.rows * sizes.table_pages)  # streaming host pages takes room too
         return pages
 
     def _host_room(self, sizes: Sizes) -> int:
         """Pages that fit on the host beside the weights that are there."""
-        room = self.machine.host_bytes
-        if self.machine.on_cpu and self.options.memory is None:  # both tiers come out of the same RAM
-            used = replace(sizes, device_pages=sizes.device_pages or self._working_pages(sizes))
-            room = self.machine.device_bytes - sum(self.footprint.device(used).values())
-        return (room - self.footprint.host(sizes)["weights"]) // sizes.format.page_bytes(self.config)
+        room = self.machine.host_bytes - self.footprint.host(sizes)["weights"]
+        if self.machine.on_cpu:
+            room += self.machine.device_bytes - sum(self.footprint.device(sizes).values())
+        return room // sizes.format.page_bytes(self.config)
 
     def _fill(self, sizes: Sizes) -> Sizes:
         """Sizes both pools."""
         useful = sizes.rows * sizes.table_pages
         if self.pages_stay_on_host:
             sizes = replace(sizes, device_pages=self._working_pages(sizes), host_pages=useful)
-            return replace(sizes, host_pages=max(0, min(useful, self._host_room(sizes))))
-        sizes = replace(sizes, device_pages=min(useful, self._device_room(sizes)))
-        if self.machine.on_cpu and self.options.memory is None and self._host_room(sizes) < 0:
-            sizes = replace(sizes, device_pages=max(0, sizes.device_pages + self._host_room(sizes)))
-        overflow = min(sizes.table_pages - sizes.device_pages, self._host_room(sizes)) if self.may_spill else 0
-        return replace(sizes, host_pages=max(0, overflow))
-
-    def _longest(self, sizes: Sizes) -> int:
-        return sizes.tokens_in(sizes.host_pages if self.pages_stay_on_host else sizes.pages)
+        else:
+            pages = min(useful, self._device_room(sizes))
+            sizes = replace(sizes, device_pages=pages, host_pages=self.may_spill * max(0, sizes.table_pages - pages))
+        return replace(sizes, host_pages=max(0, min(sizes.host_pages, self._host_room(sizes))))
 
     def _idle_cap(self, sizes: Sizes) -> int:
         """Idle pages cost nothing on a card, whose pool is taken whole. In RAM, other programs could use them."""

@@ -1,0 +1,62 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from jaxinfer.cli import main
+from jaxinfer.runtime import budget
+from jaxinfer.runtime.budget import GIB
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    """Runs the command on a folder that holds nothing but a config.json."""
+    shutil.copy(Path(__file__).parents[1] / "data/nanbeige/config.json", tmp_path)
+
+    def run(flags):
+        return main(["plan", str(tmp_path), *flags.split()]), *capsys.readouterr()
+
+    return run
+
+
+def test_json_for_a_card_that_is_not_here(plan):
+    status, out, _ = plan("--memory 8GiB --host-memory 16GiB --quantize q4_k_m --json")
+    report = json.loads(out)
+    assert (status, report["kv_cache"], report["kv_bytes_per_token"]) == (0, "q8", 94_336)
+    assert report["device_bytes"] == sum(report["device"].values()) <= 8 * GIB
+    assert 0 < report["host_bytes"] <= 16 * GIB
+    assert [row["kv_cache"] for row in report["settings"]] == ["f16", "q8", "q4", "q3"]
+    assert report["settings"][2]["max_context"] == 262_144
+    # Both passes read the layers, so a step reads 4.15 GB of a 2.57 GB file.
+    assert report["settings"][0]["estimated_decode_empty"] == pytest.approx(448 / 4.15, rel=0.02)
+
+
+def test_the_longest_context_in_the_table_is_the_longest_that_fits(plan):
+    flags = "--memory 8GiB --quantize q4_k_m --kv-cache q4 --kv-placement device"
+    longest = json.loads(plan(f"{flags} --json")[1])["settings"][2]["device_context"]
+    assert plan(f"{flags} --context {longest}")[0] == 0
+    status, out, err = plan(f"{flags} --context {longest + 1}")
+    assert (status, out) == (1, "")
+    assert f"context={longest}" in err
+
+
+def test_the_table_names_every_account_and_calls_speeds_estimates(plan):
+    out = plan("--memory 8GiB --quantize q4_k_m")[1]
+    assert all(word in out for word in ("weights", "scratch", "logits", "reserve", "180,224", "estimate"))
+
+
+def test_this_machines_ram_does_not_veto_a_plan_for_another(plan, monkeypatch):
+    monkeypatch.setattr(budget, "free_host_bytes", lambda: 3 * GIB)
+    flags = "--memory 3GiB --quantize q4_k_m --context 262144 --json"
+    status, out, err = plan(flags)
+    assert (status, json.loads(out)["max_context"]) == (0, 262_144)
+    assert "more host memory than the 3.0 GiB" in err
+    assert plan(f"{flags} --host-memory 3GiB")[0] == 1
+
+
+@pytest.mark.parametrize("flags", ["--memory much", "--bandwidth 0", "--host-memory 0", "--backend abacus"])
+def test_a_bad_flag_gets_one_line(plan, flags):
+    status, _, err = plan(f"--memory 8GiB {flags}")
+    assert status == 1
+    assert err.count("\n") == 1
