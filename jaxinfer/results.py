@@ -102,7 +102,7 @@ class Score:
 
 
 def throughput(results: Sequence[Result]) -> dict[str, tuple[int, float]]:
-    """For "prefill" and "decode": the tokens computed, and the seconds in which any of the prompts was in that phase."""
+    """For "prefill" and "decode": the tokens computed, and the seconds in which any prompt was in that phase."""
     ran = [result for result in results if result.timings.started]
 
     def covered(spans: list[tuple[float, float]]) -> float:

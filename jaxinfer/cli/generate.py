@@ -36,7 +36,7 @@ def generate(
 
     with LLM(model, **loading.given()) as llm:
         loaded = time.perf_counter()
-        as_chat, arguments = prompting.as_chat(llm.has_chat_template), prompting.arguments() or None
+        as_chat, arguments = prompting.as_chat(llm.engine.prompts.template.available), prompting.arguments() or None
         if len(texts) == 1 and params.n == 1 and not as_json:
             stream = llm.stream(prompting.messages(texts[0]) if as_chat else texts[0], params, template_args=arguments)
             results, thought = [], False

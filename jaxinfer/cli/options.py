@@ -32,13 +32,22 @@ class FlagGroup:
 
 
 @dataclass(frozen=True)
-class ModelFlags(FlagGroup):
-    """`LLM(model, **flags.given())`."""
+class WeightFlags(FlagGroup):
+    """Which weights to load, and what runs them."""
 
     quantize: Annotated[str | None, Option(help="Quantize float weights while loading: q4_k_m, q8_0, ...")] = None
     tokenizer: Annotated[str | None, Option(help="Take the tokenizer and template from another model.")] = None
-    chat_template: Annotated[str | None, Option(help="A Jinja file to use as the chat template.")] = None
     revision: Annotated[str | None, Option(help="Pin a hub revision.")] = None
+    backend: Annotated[str | None, Option(help="auto, cpu, gpu, tpu, xla or interpret.")] = None
+    threads: Annotated[int | None, Option(help="CPU threads. Default: all cores.")] = None
+    progress: Annotated[bool | None, Option(help="Show progress bars. Default: on a terminal.")] = None
+
+
+@dataclass(frozen=True)
+class ModelFlags(WeightFlags):
+    """`LLM(model, **flags.given())`."""
+
+    chat_template: Annotated[str | None, Option(help="A Jinja file to use as the chat template.")] = None
     context: Annotated[int | None, Option(help="Longest sequence. Default: the most that fits.")] = None
     kv_cache: Annotated[str | None, Option(help="auto, f16, q8, q4 or q3.")] = None
     memory: Annotated[str | None, Option(help="Budget per device, such as 8GiB. Default: what is free.")] = None
@@ -47,9 +56,6 @@ class ModelFlags(FlagGroup):
     max_batch: Annotated[int | None, Option(help="Most sequences that run at once.")] = None
     prefix_cache: Annotated[bool | None, Option(help="Compute shared prefixes once. Default: on.")] = None
     speculate: Annotated[str | None, Option(help="auto, lookup, off, or a draft model.")] = None
-    backend: Annotated[str | None, Option(help="auto, cpu, gpu, tpu, xla or interpret.")] = None
-    threads: Annotated[int | None, Option(help="CPU threads. Default: all cores.")] = None
-    progress: Annotated[bool | None, Option(help="Show progress bars. Default: on a terminal.")] = None
 
 
 @dataclass(frozen=True)

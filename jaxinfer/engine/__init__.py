@@ -1,0 +1,1 @@
+"""The plan, run, record loop behind `LLM`. Not part of the public interface."""

@@ -1,0 +1,108 @@
+"""Speculation with a smaller model of the same vocabulary."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jaxinfer.runtime.runner import Runner
+from jaxinfer.scheduling.pages import PageStore
+from jaxinfer.scheduling.plan import Sequence, Span
+from jaxinfer.scheduling.speculation import MEMORY, Row, Speculator
+
+FIRST_CHANCE, FIRST_WEIGHT = 0.8, 4
+RETRY_TOKENS = 64  # a row that has backed off is tried again after this many
+
+
+@dataclass
+class _Shadow:
+    """A sequence as the draft model has seen it."""
+
+    sequence: Sequence
+    guess: list[int]  # for the tokens after its own
+    tries: float = 0.0
+    hits: float = 0.0
+
+    @property
+    def chance(self) -> float:
+        return (self.hits + FIRST_WEIGHT * FIRST_CHANCE) / (self.tries + FIRST_WEIGHT)
+
+    def check_guess(self, tokens: list[int]) -> None:
+        """Keeps the keys and values of the guesses that came true."""
+        own = self.sequence
+        for index, (guess, token) in enumerate(zip(self.guess, tokens[len(own.tokens) :], strict=False)):
+            self.tries, self.hits = MEMORY * self.tries + 1, MEMORY * self.hits + (guess == token)
+            if guess != token:
+                break
+            own.computed += index < len(self.guess) - 1  # the last guess was never fed back
+        self.guess = []
+        if len(tokens) - len(own.tokens) > RETRY_TOKENS:
+            self.tries = self.hits = 0.0
+
+
+class DraftModel(Speculator):
+    """The draft samples with the row's own settings and random numbers, so it agrees at any temperature.
+
+    Its cache is f16, where taking tokens back costs nothing. `draft_cost` is its step as a share of the target's.
+    """
+
+    def __init__(self, runner: Runner, token_cost: float, draft_cost: float) -> None:
+        super().__init__(token_cost)
+        self.runner, self.draft_cost = runner, draft_cost
+        self.context = runner.sizes.tokens_in(runner.sizes.table_pages)
+        self._reset()
+
+    def propose(self, rows: list[Row], room: int) -> list[list[int]]:
+        if len(rows) > self.runner.sizes.rows:
+            return [[] for _ in rows]
+        for gone in self.shadows.keys() - {sequence for sequence, _ in rows}:
+            self.store.release(self.shadows.pop(gone).sequence)
+        most = self.runner.programs.max_steps
+        chances = [self._chances(sequence, sampler, most) for sequence, sampler in rows]
+        lengths = self.worthwhile(chances, room, self.draft_cost)
+        steps = max(lengths)
+        drafting = [row for row, length in zip(rows, lengths, strict=True) if length and self._catch_up(row[0], steps)]
+        if drafting:
+            shadows = [self.shadows[sequence] for sequence, _ in drafting]
+            spans = [Span(own, own.computed, own.tokens[-1:]) for own in (shadow.sequence for shadow in shadows)]
+            drawn = self.runner.decode(spans, [sampler for _, sampler in drafting], [], steps)
+            for row, shadow in enumerate(shadows):
+                shadow.sequence.computed += 1
+                shadow.guess = drawn.tokens[:, row].tolist()
+        return [
+            self.shadows[row[0]].guess[:length] if length else [] for row, length in zip(rows, lengths, strict=True)
+        ]
+
+    def recover(self) -> None:
+        self.runner.recover()
+        self._reset()
+
+    def close(self) -> None:
+        self.runner.close()
+
+    def _reset(self) -> None:
+        sizes = self.runner.sizes
+        self.store = PageStore(sizes.format, sizes.pages, sizes.pages, sizes.idle_pages, sharing=True)
+        self.shadows: dict[Sequence, _Shadow] = {}
+
+    def _chances(self, sequence: Sequence, sampler: Any, most: int) -> list[float]:
+        if not sampler.can_speculate or len(sequence.tokens) + most > self.context:
+            return []
+        shadow = self.shadows.setdefault(sequence, _Shadow(Sequence([], tail=0), []))
+        shadow.check_guess(sequence.tokens)
+        return [shadow.chance] * min(most, sequence.limit - len(sequence.tokens) - 1)
+
+    def _catch_up(self, sequence: Sequence, steps: int) -> bool:
+        """Computes all but the last of the sequence's tokens, if there are pages for them and the draft."""
+        own, store = self.shadows[sequence].sequence, self.store
+        own.tokens += sequence.tokens[len(own.tokens) :]
+        last = len(own.tokens) - 1
+        own.computed = min(own.computed, last)
+        if not own.pages:
+            store.attach(own, store.match(own, last))
+        if not store.grow(own, last + steps, store.total):
+            return False
+        while own.computed < last:
+            span = Span(own, own.computed, own.tokens[own.computed : min(last, own.computed + self.runner.sizes.chunk)])
+            self.runner.forward([span])
+            own.computed = span.end
+        store.publish(own)
+        return True

@@ -1,0 +1,175 @@
+"""Work for the engine, and the state of its answers. Never imports JAX."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from jaxinfer.grammar.choice import ChoiceSampler
+from jaxinfer.grammar.constraints import Constraints
+from jaxinfer.results import Choice, Chunk, FinishReason, Result, Timings, TokenLogprob
+from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.scheduling.plan import Sequence
+from jaxinfer.text.output import Delta, Output
+from jaxinfer.text.reply import ReplyFormat
+
+NOT_FINITE = "the model produced NaN or infinity for this prompt; its weights may be damaged"
+
+
+def token_logprob(
+    token: int, logprob: float, top: Iterable[int], top_logprobs: Iterable[float], keep: int
+) -> TokenLogprob:
+    return TokenLogprob(token, logprob, dict(list(zip(top, top_logprobs, strict=True))[:keep]))
+
+
+class Task:
+    """What the engine runs: one or more sequences, whose `owner` is the task or one of its choices."""
+
+    def __init__(self, prompt: list[int]) -> None:
+        self.prompt = prompt
+        self.sequences: list[Sequence] = []
+        self.error: str | None = None
+        self.done = False
+        self.keeps_logits = False  # the wanted positions are reported as logits, and not as scores
+        self.top = 0  # alternatives to keep beside each score
+        self.reported: list[Any] = []
+
+    @property
+    def task(self) -> "Task":
+        return self
+
+    def started(self, sequence: Sequence, cached: int) -> None:
+        """One of its sequences is in the step that begins now."""
+
+    def computed(self, sequence: Sequence) -> None:
+        """A sequence that samples nothing has been read to its end, and still holds its pages."""
+        self.done = True
+
+    def fail(self, error: str) -> None:
+        self.error, self.done = error, True
+
+
+class Reading(Task):
+    """Runs tokens through the model and reports on the `wanted` positions: logits, or the next token's score."""
+
+    def __init__(self, tokens: list[int], wanted: range, *, logits: bool = False) -> None:
+        super().__init__(tokens)
+        self.keeps_logits, self.top = logits, 1
+        self.sequences = [Sequence(tokens[: wanted.stop], wanted=wanted, owner=self)]
+        self.done = not wanted
+
+
+class Request(Task):
+    """A prompt to continue. `result` is set once it is `done`, and with `stream` its `chunks` fill meanwhile."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        context: int,
+        constraints: Constraints,
+        reply: ReplyFormat | None = None,
+        *,
+        stream: bool = False,
+        synthetic: int = 0,
+    ) -> None:
+        super().__init__(prompt)
+        self.params, self.stream = params, stream
+        self.top = params.prompt_logprobs or 0
+        self.chunks: deque[Chunk] = deque()
+        self.result: Result | None = None
+        self.cached = 0
+        self._created, self._started, self._first_token = time.perf_counter(), 0.0, 0.0
+        limit = min(context, len(prompt) + (params.max_tokens or context))
+        self.choices = [Answer(self, index, constraints, reply) for index in range(params.n)]
+        for choice in self.choices:
+            choice.sequence.limit, choice.sequence.synthetic = limit, synthetic
+        self.sequences = [choice.sequence for choice in self.choices]
+        self._unfinished = params.n
+        if params.prompt_logprobs is not None:
+            self.sequences[0].wanted = range(len(prompt) - 1)
+
+    def started(self, sequence: Sequence, cached: int) -> None:
+        if not self._started:
+            self._started, self.cached = time.perf_counter(), cached
+
+    def fail(self, error: str) -> None:
+        for choice in self.choices:
+            choice.fail(error)
+
+    def emit(self, chunk: Chunk) -> None:
+        self._first_token = self._first_token or time.perf_counter()
+        self._unfinished -= chunk.finish_reason is not None
+        if not self._unfinished:
+            self.result = self._result()
+            chunk = replace(chunk, result=self.result)
+        if self.stream:
+            self.chunks.append(chunk)
+        self.done = not self._unfinished  # last, since another thread may be watching it
+
+    def _result(self) -> Result:
+        now = time.perf_counter()
+        start, first = self._started or now, self._first_token if self._started else now
+        return Result(
+            prompt_tokens=self.prompt,
+            choices=[choice.final for choice in self.choices if choice.final],
+            error=self.error,
+            seed=self.params.seed,
+            cached_tokens=self.cached,
+            prompt_logprobs=None if self.params.prompt_logprobs is None else [None, *self.reported],
+            timings=Timings(self._started, start - self._created, first - start, now - first),
+        )
+
+
+class Answer:
+    """One of a request's `n` choices while it is being written."""
+
+    def __init__(self, request: Request, index: int, constraints: Constraints, reply: ReplyFormat | None) -> None:
+        params, prompt = request.params, request.prompt
+        self.task, self.index = request, index
+        self.sampler = ChoiceSampler(params, index, prompt, constraints, reply)
+        self.output = Output(constraints.tokenizer, prompt, params.stop, reply)
+        self.sequence = Sequence(list(prompt), interactive=request.stream, owner=self)
+        self.end_tokens = [*params.stop_token_ids, *(() if params.ignore_eos else constraints.tokenizer.eos_ids)]
+        self.logprobs: list[TokenLogprob] | None = None if params.logprobs is None else []
+        self.final: Choice | None = None
+
+    def accept(self, drawn: Any, at: Any) -> None:
+        """Takes the token at index `at` of the sampler's arrays."""
+        if drawn.failed[at]:
+            return self.fail(self.sampler.error or NOT_FINITE + ", or the sampling settings allow no token")
+        token, sampler, params = int(drawn.tokens[at]), self.sampler, self.task.params
+        self.sequence.tokens.append(token)
+        sampler.accept(token, drawn.mu[at])
+        if self.logprobs is not None:
+            tops = drawn.top_tokens[at].tolist(), drawn.top_logprobs[at].tolist()
+            self.logprobs.append(token_logprob(token, float(drawn.logprob[at]), *tops, params.logprobs or 0))
+        ends = sampler.ends_turn(token)
+        delta = Delta() if ends else self.output.push(token, check_stop=len(sampler.generated) >= params.min_tokens)
+        reason: FinishReason | None = None
+        if sampler.error:
+            self.task.error, reason = sampler.error, "error"
+        elif ends or delta.stopped or sampler.complete:
+            reason = "stop"
+        elif len(self.sequence.tokens) >= self.sequence.limit:
+            reason = "length"
+        self._emit(
+            Chunk(delta.text, delta.reasoning, [token], self.logprobs and self.logprobs[-1:], self.index, reason)
+        )
+
+    def fail(self, error: str) -> None:
+        if self.final is None:
+            self.task.error = self.task.error or error
+            self._emit(Chunk(index=self.index, finish_reason="error"))
+
+    def _emit(self, chunk: Chunk) -> None:
+        if reason := chunk.finish_reason:
+            output = self.output
+            rest = output.finish()
+            reason = "tool_calls" if reason == "stop" and output.tool_calls else reason
+            tokens = list(self.sampler.generated)
+            self.final = Choice(output.text, tokens, reason, output.reasoning, output.tool_calls, self.logprobs)
+            text, reasoning = chunk.text + rest.text, chunk.reasoning + rest.reasoning
+            chunk = replace(chunk, text=text, reasoning=reasoning, finish_reason=reason)
+        self.task.emit(chunk)

@@ -1,0 +1,138 @@
+"""Pads the scheduler's spans to compiled shapes, runs them and reads the results."""
+
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain, islice
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinfer.models.decoder import Decoder
+from jaxinfer.ops.ragged import RaggedBatch
+from jaxinfer.ops.storage import allocate_pool
+from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.sampling import Sampled
+from jaxinfer.runtime.step import END_TOKENS
+from jaxinfer.scheduling.plan import Span
+
+
+def _padded(values: list[int], length: int, filler: int = 0) -> np.ndarray:
+    return np.array(values + [filler] * (length - len(values)), np.int32)
+
+
+def _to_host(tree: Any) -> Any:
+    return jax.tree.map(np.asarray, tree)
+
+
+class Runner:
+    """A model and its page pool on one device."""
+
+    def __init__(self, programs: Programs, model: Decoder) -> None:
+        self.programs, self.model = programs, model
+        self.config, self.sizes = programs.config, programs.sizes
+        self.pool = allocate_pool(programs.pool, programs.device)
+
+    def forward(self, spans: list[Span]) -> jax.Array:
+        """Starts a step, and returns its final stream [T, D] without waiting for it."""
+        length = self.programs.length(sum(len(span.tokens) for span in spans))
+        return self.run_forward(*self._layout(spans, length))
+
+    def run_forward(self, tokens: np.ndarray, batch: RaggedBatch) -> jax.Array:
+        """`forward` on padded NumPy arrays with the scheduler's page ids."""
+        batch = self.locate(batch, 1)
+        hidden, self.pool = self.programs["forward", len(tokens)](self.model, self.pool, tokens, batch)
+        return hidden
+
+    def locate(self, batch: RaggedBatch, steps: int) -> RaggedBatch:
+        """Turns the scheduler's page ids into places in the pool, for a batch that will run `steps` times."""
+        return batch
+
+    def can_decode(self, spans: list[Span], steps: int) -> bool:
+        """Whether `decode` suits these spans; if not, they go through `forward` and `sample`."""
+        return self.programs.on_cpu or steps > 2  # the steps that an accelerator leaves empty are not free
+
+    def decode(self, spans: list[Span], samplers: list[Any], end_tokens: list[Iterable[int]], steps: int) -> Sampled:
+        """Up to `steps` tokens for each span of one token. Every field of the result is [steps run, W, ...]."""
+        width = self.programs.width(len(spans))
+        tokens, batch = self._layout(spans, width)
+        ends = np.full((width, END_TOKENS), -1, np.int32)
+        for row, ids in enumerate(end_tokens):
+            ends[row] = _padded(list(islice(ids, END_TOKENS)), END_TOKENS, -1)
+        batch, settings = self.locate(batch, steps), self.programs.packer.pack(samplers, width)
+        program = self.programs["decode", width]
+        drawn, done, self.pool = program(self.model, self.pool, tokens, batch, settings, ends, np.int32(steps))
+        count = int(done)
+        return jax.tree.map(lambda field: np.asarray(field)[:count], drawn)
+
+    def sample(
+        self, hidden: jax.Array, rows: list[int], samplers: list[Any], drafts: list[list[int]]
+    ) -> tuple[Sampled | None, np.ndarray]:
+        """A token from each of the leading `rows` that has a sampler, and whether the stream is finite in every row.
+
+        A row's draft is the tokens that its sampler has not accepted yet.
+        """
+        picked, finite = self._pick(hidden, rows)
+        if not samplers:
+            return None, np.asarray(finite)
+        settings = self.programs.packer.pack(samplers, len(picked), drafts)  # grammar masks, while the step runs
+        drawn = self.programs["sample", len(picked)](self.model, picked, np.int32(len(samplers)), settings)
+        return _to_host((drawn, finite))
+
+    def logits(self, hidden: jax.Array, rows: range) -> Iterator[np.ndarray]:
+        """Float32 [rows, V], a few rows at a time."""
+        for part in self._parts(len(rows)):
+            picked, count = self._pick(hidden, list(rows[part]))[0], len(rows[part])
+            yield np.asarray(self.programs["logits", len(picked)](self.model, picked, np.int32(count)))[:count]
+
+    def score(self, hidden: jax.Array, rows: range, targets: list[int]) -> Iterator[tuple[Any, ...]]:
+        """For each row: its target's logprob, its likeliest tokens, and their logprobs."""
+        for part in self._parts(len(rows)):
+            picked, count = self._pick(hidden, list(rows[part]))[0], len(rows[part])
+            program = self.programs["score", len(picked)]
+            scores = program(self.model, picked, np.int32(count), _padded(targets[part], len(picked)))
+            yield from zip(*(np.asarray(field)[:count].tolist() for field in scores), strict=True)
+
+    def read_page(self, page: int) -> list[np.ndarray]:
+        """A page's part of each plane of the pool."""
+        return _to_host(self.programs["read_page",](self.pool, np.int32(page)))
+
+    def write_page(self, page: int, contents: list[np.ndarray]) -> None:
+        self.pool = self.programs["write_page",](self.pool, np.int32(page), contents)
+
+    def recover(self) -> bool:
+        """After an exception: whether the pages survived it. If they did not, the pool is replaced by an empty one."""
+        try:
+            jax.block_until_ready(self.pool)
+        except RuntimeError:  # it was donated to a step whose result was lost, or the step failed
+            del self.pool
+            self.pool = allocate_pool(self.programs.pool, self.programs.device)
+            return False
+        return True
+
+    def close(self) -> None:
+        for array in jax.tree.leaves((self.model, self.pool)):
+            if isinstance(array, jax.Array):
+                array.delete()
+        del self.model, self.pool, self.programs
+
+    def _layout(self, spans: list[Span], length: int) -> tuple[np.ndarray, RaggedBatch]:
+        rows = self.programs.rows_beside(length)
+        starts = [0, *accumulate(len(span.tokens) for span in spans)]
+        pages = np.full((rows, self.sizes.table_pages), -1, np.int32)
+        for row, span in enumerate(spans):
+            pages[row, : len(span.sequence.pages)] = span.sequence.pages
+        arrays: tuple[Any, ...] = (
+            _padded(starts, rows + 1, starts[-1]),
+            _padded([span.past for span in spans], rows),
+            pages,
+            _padded([span.sequence.tail for span in spans], rows),
+        )
+        return _padded(list(chain.from_iterable(span.tokens for span in spans)), length), RaggedBatch(*arrays)
+
+    def _pick(self, hidden: jax.Array, rows: list[int]) -> tuple[jax.Array, jax.Array]:
+        width = self.programs.width(len(rows))
+        return self.programs["pick", len(hidden), width](hidden, _padded(rows, width))
+
+    def _parts(self, rows: int) -> Iterator[slice]:
+        most = self.programs.widths[-1]
+        return (slice(start, start + most) for start in range(0, rows, most))

@@ -1,0 +1,114 @@
+"""The pure functions that the runner compiles. W is the width of the batch and T the tokens in a step."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxinfer.models.decoder import Decoder
+from jaxinfer.ops.ragged import RaggedBatch
+from jaxinfer.quant.kv import PagePool
+from jaxinfer.runtime import sampling
+from jaxinfer.runtime.sampling import Sampled
+from jaxinfer.runtime.sampling_batch import SamplingBatch
+
+END_TOKENS = 8
+
+
+@jax.jit  # so that it is traced once for all the programs that call it with the same shapes
+def forward(model: Decoder, pool: PagePool, tokens: jax.Array, batch: RaggedBatch) -> tuple[jax.Array, PagePool]:
+    """Tokens [T] to the final stream [T, D]."""
+    return model.forward(tokens, pool, batch)
+
+
+def pick(hidden: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Rows [W] of the stream [T, D], and whether each is finite."""
+    picked = hidden[rows]
+    return picked, jnp.isfinite(picked).all(-1)
+
+
+def logits(model: Decoder, hidden: jax.Array, count: jax.Array) -> jax.Array:
+    return model.logits(hidden, count)
+
+
+def sample(model: Decoder, hidden: jax.Array, count: jax.Array, settings: SamplingBatch) -> Sampled:
+    """A token for each of the first `count` rows of the stream [W, D]."""
+    live = jnp.arange(len(hidden)) < count
+    return sampling.sample_step(model.logits(hidden, count), settings, sampling.start_state(settings), live)[0]
+
+
+def score(model: Decoder, hidden: jax.Array, count: jax.Array, targets: jax.Array) -> tuple[jax.Array, ...]:
+    """The logprob of each row's target [W], and its likeliest tokens and their logprobs."""
+    return sampling.token_logprobs(model.logits(hidden, count), targets, count)
+
+
+class _Loop(NamedTuple):
+    done: jax.Array  # steps so far
+    going: jax.Array
+    tokens: jax.Array  # int32 [W]
+    pool: PagePool
+    state: sampling.SamplerState
+    drawn: Sampled  # every field has a leading axis of steps
+
+
+def decode(
+    model: Decoder,
+    pool: PagePool,
+    tokens: jax.Array,
+    batch: RaggedBatch,
+    settings: SamplingBatch,
+    end_tokens: jax.Array,
+    steps: jax.Array,
+    *,
+    max_steps: int,
+    exits_early: bool,
+) -> tuple[Sampled, jax.Array, PagePool]:
+    """Samples up to `steps` tokens for each row, and returns them with their number.
+
+    `batch` has one of `tokens` [W] for each of its leading rows. The loop ends once any row fails or draws one of its
+    `end_tokens` [W, END_TOKENS], so rows never move and a waiting prompt gets the place at once. Unless it
+    `exits_early`, which on an accelerator costs a trip to the host for each token, its last steps run on no rows.
+    """
+    state = sampling.start_state(settings)
+    rows = jnp.arange(len(tokens))
+
+    def step(loop: _Loop) -> _Loop:
+        now = batch.replace(starts=jnp.where(loop.going, batch.starts, 0), past=batch.past + loop.done)
+        hidden, pool = forward(model, loop.pool, loop.tokens, now)
+        live = rows < now.count
+        out, state = sampling.sample_step(model.logits(hidden, now.count), settings, loop.state, live)
+        ended = (live & (out.failed | (out.tokens[:, None] == end_tokens).any(-1))).any()
+        drawn = jax.tree.map(lambda all, new: all.at[loop.done].set(new), loop.drawn, out)
+        done = loop.done + loop.going
+        return _Loop(done, loop.going & ~ended & (done < steps), out.tokens, pool, state, drawn)
+
+    scores = jax.ShapeDtypeStruct((len(tokens), model.config.vocab_size), jnp.float32)
+    one = sampling.sample_step.eval_shape(scores, settings, state, rows < 0)[0]
+    drawn = jax.tree.map(lambda like: jnp.zeros((max_steps, *like.shape), like.dtype), one)
+    loop = _Loop(jnp.int32(0), jnp.bool_(True), tokens, pool, state, drawn)
+    if exits_early:
+        loop = lax.while_loop(lambda loop: loop.going, step, loop)
+    else:
+        loop = lax.scan(lambda loop, _: (step(loop), None), loop, length=max_steps)[0]
+    return loop.drawn, loop.done, loop.pool
+
+
+def read_page(pool: PagePool, page: jax.Array) -> list[jax.Array]:
+    return [plane[page] for plane in page_planes(pool).values()]
+
+
+def write_page(pool: PagePool, page: jax.Array, contents: list[jax.Array]) -> PagePool:
+    planes = page_planes(pool).items()
+    return pool.replace(
+        **{
+            name: lax.dynamic_update_index_in_dim(plane, new, page, 0)
+            for (name, plane), new in zip(planes, contents, strict=True)
+        }
+    )
+
+
+def page_planes(pool: PagePool) -> dict[str, jax.Array]:
+    """The arrays whose first axis is the page."""
+    names = ("keys", "values", "key_ranges", "value_ranges")
+    return {name: plane for name in names if (plane := getattr(pool, name)) is not None}

@@ -1,0 +1,124 @@
+"""Who holds which page, and the prefix cache over the whole ones."""
+
+import heapq
+from dataclasses import dataclass
+
+from jaxinfer.config import PAGE_TOKENS, CacheFormat
+from jaxinfer.scheduling.plan import Sequence
+
+Key = tuple["Entry | None", tuple[int, ...]]  # the page before, and the page's own tokens
+
+
+@dataclass(eq=False)
+class Entry:
+    """A whole page that any sequence with the same tokens up to its end may read."""
+
+    key: Key
+    pages: list[int]  # a first page brings its sink page
+    users: int = 0
+
+
+class PageStore:
+    """Hands out the lowest free id, since a CPU commits a page's memory at its first use.
+
+    A sequence holds its entries from the first on and lets go from the last, so the entry that has been idle longest
+    never has another that follows it.
+    """
+
+    def __init__(self, format: CacheFormat, pages: int, preferred: int, idle_limit: int, sharing: bool) -> None:
+        """Ids from `preferred` on are taken only when no idle page is left to evict."""
+        self.format, self.total, self.preferred = format, pages, preferred
+        self.idle_limit, self.sharing = idle_limit, sharing
+        self.free = list(range(pages))  # a heap
+        self.entries: dict[Key, Entry] = {}
+        self.idle: dict[Entry, None] = {}  # oldest first
+        self.idle_pages = 0
+
+    @property
+    def held(self) -> int:
+        """Distinct pages that sequences hold."""
+        return self.total - len(self.free) - self.idle_pages
+
+    def match(self, sequence: Sequence, tokens: int) -> list[Entry]:
+        """The cached pages that lie within the sequence's first `tokens` tokens."""
+        found: list[Entry] = []
+        while self.shares(sequence) and len(found) < tokens // PAGE_TOKENS:
+            entry = self.entries.get(_key(found, sequence.tokens))
+            if entry is None:
+                break
+            found.append(entry)
+        return found
+
+    def shares(self, sequence: Sequence) -> bool:
+        return self.sharing and not sequence.synthetic
+
+    def cost(self, entries: list[Entry], tokens: int) -> int:
+        """How many more pages would be held if a sequence of `tokens` tokens started on `entries`."""
+        return self.format.pages_for(tokens) - sum(len(entry.pages) for entry in entries if entry.users)
+
+    def attach(self, sequence: Sequence, entries: list[Entry]) -> None:
+        """Starts a sequence that holds nothing on what `match` found."""
+        for entry in entries:
+            self._use(sequence, entry)
+            sequence.pages += entry.pages
+        sequence.computed = len(entries) * PAGE_TOKENS
+
+    def grow(self, sequence: Sequence, tokens: int, capacity: int) -> bool:
+        """Gives it pages for `tokens` tokens, unless more than `capacity` would then be held."""
+        missing = self.format.pages_for(tokens) - len(sequence.pages)
+        if missing > 0 and self.held + missing > capacity:
+            return False
+        for _ in range(missing):
+            while self.idle and (not self.free or self.free[0] >= self.preferred):
+                self._evict()
+            sequence.pages.append(heapq.heappop(self.free))
+        return True
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offers its whole, computed pages to others. It gives up its own copy of a page that is there already."""
+        while self.shares(sequence) and len(sequence.shared) < sequence.computed // PAGE_TOKENS:
+            key = _key(sequence.shared, sequence.tokens)
+            place = slice(self._shared_pages(sequence), self.format.sink_pages + len(sequence.shared) + 1)
+            entry = self.entries.get(key)
+            if entry is None:
+                entry = self.entries[key] = Entry(key, sequence.pages[place])
+            else:
+                self._free(sequence.pages[place])
+                sequence.pages[place] = entry.pages
+            self._use(sequence, entry)
+
+    def release(self, sequence: Sequence) -> None:
+        self._free(sequence.pages[self._shared_pages(sequence) :])
+        for entry in reversed(sequence.shared):
+            entry.users -= 1
+            if not entry.users:
+                self.idle[entry] = None
+                self.idle_pages += len(entry.pages)
+        sequence.pages, sequence.shared, sequence.computed = [], [], 0
+        while self.idle_pages > self.idle_limit:
+            self._evict()
+
+    def _shared_pages(self, sequence: Sequence) -> int:
+        return len(sequence.shared) + self.format.sink_pages if sequence.shared else 0
+
+    def _use(self, sequence: Sequence, entry: Entry) -> None:
+        if entry in self.idle:
+            del self.idle[entry]
+            self.idle_pages -= len(entry.pages)
+        entry.users += 1
+        sequence.shared.append(entry)
+
+    def _evict(self) -> None:
+        entry = next(iter(self.idle))
+        del self.idle[entry], self.entries[entry.key]
+        self.idle_pages -= len(entry.pages)
+        self._free(entry.pages)
+
+    def _free(self, pages: list[int]) -> None:
+        for page in pages:
+            heapq.heappush(self.free, page)
+
+
+def _key(before: list[Entry], tokens: list[int]) -> Key:
+    start = len(before) * PAGE_TOKENS
+    return before[-1] if before else None, tuple(tokens[start : start + PAGE_TOKENS])

@@ -1,0 +1,130 @@
+"""Guessing the next tokens, and deciding how many guesses are worth verifying. No result depends on either."""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from jaxinfer.scheduling.plan import Sequence
+
+MAX_DRAFT = 15
+MAX_ROWS = 8  # a larger batch has no arithmetic to spare
+MATCHES = (2, 3, 4, 6, 8, 12, 20)  # lengths of a repeated ending that are told apart
+PRIORS = (0.25, 0.4, 0.55, 0.65, 0.75, 0.85, 0.92)  # how often the token after it repeats too
+PRIOR_WEIGHT, MEMORY = 4, 0.95
+
+Row = tuple[Sequence, Any]  # and its sampler
+
+
+class Speculator:
+    """Verifies a guess when its chance of being kept pays for its place in the step.
+
+    A step of n tokens is taken to cost `1 + token_cost * (n - 1)`, and `token_cost` follows what is measured.
+    """
+
+    def __init__(self, token_cost: float) -> None:
+        self.token_cost = token_cost
+        self.patience = sys.maxsize  # the most tokens to decode before `propose` should be asked again
+        self.drafted = 0
+        self._plain_seconds: dict[int, float] = {}  # by rows
+
+    def propose(self, rows: list[Row], room: int) -> list[list[int]]:
+        """A draft for each decoding row, of at most `room` tokens in all."""
+        raise NotImplementedError
+
+    def recover(self) -> None:
+        """After an exception in a step."""
+
+    def close(self) -> None:
+        """Returns its memory."""
+
+    def timed(self, rows: int, drafted: int, seconds: float) -> None:
+        self.drafted += drafted
+        plain = self._plain_seconds.get(rows)
+        if not drafted:
+            self._plain_seconds[rows] = seconds if plain is None else 0.7 * plain + 0.3 * seconds
+        elif plain:
+            measured = (seconds / plain - 1) * (1 + self.token_cost * (rows - 1)) / drafted
+            self.token_cost += 0.2 * (min(max(measured, 0.02), 0.6) - self.token_cost)
+
+    def worthwhile(self, chances: list[list[float]], room: int, extra_cost: float = 0.0) -> list[int]:
+        """How many guesses to verify per row, from each one's chance of being right if those before it are."""
+        guesses = []
+        for row, each in enumerate(chances):
+            kept = 1.0
+            for chance in each:
+                kept *= chance
+                guesses.append((kept, row))
+        lengths = [0] * len(chances)
+        gain, cost, price = float(len(chances)), 1 + self.token_cost * (len(chances) - 1), self.token_cost + extra_cost
+        for kept, row in sorted(guesses, reverse=True)[:room]:
+            if kept / price <= 1.1 * gain / cost:  # a margin, for the trip to the host that a scan would save
+                break
+            gain, cost = gain + kept, cost + price
+            lengths[row] += 1
+        return lengths
+
+
+@dataclass
+class _History:
+    text: str = ""  # a character for each token, so that `rfind` does the searching
+    guess: list[int] = field(default_factory=list)  # for the tokens after `text`
+    matched: int = 0
+    tries: Counter[int] = field(default_factory=Counter)  # by class of match
+    hits: Counter[int] = field(default_factory=Counter)
+
+    def catch_up(self, tokens: list[int]) -> None:
+        """Scores the last guess even if it was not verified, so backing off costs no knowledge."""
+        new = tokens[len(self.text) :]
+        self.text += "".join([chr(token % sys.maxunicode) for token in new])
+        for offset, (guess, token) in enumerate(zip(self.guess, new, strict=False)):
+            kind = _kind(self.matched + offset)
+            self.tries[kind] = MEMORY * self.tries[kind] + 1  # type: ignore[assignment]
+            self.hits[kind] = MEMORY * self.hits[kind] + (guess == token)  # type: ignore[assignment]
+            if guess != token:
+                break
+        self.guess, self.matched = self._look_up(tokens)
+
+    def chances(self) -> list[float]:
+        kinds = [_kind(self.matched + offset) for offset in range(len(self.guess))]
+        return [(self.hits[k] + PRIOR_WEIGHT * PRIORS[k]) / (self.tries[k] + PRIOR_WEIGHT) for k in kinds]
+
+    def _look_up(self, tokens: list[int]) -> tuple[list[int], int]:
+        """What followed the latest of the longest earlier copies of the ending, and that copy's length."""
+        following, matched = 0, 0
+        for length in MATCHES:
+            start = self.text.rfind(self.text[-length:], 0, following or -1) if length < len(tokens) else -1
+            if start < 0:
+                break
+            following, matched = start + length, length
+        guess = tokens[following : following + MAX_DRAFT] if matched else []
+        return (guess * MAX_DRAFT)[:MAX_DRAFT], matched  # a copy that runs into the ending is a loop
+
+
+def _kind(matched: int) -> int:
+    return sum(length <= matched for length in MATCHES) - 1
+
+
+class PromptLookup(Speculator):
+    """Guesses that a sequence goes on as it did when its ending last occurred."""
+
+    def __init__(self, token_cost: float) -> None:
+        super().__init__(token_cost)
+        self._histories: WeakKeyDictionary[Sequence, _History] = WeakKeyDictionary()
+
+    def propose(self, rows: list[Row], room: int) -> list[list[int]]:
+        self.patience = sys.maxsize
+        if len(rows) > MAX_ROWS:
+            return [[] for _ in rows]
+        histories = []
+        for sequence, sampler in rows:
+            history = _History()
+            if sampler.can_speculate:
+                history = self._histories.setdefault(sequence, history)
+                history.catch_up(sequence.tokens)
+                if history.hits[len(MATCHES) - 1] > 4:  # it has been copying, and will probably pick up the thread
+                    self.patience = 2
+            histories.append(history)
+        lengths = self.worthwhile([history.chances() for history in histories], room)
+        return [history.guess[:length] for history, length in zip(histories, lengths, strict=True)]
