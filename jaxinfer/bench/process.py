@@ -1,4 +1,4 @@
-"""What the operating system knows: the processor's name, a process's peak memory and its start-up time."""
+"""The processor's name and limits, a process's peak memory and its start-up time."""
 
 import os
 import platform
@@ -39,17 +39,27 @@ def peak_memory_gib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
+def machine_limits(threads: int) -> tuple[float, float]:
+    """Bytes read and integer multiply-adds per second. Another process measures them, as it takes a GiB to do so."""
+    read, multiply = _first_line(f"from jaxinfer.ops.limits import measure; print(*measure({threads}))", {})[0].split()
+    return float(read), float(multiply)
+
+
 def seconds_to_first_line(code: str, environment: Mapping[str, str] = {}) -> float:
     """Runs `code` in a new Python, and times it from before the process exists until it prints."""
+    return _first_line(code, environment)[1]
+
+
+def _first_line(code: str, environment: Mapping[str, str]) -> tuple[bytes, float]:
     command = [sys.executable, "-u", "-c", code]
     with tempfile.TemporaryFile() as errors:
         started = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env={**os.environ, **environment}) as run:
             assert run.stdout is not None
-            run.stdout.readline()
+            line = run.stdout.readline()
             seconds = time.perf_counter() - started
             run.stdout.read()
         if run.returncode:
             errors.seek(0)
-            raise JaxinferError(f"the timed process failed:\n{errors.read().decode(errors='replace')[-2000:]}")
-    return seconds
+            raise JaxinferError(f"a measuring process failed:\n{errors.read().decode(errors='replace')[-2000:]}")
+    return line, seconds

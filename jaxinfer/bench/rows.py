@@ -68,7 +68,8 @@ def parse_row(text: str) -> Row:
             raise InputError(f"row {text!r} has too many sequences; the most is {MAX_SEQUENCES}")
         return Row(name, "decode", sequences=int(match[1]))
     if match := re.fullmatch(rf"depth-{number}(?:-(\w+))?", name):
-        return Row(name, "depth", prompt=1, depth=int(match[1]), kv_cache=cache_format(match[2] or "q4").name)
+        # A prompt of one token would be decoded along with the next ones, before the clock starts.
+        return Row(name, "depth", prompt=2, depth=int(match[1]), kv_cache=cache_format(match[2] or "q4").name)
     if name in ("rewrite", "rewrite-plain"):
         return Row(name, "rewrite", prompt=TEXT_PROMPT, speculate=name == "rewrite")
     if name in ("write", "write-plain"):

@@ -16,6 +16,8 @@ COMMANDS = [
     "generate",
     "plan",
     "convert",
+    "quality",
+    "bench",
 ]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -52,6 +52,6 @@ def test_work_counts_every_pass_and_the_head_once():
         return work_per_token(parse_row(name), config, tensors)
 
     assert work("decode-4") == (step_bytes / 4 + 4 * cache_bytes, layer_macs + head_macs + 4 * macs_per_position)
-    assert work("depth-999-f16") == (step_bytes + 1000 * cache_bytes, layer_macs + head_macs + 1000 * macs_per_position)
+    assert work("depth-998-f16") == (step_bytes + 1000 * cache_bytes, layer_macs + head_macs + 1000 * macs_per_position)
     assert work("prefill-100")[1] == layer_macs + head_macs / 100 + 50 * macs_per_position
     assert work("memory") is None

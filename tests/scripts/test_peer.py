@@ -46,7 +46,7 @@ def test_a_synthetic_cache_is_as_large_as_a_real_one_and_is_read(peer, script, c
     assert np.abs(deep - alone).max() > 0.1
 
 
-@pytest.mark.parametrize(("name", "length"), [("decode-4", 4 + 3), ("depth-200", 200 + 1 + 3), ("prefill-40-at-9", 49)])
+@pytest.mark.parametrize(("name", "length"), [("decode-4", 4 + 3), ("depth-200", 200 + 2 + 3), ("prefill-40-at-9", 49)])
 def test_every_round_of_a_row_runs_at_the_same_depth(script, name, length):
     runner = script("peer_rows").PeerRunner(GOLDEN, threads=1, steps=3)
     row = parse_row(name)

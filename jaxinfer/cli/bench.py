@@ -1,0 +1,38 @@
+"""`jaxinfer bench`: speed, start-up time and memory for one model on this machine."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from jaxinfer.bench.rows import DECODE_STEPS, ROW_HELP, parse_row
+from jaxinfer.cli.options import JsonFlag, ModelArgument, WeightFlags
+from jaxinfer.display import check_plot, split_names
+
+
+def bench(
+    model: ModelArgument,
+    rows: Annotated[
+        list[str] | None, Option(help=f"Comma-separated: {ROW_HELP}. Default: the usual ones that the model allows.")
+    ] = None,
+    rounds: Annotated[int, Option(min=1, help="Timed runs of each row.")] = 3,
+    steps: Annotated[int, Option(min=1, help="Tokens per sequence in decode and depth rows.")] = DECODE_STEPS,
+    memory: Annotated[str | None, Option(help="Plan for this much device memory, such as 8GiB.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw speed against depth and batch in a PNG, SVG or PDF file.")] = None,
+    as_json: JsonFlag = False,
+    *,
+    loading: WeightFlags,
+) -> None:
+    """Measure prefill and decode speed, time to the first token, and peak memory."""
+    chosen = [parse_row(name) for name in split_names(rows or [])]
+    if plot:
+        check_plot(plot)
+    from jaxinfer.bench.report import format_report, plot_report
+    from jaxinfer.bench.suite import run_suite
+
+    options = loading.given() | ({"memory": memory} if memory else {})
+    report = run_suite(model, chosen, rounds=rounds, steps=steps, options=options)
+    print(json.dumps(report, indent=2) if as_json else format_report(report))
+    if plot:
+        plot_report(report, plot)
