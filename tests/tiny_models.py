@@ -90,6 +90,11 @@ def write_gguf(path, family="llama", *, quantize=None, **options):
     return convert(write_folder(path.with_suffix(".source"), family, **options), path, quantize=quantize)
 
 
+def read_rows(checkpoint, name):
+    """A checkpoint's whole tensor, uint8 [rows, row bytes]."""
+    return np.concatenate([chunk.copy() for chunk in checkpoint.read(name)])
+
+
 def read_raw_gguf(path):
     """A file's keys, and its tensors as name: (type name, uint8 [..., row bytes]), to edit and write back."""
     header, data = read_header(path), np.fromfile(path, np.uint8)

@@ -15,7 +15,7 @@ from jaxinfer.quant.formats import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format
 
 _NEGLIGIBLE = 2.0**-30
 _EMPHASIS = 0.5  # the extra weight of a value of average size
-_GRID_MARGINS = np.array([-0.6, -0.3, 0.0, 0.3], np.float32)
+_GRID_MARGINS = np.array([-0.6, -0.3, 0.0, 0.3, 0.6], np.float32)  # in steps
 
 
 def quantize_reference(values: np.ndarray, target: Format) -> np.ndarray:
@@ -36,7 +36,7 @@ def _small_blocks(values: np.ndarray, target: Format) -> np.ndarray:
         Q8_0: (-127, 127, np.arange(4), block_packing.pack_q8_0),  # kernels that negate int8 codes cannot take -128
     }[target]
     groups = _Groups(values, 32, lowest, highest)
-    step = _round_to_half(groups.fit_step(places.astype(np.float32)))
+    step = _unit(groups.fit_step(places.astype(np.float32)))
     return pack(step, groups.codes(step).T)
 
 
@@ -89,8 +89,10 @@ class _Groups:
     def snap_step(self, step_unit: np.ndarray) -> np.ndarray:
         """The best int8 multiple of `step_unit` among those that put the peak near the lowest code."""
         reach = self.peak() / step_unit
-        places = np.arange(14, dtype=np.float32) * 0.35 - 0.5
-        scales = (_nearest(reach / (self.lowest + place), -128, 127) for place in places)
+        trials = np.arange(14, dtype=np.float32)[:, None]
+        wanted = reach / (self.lowest + (trials * 0.35 - 0.5))
+        push = trials * 0.04  # so that a small scale is tried rounded up as well
+        scales = _nearest(np.where(wanted < 0, wanted - push, wanted + push), -128, 127)
         return _least((self._error(scale * step_unit), scale) for scale in scales)[0]
 
     def fit_grid(self) -> np.ndarray:
@@ -150,11 +152,7 @@ def _nearest(values: np.ndarray, lowest: float | np.float32, highest: float | np
     return np.rint(np.clip(values, lowest, highest))
 
 
-def _round_to_half(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.float16).astype(np.float32) + 0  # adding zero clears the sign of -0
-
-
 def _unit(wanted: np.ndarray) -> np.ndarray:
     """A block's float16 unit, never zero. A subnormal one rounds up, since rounding down would clip the block."""
-    size = np.maximum(_round_to_half(np.abs(wanted) + 2.0**-25), 2.0**-24)
+    size = np.maximum((np.abs(wanted) + 2.0**-25).astype(np.float16).astype(np.float32), 2.0**-24)
     return np.where(wanted < 0, -size, size)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from jaxinfer.errors import JaxinferError, ModelError
-from jaxinfer.sources import hub_client, layout, local
+from jaxinfer.sources import layout, local
 from jaxinfer.sources.gguf_header import parse_header
 from jaxinfer.sources.hub_cache import RepoCache
 from jaxinfer.sources.source import Source
@@ -19,26 +19,29 @@ def from_hub(
     cache = RepoCache(repo, "main" if revision is None else revision)
     commit = cache.commit()
     if commit is None or not (names := _cached_files(cache, commit, choice, weights)):
+        from jaxinfer.sources import hub_client  # slow to import, and a cached model does without
+
         commit, sizes = hub_client.list_files(repo, cache.revision)
         folder = cache.snapshot(commit)
 
         def fetch(wanted: Sequence[str], progress: bool | None) -> None:
-            _check_listed(wanted, sizes, repo)
             missing = [file for file in wanted if not (folder / file).exists()]
             cache.check_space(sum(sizes[file] for file in missing))
             for file in missing:
                 hub_client.download(repo, commit, file, progress)
 
         if not _is_gguf(sizes, choice):
-            fetch(_small_files(sizes), False)
+            fetch(_small_files(sizes), False)  # the index among them names the shards
         names = _needed_files(folder, sizes, choice, weights, repo)
-        if _is_gguf(sizes, choice) and not weights:
-            _check_listed(names, sizes, repo)
-            source = _remote_headers(name, repo, commit, {file: sizes[file] for file in names})
-            cache.remember(commit, sizes)
-            return source
-        fetch(names, progress)
+        if unlisted := [file for file in names if file not in sizes]:
+            raise ModelError(f"a shard is missing from {repo}: {unlisted[0]}; choose another copy of the model")
         cache.remember(commit, sizes)
+        if _is_gguf(sizes, choice) and not weights:
+            read = partial(hub_client.read_range, repo, commit)
+            headers = tuple(parse_header(partial(read, file), sizes[file], f"{repo}/{file}") for file in names)
+            layout.check_parts(headers, names)
+            return Source(name, headers=headers, remote_files=tuple(names), repo=repo, revision=commit)
+        fetch(names, progress)
     source = local.from_file(name, cache.snapshot(commit) / names[0], weights)
     return replace(source, repo=repo, revision=commit)
 
@@ -75,17 +78,3 @@ def _cached_files(cache: RepoCache, commit: str, choice: str | None, weights: bo
         if set(needed) <= set(present):
             return needed
     return None
-
-
-def _check_listed(wanted: Sequence[str], files: Collection[str], repo: str) -> None:
-    if missing := [file for file in wanted if file not in files]:
-        raise ModelError(f"a shard is missing from {repo}: {missing[0]}; choose another copy of the model")
-
-
-def _remote_headers(name: str, repo: str, commit: str, sizes: dict[str, int]) -> Source:
-    headers = tuple(
-        parse_header(partial(hub_client.read_range, repo, commit, file), size, f"{repo}/{file}")
-        for file, size in sizes.items()
-    )
-    layout.check_parts(headers, list(sizes))
-    return Source(name, headers=headers, remote_files=tuple(sizes), repo=repo, revision=commit)

@@ -1,12 +1,6 @@
 // Turns float weights into GGUF blocks. ops/quantize_reference.py states the same search in NumPy, and the two agree
-// bit for bit: every vector lane works on a group of values of its own, in a fixed order, with plain IEEE operations.
-
-#if defined(__clang__)
-#pragma STDC FP_CONTRACT OFF
-#elif defined(__GNUC__)
-#pragma GCC optimize("fp-contract=off")
-#pragma GCC diagnostic ignored "-Wpsabi"
-#endif
+// bit for bit: every vector lane works on a group of values of its own, in a fixed order, with plain IEEE operations
+// (the build turns fused multiply-adds off).
 
 #include <algorithm>
 #include <cmath>
@@ -54,7 +48,7 @@ uint8_t* small_blocks(const float* values, int blocks, uint8_t* out) {
   uint8_t codes[kTile];
   for (int first = 0; first < 8; first += kLanes) {
     const Groups<V, 32> groups(values + first * 32, kLowest, kHighest);
-    const V step = round_to_half(groups.fit_step(kBits == 8 ? 4 : 10, kBits == 8 ? 0 : -0.75f, kBits == 8 ? 1 : 0.25f));
+    const V step = unit(kBits == 8 ? groups.fit_step(4, 0, 1) : groups.fit_step(10, -0.75f, 0.25f));
     store(steps + first, step);
     groups.encode(step, V{}, kBits == 8 ? 0 : -kLowest, codes + first * 32);
   }

@@ -17,6 +17,7 @@ constexpr int lanes = sizeof(V) / sizeof(float);
 
 constexpr float kNegligible = 0x1p-30f;  // below every format's smallest step; zeroing such values keeps sums normal
 constexpr float kEmphasis = 0.5f;  // the extra weight of a value of average size
+constexpr float kGridMargins[] = {-0.6f, -0.3f, 0.0f, 0.3f, 0.6f};  // in steps
 
 template <class To, class From>
 To cast_bits(const From& from) {
@@ -63,19 +64,17 @@ V nearest(V value, V lowest, V highest) {
   return (smaller(larger(value, lowest), highest) + 0x1.8p23f) - 0x1.8p23f;
 }
 
-// Adding a number 2^13 times as large pushes out the bits that float16 lacks.
+// A block's float16 unit, never zero. A subnormal one rounds up, since rounding down would clip the block.
 template <class V>
-V round_to_half(V value) {
-  using Ints = decltype(value < value);
-  const V power = larger(cast_bits<V>(cast_bits<Ints>(value) & 0x7F800000), V{} + 0x1p-14f);
-  return (value + power * 0x1.8p13f) - power * 0x1.8p13f;
+V unit(V wanted) {
+  const V size = magnitude(wanted) + 0x1p-25f;
+  const V power = larger(cast_bits<V>(cast_bits<decltype(size < size)>(size) & 0x7F800000), V{} + 0x1p-14f);
+  const V large = power * 0x1.8p13f;  // adding it pushes out the bits that float16 lacks
+  const V rounded = larger((size + large) - large, V{} + 0x1p-24f);
+  return wanted < 0 ? -rounded : rounded;
 }
 
-// A block's float16 unit, never zero. A subnormal one rounds up, since rounding down would clip the block.
-inline float unit(float wanted) {
-  const float size = larger(round_to_half(Float4{} + (std::fabs(wanted) + 0x1p-25f))[0], 0x1p-24f);
-  return wanted < 0 ? -size : size;
-}
+inline float unit(float wanted) { return unit(Float4{} + wanted)[0]; }
 
 template <class V>
 struct Grid {  // value = step * code - offset
@@ -128,7 +127,9 @@ class Groups {
     const V reach = peak() / step_unit;
     V best_error = V{} + INFINITY, best_scale{};
     for (int trial = 0; trial < 14; ++trial) {
-      const V scale = nearest(reach / (lowest_ + (trial * 0.35f - 0.5f)), V{} - 128, V{} + 127);
+      const V wanted = reach / (lowest_ + (trial * 0.35f - 0.5f));
+      const float push = trial * 0.04f;  // so that a small scale is tried rounded up as well
+      const V scale = nearest(wanted < 0 ? wanted - push : wanted + push, V{} - 128, V{} + 127);
       const V trial_error = error({scale * step_unit, V{}});
       best_scale = trial_error < best_error ? scale : best_scale;
       best_error = smaller(trial_error, best_error);
@@ -146,8 +147,8 @@ class Groups {
     }
     Grid<V> best{span / highest_, -low};
     V best_gain{};
-    for (const float below : {-0.6f, -0.3f, 0.0f, 0.3f}) {
-      for (const float above : {-0.6f, -0.3f, 0.0f, 0.3f}) {
+    for (const float below : kGridMargins) {
+      for (const float above : kGridMargins) {
         const V inverse_step = (highest_ - (below + above)) * inverse_span, shift = below - low * inverse_step;
         V total_code{}, code_x{}, code_code{};
         for (int i = 0; i < kSize; ++i) {
