@@ -6,7 +6,6 @@ from jaxinfer.loaders.assemble import assemble
 from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.ops.dispatch import choose_backend
-from jaxinfer.sources.resolve import resolve
 
 
 def load_model(
@@ -21,5 +20,5 @@ def load_model(
 ) -> Decoder:
     """Loads a GGUF file, a Hugging Face folder or a hub id as a pytree. `num_loops` overrides the number of passes."""
     chosen = choose_backend(backend, threads)
-    checkpoint = open_checkpoint(resolve(model, revision=revision, progress=progress), quantize=quantize)
+    checkpoint = open_checkpoint(model, quantize=quantize, revision=revision, progress=progress)
     return assemble(checkpoint, chosen, num_loops=num_loops, progress=progress)

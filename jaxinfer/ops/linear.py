@@ -21,8 +21,8 @@ def linear(
 ) -> tuple[jax.Array, ...]:
     """Projects the first `count` rows of float32 x [T, K] by each weight, bias included, to float32 [T, N].
 
-    `norm` is applied to x first. `gated` turns two results into the one `silu(first) * second`, and `residual` [T, N] is
-    added to the only result.
+    `norm` is applied to x first. `gated` turns two results into the one `silu(first) * second`, and `residual` [T, N]
+    is added to the only result.
     """
     kernels = backend.kernels
     for weight in weights:
@@ -30,8 +30,8 @@ def linear(
             raise InputError(f"x has shape {x.shape}, but the weight takes rows of {weight.columns} values")
         if backend.name != "xla" and weight.banks[0].layout != kernels.layout:
             raise InputError(
-                f"the weight is packed in the {weight.banks[0].layout!r} layout, which backend={backend.name!r} does not "
-                "read; load it with that back end, or use backend='xla'"
+                f"the weight is packed in the {weight.banks[0].layout!r} layout, which backend={backend.name!r} "
+                "does not read; load it with that back end, or use backend='xla'"
             )
     return kernels.linear(x, weights, jnp.int32(layer), jnp.int32(count), norm, residual, gated)
 

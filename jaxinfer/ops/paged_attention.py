@@ -21,7 +21,7 @@ def partial_attention(
 ) -> tuple[jax.Array, jax.Array, PagePool]:
     """Attention over the pages that this pool holds: the result [T, H, D], the log of its softmax sum [T, H], the pool.
 
-    With `new`, the keys and values [T, Hkv, D] are stored, and queries see their own page too. Without, queries see only
+    With `new`, the keys and values [T, Hkv, D] are stored, and queries see their own page too. Without, they see only
     whole pages before their own. A query that sees nothing gives zeros and -inf. Results over disjoint pages merge with
     the weights `softmax(log sums)`.
     """

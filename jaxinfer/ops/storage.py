@@ -20,7 +20,7 @@ def default_device(backend: Backend) -> jax.Device:
     return jax.local_devices(backend=backend.platform)[0]
 
 
-def _host_zeros(like: jax.Array) -> np.ndarray:
+def host_zeros(like: jax.Array) -> np.ndarray:
     """Page-aligned, so that JAX adopts it on a CPU without a copy, and on huge pages where the system has them."""
     size = like.size * like.dtype.itemsize
     private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
@@ -34,7 +34,7 @@ def fill_bank(
     bank: QuantArray, matrices: Iterable[Iterable[np.ndarray]], backend: Backend, device: jax.Device
 ) -> QuantArray:
     """Gives an abstract bank its weights. Each matrix comes as chunks of GGUF rows, in whole tiles but for the last."""
-    planes = [_host_zeros(plane) for plane in bank.planes]
+    planes = [host_zeros(plane) for plane in bank.planes]
     for slot, chunks in enumerate(matrices):
         tile = 0
         for rows in chunks:

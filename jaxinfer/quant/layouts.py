@@ -11,10 +11,11 @@ from jax import lax
 from jaxinfer.quant.blocks import FLOAT_TYPES, Blocks, block_values, floats_from_bytes, split_gguf
 from jaxinfer.quant.fields import unpack_words
 from jaxinfer.quant.formats import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format
+from jaxinfer.quant.gpu_layout import GpuTiles
 
 
 class Layout(Protocol):
-    """A matrix is cut into tiles of `tile_rows` whole rows, the last padded with zeros. A tile is one or more arrays."""
+    """A matrix is cut into tiles of `tile_rows` whole rows, the last padded with zeros. A tile spans the planes."""
 
     tile_rows: int
 
@@ -92,4 +93,4 @@ _TILE_PARTS = {  # f16 scales, words of sub-block scales, low bits, high bits
     Q6_K: (1, 4, 4, 2),
 }
 
-LAYOUTS: dict[str, Layout] = {"gguf": GgufRows(), "cpu": CpuTiles()}
+LAYOUTS: dict[str, Layout] = {"gguf": GgufRows(), "cpu": CpuTiles(), "gpu": GpuTiles()}

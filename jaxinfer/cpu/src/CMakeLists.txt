@@ -1,0 +1,68 @@
+cmake_minimum_required(VERSION 3.18)
+project(jaxinfer LANGUAGES NONE)
+
+option(JAXINFER_EMULATED "Build the x86 VNNI kernels on plain C++ versions of their instructions, for testing" OFF)
+
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "The CPU kernels need GCC or Clang on Linux or macOS. jaxinfer will use its slow XLA reference.")
+  return()
+endif()
+
+if(NOT XLA_INCLUDE_DIR)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
+    OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE)
+  set(XLA_INCLUDE_DIR "${jaxlib_dir}/include")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Results must not depend on where the compiler chooses to fuse a multiply with an add.
+add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wno-psabi -Wno-uninitialized)  # GCC 12 warns in its own headers
+if(JAXINFER_EMULATED)
+  add_compile_definitions(JAXINFER_EMULATED)
+endif()
+
+find_package(Threads REQUIRED)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(jaxinfer MODULE ${sources})
+set_target_properties(jaxinfer PROPERTIES PREFIX lib SUFFIX .so)
+target_include_directories(jaxinfer SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
+target_link_libraries(jaxinfer PRIVATE Threads::Threads)
+
+include(CheckCXXCompilerFlag)
+function(add_instruction_set name)
+  string(REPLACE ";" " " flags "${ARGN}")
+  check_cxx_compiler_flag("${flags}" compiles_${name})
+  if(NOT compiles_${name})
+    message(WARNING "This compiler cannot build the ${name} kernels; processors that have them will use slower ones.")
+    return()
+  endif()
+  add_library(${name} OBJECT vector/build.cpp)
+  target_compile_definitions(${name} PRIVATE JAXINFER_ISA=${name} JAXINFER_ISA_${name})
+  target_compile_options(${name} PRIVATE -O2 ${ARGN})
+  target_compile_definitions(jaxinfer PRIVATE JAXINFER_HAS_${name})
+  target_link_libraries(jaxinfer PRIVATE ${name})
+endfunction()
+
+add_instruction_set(portable)
+set(avx2 -mavx2 -mfma -mf16c)
+if(JAXINFER_EMULATED)
+  add_instruction_set(avxvnni ${avx2})
+  add_instruction_set(avx512vnni ${avx2})
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_instruction_set(avx2 ${avx2})
+  add_instruction_set(avxvnni ${avx2} -mavxvnni)
+  add_instruction_set(avx512vnni ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon -march=armv8.2-a+dotprod)
+endif()
+
+install(TARGETS jaxinfer LIBRARY DESTINATION jaxinfer/cpu)

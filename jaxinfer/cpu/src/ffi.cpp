@@ -1,0 +1,255 @@
+// The XLA entry points. Every size and index is checked here, so that no input can take a kernel outside its buffers.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+#include "attention.h"
+#include "formats.h"
+#include "linear.h"
+#include "threads.h"
+#include "tiles.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxinfer {
+namespace {
+
+namespace ffi = xla::ffi;
+using Floats = ffi::Buffer<ffi::F32>;
+using Ints = ffi::Buffer<ffi::S32>;
+using Scalar = ffi::BufferR0<ffi::S32>;
+using FloatResult = ffi::ResultBuffer<ffi::F32>;
+
+void require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
+
+template <class Work>
+ffi::Error guarded(Work work) {
+  try {
+    work();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(std::string("jaxinfer: ") + error.what());
+  }
+}
+
+int64_t within(Scalar scalar, int64_t end, const char* problem) {
+  require(*scalar.typed_data() >= 0 && *scalar.typed_data() < end, problem);
+  return *scalar.typed_data();
+}
+
+int64_t live_tokens(Scalar count, int64_t tokens) { return within(count, tokens + 1, "more live tokens than rows"); }
+
+// The start of item `index` in a buffer of items of `bytes` bytes.
+template <class T>
+T* item(const ffi::AnyBuffer& buffer, int64_t index, int64_t bytes) {
+  require(bytes > 0 && index >= 0 && index < int64_t(buffer.size_bytes()) / bytes, "a buffer is smaller than its description");
+  return reinterpret_cast<T*>(static_cast<uint8_t*>(buffer.untyped_data()) + index * bytes);
+}
+
+ffi::AnyBuffer operand(ffi::RemainingArgs operands, size_t index) {
+  auto buffer = operands.get<ffi::AnyBuffer>(index);
+  require(buffer.has_value(), "an operand is missing");
+  return *buffer;
+}
+
+ffi::AnyBuffer result(ffi::RemainingRets results, size_t index) {
+  auto buffer = results.get<ffi::AnyBuffer>(index);
+  require(buffer.has_value(), "a result is missing");
+  return **buffer;
+}
+
+// The recipe is: norm?, residual?, gated?, layers, then for each weight: rows, banks, bias?, and for each bank its
+// format and its slot in every layer. The operands come in the same order.
+ffi::Error linear(ffi::BufferR2<ffi::F32> x, Scalar layer_index, Scalar count, ffi::RemainingArgs operands,
+                  ffi::RemainingRets results, ffi::Span<const int32_t> recipe, float eps, int32_t threads) {
+  return guarded([&] {
+    size_t step = 0, used = 0;
+    auto read = [&] { return require(step < recipe.size(), "the recipe is cut short"), recipe[step++]; };
+    const int64_t tokens = x.dimensions()[0], columns = x.dimensions()[1];
+    const bool has_norm = read(), has_residual = read(), gated = read();
+    const int64_t layers = read(), layer = within(layer_index, layers, "the layer is outside the weight");
+    LinearCall call{x.typed_data(), live_tokens(count, tokens), columns, nullptr, eps, {}};
+    if (has_norm) call.norm_weight = item<float>(operand(operands, used++), layer, 4 * columns);
+    const size_t residual = has_residual ? used++ : 0;
+    while (step < recipe.size()) {
+      Projection projection{};
+      Matrix& matrix = projection.matrix;
+      const int64_t rows = projection.rows = read();
+      const int banks = read(), has_bias = read();
+      for (int bank = 0; bank < banks; ++bank, ++used, step += layers) {
+        const int format = read();
+        require(step + layers <= recipe.size(), "the recipe is cut short");
+        if (recipe[step + layer] < 0) continue;
+        matrix.format = format, matrix.tile_stride = tile_bytes(format, columns);
+        const int64_t bytes = (rows + kTileRows - 1) / kTileRows * matrix.tile_stride;
+        matrix.tiles = item<uint8_t>(operand(operands, used), recipe[step + layer], bytes);
+      }
+      require(matrix.tiles, "no bank holds this layer");
+      if (has_bias) matrix.bias = item<float>(operand(operands, used++), layer, 4 * rows);
+      if (gated && !call.projections.empty()) {
+        require(call.projections.back().rows == rows, "the gate's size differs from the weight's");
+        projection.gate = call.projections.back().matrix;
+        call.projections.pop_back();
+      }
+      projection.out = item<float>(result(results, call.projections.size()), 0, 4 * tokens * rows);
+      if (has_residual) projection.residual = item<float>(operand(operands, residual), 0, 4 * tokens * rows);
+      call.projections.push_back(projection);
+    }
+    run_linear(call, threads);
+  });
+}
+
+void check_batch(const AttentionCall& call, int64_t tokens, int64_t pages, int64_t tails) {
+  const bool quantized = call.shape.key_bits < 16;
+  require(call.starts[0] == 0, "the batch does not start at token 0");
+  for (int s = 0; s < call.sequences; ++s) {
+    require(call.starts[s] <= call.starts[s + 1] && call.starts[s + 1] <= tokens, "the batch's starts do not fit its tokens");
+    const int64_t count = call.starts[s + 1] - call.starts[s], past = call.past[s];
+    if (count == 0) continue;
+    const int64_t entries = quantized + (past + count + kPageTokens - 1) / kPageTokens - !call.k;
+    require(past >= 0 && past + count < 1 << 30 && entries <= call.table_width, "a sequence is longer than its page table");
+    const int32_t* table = call.tables + int64_t{s} * call.table_width;
+    require(std::all_of(table, table + entries, [&](int32_t id) { return id < pages; }), "a page is outside the pool");
+    if (!call.k) continue;
+    if (quantized) require(call.tail_ids[s] >= 0 && call.tail_ids[s] < tails, "a tail is outside the pool");
+    else require(*std::min_element(table + past / kPageTokens, table + entries) >= 0, "new tokens have no page");
+  }
+}
+
+// The operands are the pool's planes, then k and v if there are any. The planes are then results too, in place.
+ffi::Error attention(ffi::BufferR3<ffi::F32> q, Scalar slot_index, Ints starts, Ints past, ffi::BufferR2<ffi::S32> tables,
+                     Ints tail_ids, ffi::RemainingArgs operands, FloatResult out, FloatResult log_totals,
+                     ffi::RemainingRets written, int32_t key_bits, int32_t value_bits, int32_t window, float scale,
+                     int32_t threads) {
+  return guarded([&] {
+    const int64_t tokens = q.dimensions()[0], heads = q.dimensions()[1], dim = q.dimensions()[2];
+    require(dim > 0 && dim % 16 == 0 && dim <= kMaxHeadDim, "the head size is not a multiple of 16 up to 512");
+    const bool quantized = key_bits < 16, stores = written.size() > 0;
+    require((key_bits == value_bits && (key_bits == 16 || key_bits == 8 || key_bits == 4)) || (key_bits == 4 && value_bits == 2),
+            "the cache format is not known");
+    const auto extent = operand(operands, 0).dimensions();
+    require(extent.size() == 5 && extent[2] > 0 && heads % extent[2] == 0 && window >= 0, "the pool does not fit the queries");
+    const int64_t pages = extent[0], kv_heads = extent[2], page_stride = extent[1] * kv_heads;
+    const int64_t slot = within(slot_index, extent[1], "the slot is outside the pool");
+    const int64_t tails = quantized ? operand(operands, 4).size_bytes() / (page_stride * 2 * dim * kPageTokens) : 0;
+    auto plane = [&](size_t index, int64_t count, int64_t head_bytes) {
+      const ffi::AnyBuffer buffer = stores ? result(written, index) : operand(operands, index);
+      return item<uint8_t>(buffer, 0, count * page_stride * head_bytes) + slot * kv_heads * head_bytes;
+    };
+
+    AttentionCall call{};
+    call.shape = {int(dim), key_bits, value_bits};
+    call.heads = heads, call.kv_heads = kv_heads, call.window = window, call.scale = scale, call.page_stride = page_stride;
+    call.q = q.typed_data(), call.out = out->typed_data(), call.log_totals = log_totals->typed_data();
+    require(out->element_count() == q.element_count() && int64_t(log_totals->element_count()) == tokens * heads,
+            "the results do not fit the queries");
+    call.pool.keys = plane(0, pages, dim * kPageTokens * key_bits / 8);
+    call.pool.values = plane(1, pages, dim * kPageTokens * value_bits / 8);
+    if (quantized) {
+      call.pool.key_ranges = reinterpret_cast<uint16_t*>(plane(2, pages, 4 * dim));
+      call.pool.value_ranges = reinterpret_cast<uint16_t*>(plane(3, pages, 4 * kPageTokens));
+      call.tails.keys = plane(4, tails, 2 * dim * kPageTokens), call.tails.values = plane(5, tails, 2 * dim * kPageTokens);
+    }
+    if (stores) {
+      call.k = item<float>(operand(operands, written.size()), 0, 4 * tokens * kv_heads * dim);
+      call.v = item<float>(operand(operands, written.size() + 1), 0, 4 * tokens * kv_heads * dim);
+    }
+    const size_t sequences = call.sequences = tables.dimensions()[0];
+    require(starts.element_count() == sequences + 1 && past.element_count() == sequences && tail_ids.element_count() == sequences,
+            "the batch's arrays differ in length");
+    call.table_width = tables.dimensions()[1], call.tables = tables.typed_data();
+    call.starts = starts.typed_data(), call.past = past.typed_data(), call.tail_ids = tail_ids.typed_data();
+    check_batch(call, tokens, pages, tails);
+    run_attention(call, threads);
+  });
+}
+
+ffi::Error rms_norm(Floats x, ffi::BufferR2<ffi::F32> weight, Scalar layer, Scalar count, FloatResult out, float eps,
+                    int32_t threads) {
+  return guarded([&] {
+    const int64_t size = weight.dimensions()[1];
+    require(x.dimensions().size() >= 2 && x.element_count() > 0 && x.dimensions().back() == size &&
+                out->element_count() == x.element_count(), "the norm does not fit its input");
+    const float* row = weight.typed_data() + within(layer, weight.dimensions()[0], "the layer is outside the norm") * size;
+    const int64_t per_token = x.element_count() / x.dimensions()[0] / size;
+    Team(threads).for_each(live_tokens(count, x.dimensions()[0]), 16, [&](int64_t token) {
+      for (int64_t at = token * per_token * size; at < (token + 1) * per_token * size; at += size)
+        kernels().rms_norm(x.typed_data() + at, row, eps, size, out->typed_data() + at);
+    });
+  });
+}
+
+ffi::Error rope(ffi::BufferR3<ffi::F32> x, Floats cos, Floats sin, Scalar count, FloatResult out, int32_t threads) {
+  return guarded([&] {
+    const int64_t tokens = x.dimensions()[0], heads = x.dimensions()[1], dim = x.dimensions()[2];
+    require(int64_t(2 * cos.element_count()) == tokens * dim && dim % 2 == 0 && sin.element_count() == cos.element_count() &&
+                out->element_count() == x.element_count(), "the angles do not fit the heads");
+    Team(threads).for_each(live_tokens(count, tokens), 16, [&](int64_t t) {
+      kernels().rope(x.typed_data() + t * heads * dim, cos.typed_data() + t * dim / 2, sin.typed_data() + t * dim / 2, heads,
+                     dim, out->typed_data() + t * heads * dim);
+    });
+  });
+}
+
+ffi::Error embed(Ints tokens, ffi::AnyBuffer table, Scalar count, ffi::ResultBufferR2<ffi::F32> out, int32_t format,
+                 int32_t rows, int32_t threads) {
+  return guarded([&] {
+    const int64_t columns = out->dimensions()[1], stride = tile_bytes(format, columns);
+    const uint8_t* tiles = item<uint8_t>(table, 0, (int64_t{rows} + kTileRows - 1) / kTileRows * stride);
+    require(int64_t(tokens.element_count()) == out->dimensions()[0], "the result does not fit the tokens");
+    Team(threads).for_each(live_tokens(count, tokens.element_count()), 16, [&](int64_t t) {
+      const int32_t id = tokens.typed_data()[t];
+      float* row = out->typed_data() + t * columns;
+      if (id < 0 || id >= rows) std::fill_n(row, columns, NAN);
+      else dequantize_row(format, tiles + id / kTileRows * stride, id % kTileRows, columns, row);
+    });
+  });
+}
+
+// Fresh anonymous pages read as zeros and take memory only once written, so they replace the buffer's whole pages.
+ffi::Error zeros(ffi::Result<ffi::AnyBuffer> out) {
+  return guarded([&] {
+    uint8_t* data = static_cast<uint8_t*>(out->untyped_data());
+    const size_t page = sysconf(_SC_PAGESIZE), size = out->size_bytes();
+    const size_t head = std::min(size, -reinterpret_cast<uintptr_t>(data) % page), whole = (size - head) / page * page;
+    std::memset(data, 0, head);
+    std::memset(data + head + whole, 0, size - head - whole);
+    if (whole == 0) return;
+    const int flags = MAP_PRIVATE | MAP_ANON | MAP_FIXED | MAP_NORESERVE;
+    require(mmap(data + head, whole, PROT_READ | PROT_WRITE, flags, -1, 0) != MAP_FAILED, "out of address space");
+#ifdef MADV_HUGEPAGE
+    madvise(data + head, whole, MADV_HUGEPAGE);
+#endif
+  });
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+// clang-format off
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_linear, linear, ffi::Ffi::Bind()
+    .Arg<ffi::BufferR2<ffi::F32>>().Arg<Scalar>().Arg<Scalar>().RemainingArgs().RemainingRets()
+    .Attr<ffi::Span<const int32_t>>("recipe").Attr<float>("eps").Attr<int32_t>("threads"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_attention, attention, ffi::Ffi::Bind()
+    .Arg<ffi::BufferR3<ffi::F32>>().Arg<Scalar>().Arg<Ints>().Arg<Ints>().Arg<ffi::BufferR2<ffi::S32>>().Arg<Ints>()
+    .RemainingArgs().Ret<Floats>().Ret<Floats>().RemainingRets()
+    .Attr<int32_t>("key_bits").Attr<int32_t>("value_bits").Attr<int32_t>("window").Attr<float>("scale").Attr<int32_t>("threads"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_rms_norm, rms_norm, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<ffi::BufferR2<ffi::F32>>().Arg<Scalar>().Arg<Scalar>().Ret<Floats>()
+    .Attr<float>("eps").Attr<int32_t>("threads"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_rope, rope, ffi::Ffi::Bind()
+    .Arg<ffi::BufferR3<ffi::F32>>().Arg<Floats>().Arg<Floats>().Arg<Scalar>().Ret<Floats>().Attr<int32_t>("threads"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_embed, embed, ffi::Ffi::Bind()
+    .Arg<Ints>().Arg<ffi::AnyBuffer>().Arg<Scalar>().Ret<ffi::BufferR2<ffi::F32>>()
+    .Attr<int32_t>("format").Attr<int32_t>("rows").Attr<int32_t>("threads"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_zeros, zeros, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
+// clang-format on
+#pragma GCC visibility pop
+
+}  // namespace jaxinfer

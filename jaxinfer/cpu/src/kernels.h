@@ -1,0 +1,120 @@
+// The boundary between the code that plans and checks a call and the vector code, which is built once per
+// instruction set. Functions in shared headers are static, so the linker never mixes those builds.
+#pragma once
+
+#include <cstdint>
+
+#define JAXINFER_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace jaxinfer {
+
+constexpr int kInterfaceVersion = 1;
+constexpr int kPanel = 256;  // activations are handled this many at a time
+constexpr int kPageTokens = 64;
+constexpr int kSinkTokens = 4;
+constexpr int kMaxHeadDim = 512;
+constexpr int kSplitPages = 16;  // a context is summed in runs of this many pages, whoever computes them
+constexpr int kBlockQueries = 48;
+
+// One token's activations in 8 bits. `starts` holds what a dot product begins from to cancel a format's offset.
+struct alignas(32) CoarsePanel {  // one scale, for the K formats
+  int8_t codes[kPanel];
+  int32_t starts[16];  // Q6_K
+  int16_t sums[8];     // of each 32 codes, in the order 0 2 1 3 4 6 5 7
+  float scale;
+};
+
+struct alignas(32) FinePanel {  // a scale for every 32
+  int8_t codes[kPanel];
+  float scales[8];
+  int32_t starts[3][8];  // Q4_0, Q5_0, Q8_0
+};
+
+// The input of a linear call in each form that its weights need. The others are null.
+struct Activations {
+  float* floats;        // [tokens, columns]
+  CoarsePanel* coarse;  // [panels, tokens]
+  FinePanel* fine;      // [panels, tokens]
+  int64_t tokens, columns;
+};
+
+struct Matrix {
+  const uint8_t* tiles;
+  int64_t tile_stride;
+  int format;
+  const float* bias;  // or null
+};
+
+// out = matrix * x, times silu(gate * x) if `gate.tiles` is set, plus `residual` if that is set.
+struct Projection {
+  Matrix matrix, gate;
+  const float* residual;
+  float* out;
+  int64_t rows;
+};
+
+// One KV head of one page, as `quant/kv.py` describes it. The ranges are null for f16.
+struct Page {
+  uint8_t *keys, *values;
+  uint16_t *key_ranges, *value_ranges;
+};
+
+struct CacheShape {
+  int dim, key_bits, value_bits;
+};
+
+// The page that lies this many heads further on in the same arrays.
+static inline Page page_after(Page page, CacheShape shape, int64_t heads) {
+  page.keys += heads * (shape.dim * kPageTokens / 8 * shape.key_bits);
+  page.values += heads * (shape.dim * kPageTokens / 8 * shape.value_bits);
+  if (page.key_ranges) page.key_ranges += heads * 2 * shape.dim, page.value_ranges += heads * 2 * kPageTokens;
+  return page;
+}
+
+// Up to kBlockQueries queries that share a KV head and a page. They run over (token, head in the group).
+struct QueryBlock {
+  CacheShape shape;
+  int group, first, count;  // query i is head (first + i) % group of token (first + i) / group
+  int position;             // of token 0
+  int window;               // 0: none
+  float scale;
+  int64_t token_stride;     // heads per token
+  const float* q;           // at token 0 and the group's first head, like `out` and `log_totals`
+  float *out, *log_totals;
+  Page pool;                // this head's part of the pool's page 0
+  int64_t page_stride;      // heads from one page of the pool to the next
+  const int32_t* table;     // negative: held elsewhere
+  int first_page, own_page;
+  const uint8_t* sinks;     // or null
+  Page own;                 // f16; null keys for none
+};
+
+static inline int split_count(const QueryBlock& block) {
+  return block.first_page < block.own_page ? (block.own_page - 1) / kSplitPages - block.first_page / kSplitPages + 1 : 0;
+}
+
+constexpr int kSoftmaxExtra = 48;  // floats in a query's softmax state beyond its `dim` weighted values
+
+struct Kernels {
+  const char* name;
+  void (*rms_norm)(const float* x, const float* weight, float eps, int64_t size, float* out);
+  void (*rope)(const float* x, const float* cos, const float* sin, int64_t heads, int64_t dim, float* out);
+  void (*quantize_token)(const float* x, int64_t token, const Activations& into);
+  void (*project)(const Projection&, const Activations&, int64_t first_tile, int64_t end_tile);
+  void (*write_token)(const float* key, const float* value, int dim, int row, const Page& exact);
+  void (*pack_page)(const Page& exact, CacheShape, bool is_first, const Page& packed);
+  // Writes the block's softmax states over one split of the pages before its own.
+  void (*attend_split)(const QueryBlock&, int split, float* states);
+  // Writes the block's results. `splits` holds the states of all its splits in order, or is null to compute them here.
+  void (*attend)(const QueryBlock&, const float* splits);
+  // Roughly `steps` of the multiply-adds that the matmul is built on; returns how many it did.
+  int64_t (*multiply_adds)(int64_t steps);
+  void (*read_through)(const uint8_t* data, int64_t bytes);
+};
+
+const Kernels& kernels();
+
+// At least this many bytes, 64-byte aligned, that are the calling thread's until it asks again.
+void* thread_scratch(int64_t bytes);
+
+}  // namespace jaxinfer

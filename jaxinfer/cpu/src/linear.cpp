@@ -1,0 +1,59 @@
+#include "linear.h"
+
+#include <algorithm>
+
+#include "formats.h"
+#include "threads.h"
+
+namespace jaxinfer {
+namespace {
+
+int64_t tile_count(const Projection& projection) { return (projection.rows + kTileRows - 1) / kTileRows; }
+
+// Normalizes each token and rounds it once into every form that the weights need.
+Activations prepare(const LinearCall& call, const Kernels& vector, Team& team) {
+  bool floats = false, coarse = false, fine = false;
+  for (const Projection& projection : call.projections)
+    for (const Matrix& matrix : {projection.matrix, projection.gate})
+      if (matrix.tiles) with_format(matrix.format, [&](auto w) { (w.values == kPanel ? coarse : w.packed ? fine : floats) = true; });
+  const int64_t panels = (call.columns + kPanel - 1) / kPanel * call.tokens;
+  const int64_t coarse_bytes = coarse * panels * sizeof(CoarsePanel), fine_bytes = fine * panels * sizeof(FinePanel);
+  const bool keep_normed = floats && call.norm_weight;
+  uint8_t* scratch = team.scratch(coarse_bytes + fine_bytes + keep_normed * call.tokens * call.columns * sizeof(float));
+  const Activations prepared{
+      keep_normed ? reinterpret_cast<float*>(scratch + coarse_bytes + fine_bytes) : const_cast<float*>(call.x),
+      coarse ? reinterpret_cast<CoarsePanel*>(scratch) : nullptr,
+      fine ? reinterpret_cast<FinePanel*>(scratch + coarse_bytes) : nullptr, call.tokens, call.columns};
+  team.for_each(call.tokens, 16, [&](int64_t token) {
+    const float* row = call.x + token * call.columns;
+    if (call.norm_weight) {
+      float* normed = keep_normed ? prepared.floats + token * call.columns
+                                  : static_cast<float*>(thread_scratch(call.columns * sizeof(float)));
+      vector.rms_norm(row, call.norm_weight, call.eps, call.columns, normed);
+      row = normed;
+    }
+    vector.quantize_token(row, token, prepared);
+  });
+  return prepared;
+}
+
+}  // namespace
+
+void run_linear(const LinearCall& call, int threads) {
+  if (call.tokens == 0) return;
+  const Kernels& vector = kernels();
+  Team team(threads);
+  const Activations x = prepare(call, vector, team);
+  int64_t tiles = 0;
+  for (const Projection& projection : call.projections) tiles += tile_count(projection);
+  // Few tokens want long unbroken streams of weights; many want a run's weights to stay in cache.
+  team.share(tiles, call.tokens <= 16 ? 64 : 16, [&](int64_t begin, int64_t end) {
+    for (const Projection& projection : call.projections) {
+      const int64_t count = tile_count(projection);
+      if (begin < count && end > 0) vector.project(projection, x, std::max<int64_t>(begin, 0), std::min(end, count));
+      begin -= count, end -= count;
+    }
+  });
+}
+
+}  // namespace jaxinfer

@@ -1,0 +1,51 @@
+// The vector code for one instruction set. The build compiles this file once for each, naming it in JAXINFER_ISA.
+// The headers below are parts of this one unit, in order of dependence, and use nothing from the standard library.
+#include "../formats.h"
+#include "../half.h"
+#include "../kernels.h"
+
+#if defined(JAXINFER_EMULATED) && (defined(JAXINFER_ISA_avx512vnni) || defined(JAXINFER_ISA_avxvnni))
+#include "emulated_intrinsics.h"
+#elif defined(JAXINFER_ISA_neon)
+#include <arm_neon.h>
+#elif !defined(JAXINFER_ISA_portable)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define QUOTED(name) #name
+#define NAME_OF(name) QUOTED(name)
+
+namespace jaxinfer::JAXINFER_ISA {
+namespace {
+
+#if defined(JAXINFER_ISA_avx512vnni)
+#include "isa_avx512.h"
+#elif defined(JAXINFER_ISA_avx2) || defined(JAXINFER_ISA_avxvnni)
+#include "isa_avx2.h"
+#elif defined(JAXINFER_ISA_neon)
+#include "isa_neon.h"
+#else
+#include "isa_portable.h"
+#endif
+
+// clang-format off
+#include "arithmetic.h"
+#include "rowwise.h"
+#include "float_tile.h"
+#include "packed_tile.h"
+#include "project.h"
+#include "page_writer.h"
+#include "page_products.h"
+#include "attend.h"
+#include "probes.h"
+// clang-format on
+
+}  // namespace
+
+extern const Kernels kKernels = {NAME_OF(JAXINFER_ISA), rms_norm, rope, quantize_token, project, write_token, pack_page,
+                                 attend_split, attend, multiply_adds, read_through};
+
+}  // namespace jaxinfer::JAXINFER_ISA
