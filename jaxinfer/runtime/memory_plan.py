@@ -35,8 +35,12 @@ class Sizes:
         return self.pages if self.pages_stay_on_host else self.device_pages
 
     @property
+    def always_uses_host(self) -> bool:
+        return bool(self.host_embedding or self.host_layers or self.pages_stay_on_host)
+
+    @property
     def offloads(self) -> bool:
-        return bool(self.host_pages or self.host_layers or self.host_embedding)
+        return self.always_uses_host or self.host_pages > 0
 
     def tokens_in(self, pages: int) -> int:
         return max(0, pages - self.format.sink_pages) * PAGE_TOKENS

@@ -12,7 +12,7 @@ from jaxinfer.runtime.planner_advice import Refusal
 from jaxinfer.runtime.planner_options import Machine, Options, probe
 from jaxinfer.runtime.planner_search import Planner
 
-__all__ = ["Machine", "Options", "make_plan"]
+__all__ = ["Machine", "Options", "make_plan", "probe"]
 
 
 def make_plan(
