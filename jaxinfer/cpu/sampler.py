@@ -16,7 +16,7 @@ def register() -> None:
 
 
 def draw(logits: jax.Array, active: jax.Array, *settings: jax.Array, threads: int) -> Sequence[jax.Array]:
-    """Tokens, failures and mirostat thresholds, each [R]. `settings` are a sampling batch's arrays, then its state's."""
+    """Tokens, failures and mirostat thresholds, each [R]. `settings` are the batch's arrays, then the state's."""
     register()
     results = [jax.ShapeDtypeStruct(active.shape, dtype) for dtype in (np.int32, np.bool_, np.float32)]
     call = jax.ffi.ffi_call("jaxinfer_draw", results, vmap_method="sequential")

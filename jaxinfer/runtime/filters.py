@@ -49,7 +49,7 @@ def draw(
         return jnp.where(integers.mirostat == 1, _mirostat_count(scores, reals.mu, vocab_size), top_k)
 
     top_k = when(usable & ((reals.tail_free_z < 1) | (integers.mirostat == 1)), count_from_shape, integers.top_k)
-    place, probability = _draw_among_candidates(gaps, top_k, reals, uniform)
+    narrow = _draw_among_candidates(gaps, tokens, top_k, reals, uniform)
     # Tokens past the candidates cannot matter when min-p drops them and no filter needs their mass.
     past_min_p = (jnp.exp(gaps[:, -1:] / reals.filter_temperature) < reals.min_p) & (reals.top_p >= 1)
     all_seen = (top_k <= CANDIDATES) | (gaps[:, -1:] == -jnp.inf) | past_min_p
@@ -59,19 +59,24 @@ def draw(
         other = _draw_from_vocabulary(logits - peak, top_k, integers.mirostat, reals, uniform, wide)
         return Draw(*(jnp.where(wide, a, b) for a, b in zip(other, narrow, strict=True)))
 
-    return when(wide, redraw, Draw(pick(tokens, jnp.maximum(place, 0)), probability)), failed
+    return when(wide, redraw, narrow), failed
 
 
-def _draw_among_candidates(gaps: jax.Array, top_k: jax.Array, reals: Reals, uniform: jax.Array) -> Draw:
+def _draw_among_candidates(
+    gaps: jax.Array, tokens: jax.Array, top_k: jax.Array, reals: Reals, uniform: jax.Array
+) -> Draw:
     def masses(weights: jax.Array, kept: jax.Array) -> jax.Array:
         return jnp.where(kept, weights * 2.0**23, 0).astype(jnp.int32)
 
     weights = jnp.exp(gaps / reals.filter_temperature)
     kept = top_k > _RANKS
-    before = masses(weights, kept)
-    kept &= (sum_before(before) < _share(before, reals.top_p)) | (reals.top_p >= 1)
-    kept &= weights >= reals.min_p
-    return _draw(masses(jnp.exp(gaps / reals.temperature), kept), uniform)
+    within_top_k = masses(weights, kept)
+    kept &= (sum_before(within_top_k, -gaps) < _share(within_top_k, reals.top_p)) | (reals.top_p >= 1)
+    final = masses(jnp.exp(gaps / reals.temperature), kept & (weights >= reals.min_p))
+    # Tokens lie in the order of their ids on both paths, so rounding that swaps two ranks changes no draw.
+    offset = _point(final, uniform) - sum_before(final, tokens)
+    hit = (offset >= 0) & (offset < final)
+    return Draw(row_sum(jnp.where(hit, tokens, 0)), row_sum(jnp.where(hit, final, 0)) / row_sum(final))
 
 
 def _draw_from_vocabulary(
@@ -99,7 +104,9 @@ def _draw_from_vocabulary(
     total = fraction_sum(weights)
     kept = jnp.exp(gaps / reals.filter_temperature) >= reals.min_p
     kept &= (mirostat != 2) | (weights >= jnp.minimum(total * jnp.exp2(-reals.mu), 1))
-    return _draw(_masses(jnp.where(kept, weights / total, 0)), uniform)
+    final = _masses(jnp.where(kept, weights / total, 0))
+    token = jnp.maximum(locate(final, _point(final, uniform)), 0)
+    return Draw(token, pick(final, token) / row_sum(final))
 
 
 def _surprise(gaps: jax.Array, temperature: jax.Array) -> jax.Array:
@@ -116,10 +123,9 @@ def _share(masses: jax.Array, fraction: jax.Array) -> jax.Array:
     return jnp.clip(jnp.ceil(total * fraction).astype(jnp.int32), 1, total)
 
 
-def _draw(masses: jax.Array, uniform: jax.Array) -> Draw:
+def _point(masses: jax.Array, uniform: jax.Array) -> jax.Array:
     total = row_sum(masses)
-    place = jnp.maximum(locate(masses, jnp.minimum((total * uniform).astype(jnp.int32), total - 1)), 0)
-    return Draw(place, pick(masses, place) / total)
+    return jnp.minimum((total * uniform).astype(jnp.int32), total - 1)
 
 
 def _tail_free_count(scores: jax.Array, top_k: jax.Array, z: jax.Array) -> jax.Array:

@@ -1,8 +1,8 @@
 """The compiled sampler. A row's result depends on its own logits, settings and position, and on nothing else."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +12,19 @@ from jax import lax
 from jaxinfer.errors import InputError, UnsupportedError
 from jaxinfer.grammar.choice import MAX_STEPS, check_token_ids, random_key
 from jaxinfer.grammar.masks import mask_words
-from jaxinfer.runtime import filters
-from jaxinfer.runtime.sampling_batch import Integers, Reals, SamplingBatch, bias_arrays, penalty_window, settings_row
-from jaxinfer.runtime.selection import BLOCK, fraction_sum, largest, padded, pick, when
+from jaxinfer.ops.dispatch import Backend
+from jaxinfer.ops.sampler import kernel, kernel_threads
+from jaxinfer.runtime import sampling_reference
+from jaxinfer.runtime.sampling_batch import (
+    Integers,
+    Reals,
+    SamplerState,
+    SamplingBatch,
+    bias_arrays,
+    penalty_window,
+    settings_row,
+)
 from jaxinfer.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
-
-Rows = Callable[[jax.Array], jax.Array]  # takes the rows in hand out of an array that has all of them
-T = TypeVar("T")
-
-
-class SamplerState(NamedTuple):
-    """What a scan carries from token to token, for at most MAX_STEPS of them."""
-
-    steps: jax.Array  # int32 [R], tokens drawn since the batch was packed
-    recent: jax.Array  # int32 [R, MAX_STEPS], those tokens
-    mu: jax.Array  # float32 [R], mirostat's threshold
 
 
 class Sampled(NamedTuple):
@@ -44,37 +42,43 @@ def start_state(batch: SamplingBatch) -> SamplerState:
     return SamplerState(jnp.zeros(rows, jnp.int32), jnp.zeros((rows, MAX_STEPS), jnp.int32), mu)
 
 
-@partial(jax.jit, static_argnames="by_row")
+@partial(jax.jit, static_argnames="backend")
 def sample_step(
     logits: jax.Array,
     batch: SamplingBatch,
     state: SamplerState,
     live: jax.Array | None = None,
     *,
-    by_row: bool | None = None,
+    backend: Backend | None = None,
 ) -> tuple[Sampled, SamplerState]:
-    """Draws a token for each row of float32 [R, V] logits that is live in `batch` and in `live`, bool [R].
+    """Draws a token for each row of float32 [R, V] logits that is live in `batch` and in `live`, bool [R]."""
+    settings = Integers(*batch.integers.T)
+    active = settings.live != 0 if live is None else (settings.live != 0) & live
+    if threads := kernel_threads(backend):
+        tokens, failed, mu = kernel.draw(logits, active, *batch, *state, threads=threads)
+    else:
+        tokens, failed, mu = sampling_reference.draw(logits, active, batch, state)
+    logprob, top_tokens, top_logprobs = _logprobs(logits, active & (settings.wants_logprobs != 0), tokens, backend)
+    recent = jnp.where(lax.iota(jnp.int32, MAX_STEPS) == state.steps[:, None], tokens[:, None], state.recent)
+    return Sampled(tokens, failed, logprob, top_tokens, top_logprobs, mu), SamplerState(
+        state.steps + active, recent, mu
+    )
 
-    `by_row` visits the live rows one by one, so that the others cost nothing; it is the default on a CPU. An
-    accelerator takes all rows at once.
-    """
-    active = batch.integers[:, Integers._fields.index("live")] != 0
-    active = active if live is None else active & live
-    count = len(logits)
-    idle = Sampled(jnp.zeros(count, jnp.int32), jnp.zeros(count, bool), *_no_logprobs(count), state.mu)
-    sampled = _for_rows(lambda rows: _sample_rows(rows, logits, batch, state, active), active, idle, by_row)
-    recent = jnp.where(lax.iota(jnp.int32, MAX_STEPS) == state.steps[:, None], sampled.tokens[:, None], state.recent)
-    return sampled, SamplerState(state.steps + active, recent, sampled.mu)
 
-
-@partial(jax.jit, static_argnames="by_row")
+@partial(jax.jit, static_argnames="backend")
 def token_logprobs(
-    logits: jax.Array, targets: jax.Array, count: jax.Array | int, *, by_row: bool | None = None
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+    logits: jax.Array, targets: jax.Array, count: jax.Array | int, *, backend: Backend | None = None
+) -> tuple[jax.Array, ...]:
     """For the first `count` rows of float32 [T, V]: `Sampled`'s three logprob fields for `targets`, int32 [T]."""
-    active = lax.iota(jnp.int32, len(logits)) < count
-    targets = jnp.clip(targets, 0, logits.shape[1] - 1)[:, None]
-    return _for_rows(lambda rows: _logprobs(rows(logits), rows(targets)), active, _no_logprobs(len(logits)), by_row)
+    return _logprobs(logits, lax.iota(jnp.int32, len(logits)) < count, targets, backend)
+
+
+def _logprobs(
+    logits: jax.Array, active: jax.Array, tokens: jax.Array, backend: Backend | None
+) -> tuple[jax.Array, ...]:
+    if threads := kernel_threads(backend):
+        return tuple(kernel.logprobs(logits, active, tokens, MAX_TOP_LOGPROBS, threads=threads))
+    return sampling_reference.logprobs(logits, active, tokens, MAX_TOP_LOGPROBS)
 
 
 def sample(
@@ -117,7 +121,7 @@ def sample(
         *bias_arrays(each, count),
         jnp.zeros((count, 1), jnp.int32) if tokens is None else jnp.asarray(tokens, jnp.int32),
     )
-    sampled, _ = sample_step(jnp.asarray(logits, jnp.float32), batch, start_state(batch))
+    sampled, _ = sample_step(lax.stop_gradient(jnp.asarray(logits, jnp.float32)), batch, start_state(batch))
     return jnp.where(sampled.failed, -1, sampled.tokens)
 
 
@@ -136,125 +140,3 @@ def _for_sample(
     if (params.presence_penalty or params.frequency_penalty) and not has_lengths:
         raise InputError("presence and frequency penalties leave out the prompt; pass prompt_lengths= to sample")
     return params
-
-
-def _for_rows(compute: Callable[[Rows], T], active: jax.Array, idle: T, by_row: bool | None) -> T:
-    """`compute`'s arrays in the active rows, and `idle`'s in the others."""
-    if not (jax.default_backend() == "cpu" if by_row is None else by_row):
-        merge = jax.vmap(jnp.where)
-        return jax.tree.map(lambda new, old: merge(active, new, old), compute(lambda array: array), idle)
-    index = lax.iota(jnp.int32, len(active))
-
-    def visit(carry: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
-        row, results = carry
-        new = compute(lambda array: lax.dynamic_slice_in_dim(array, row, 1, allow_negative_indices=False))
-        write = partial(lax.dynamic_update_slice_in_dim, start_index=row, axis=0, allow_negative_indices=False)
-        return following(row), jax.tree.map(write, results, new)
-
-    def following(row: jax.Array | int) -> jax.Array:
-        return jnp.where(active & (index > row), index, len(active)).min()
-
-    return lax.while_loop(lambda carry: carry[0] < len(active), visit, (following(-1), idle))[1]
-
-
-def _sample_rows(
-    rows: Rows, logits: jax.Array, batch: SamplingBatch, state: SamplerState, active: jax.Array
-) -> Sampled:
-    integers = Integers(*jnp.split(rows(batch.integers), len(Integers._fields), axis=1))
-    reals = Reals(*jnp.split(rows(batch.reals), len(Reals._fields), axis=1))._replace(mu=rows(state.mu)[:, None])
-    live, steps = rows(active)[:, None], rows(state.steps)[:, None]
-    integers = integers._replace(live=live)
-
-    def adjusted() -> jax.Array:
-        values = padded(rows(logits))
-        biases = jnp.where(integers.biased != 0, rows(batch.bias_values), 0)
-        values = values.at[_row_index(values), rows(batch.bias_tokens)].add(biases, mode="promise_in_bounds")
-        values = when(
-            live & (integers.penalty_window > 0),
-            lambda values: _penalized(values, rows(batch.history), rows(state.recent), steps, integers, reals),
-            values,
-        )
-        return _without_nan(_masked(values, rows(batch.allowed), integers.masked != 0))
-
-    adjusts = live & ((integers.masked | integers.biased | integers.penalty_window) != 0)
-    values = lax.cond(adjusts.any(), adjusted, lambda: _without_nan(padded(rows(logits))))
-    uniform = _uniform(integers.key_low, integers.key_high, integers.position + steps)
-    (token, probability), failed = filters.draw(values, integers, reals, uniform, logits.shape[1])
-    token = jnp.where(failed, 0, jnp.clip(token, 0, logits.shape[1] - 1))
-    mu = jnp.where(integers.mirostat != 0, _next_mu(probability, reals), reals.mu)
-
-    wanted = live & (integers.wants_logprobs != 0)
-
-    def report(nothing: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        return tuple(map(partial(jax.vmap(jnp.where), wanted[:, 0]), _logprobs(rows(logits), token), nothing))
-
-    logprob, top_tokens, top_logprobs = when(wanted, report, _no_logprobs(len(token)))
-    return Sampled(token[:, 0], failed[:, 0], logprob, top_tokens, top_logprobs, mu[:, 0])
-
-
-def _row_index(values: jax.Array) -> jax.Array:
-    return lax.iota(jnp.int32, len(values))[:, None]
-
-
-def _without_nan(logits: jax.Array) -> jax.Array:
-    """NaN becomes +inf, which every back end's maximum is sure to find."""
-    return jnp.where(jnp.isnan(logits), jnp.inf, logits)
-
-
-def _masked(logits: jax.Array, allowed: jax.Array, masked: jax.Array) -> jax.Array:
-    words = jnp.where(
-        masked, jnp.pad(allowed, [(0, 0), (0, logits.shape[1] // BLOCK - allowed.shape[1])]), ~np.uint32(0)
-    )
-    bits = words[:, :, None] >> lax.iota(jnp.uint32, BLOCK) & 1
-    blocks = logits.reshape(bits.shape)
-    return jnp.where(bits != 0, blocks, blocks - jnp.inf).reshape(logits.shape)  # a forbidden NaN still shows
-
-
-def _penalized(
-    logits: jax.Array, history: jax.Array, recent: jax.Array, steps: jax.Array, integers: Integers, reals: Reals
-) -> jax.Array:
-    size = logits.shape[1]
-    counts = jnp.zeros((len(logits), 2 * size), jnp.int32)  # in the prompt, then in the output
-    end = integers.position + steps
-    for tokens, first, last in ((history, 0, integers.position), (recent, integers.position, end)):
-        places = first + lax.iota(jnp.int32, tokens.shape[1])
-        seen = (places < last) & (end - places <= integers.penalty_window) & (tokens >= 0) & (tokens < size)
-        columns = jnp.where(seen, tokens + size * (places >= integers.prompt_length), 2 * size)
-        counts = counts.at[_row_index(logits), columns].add(1, mode="drop")
-    in_prompt, in_output = counts[:, :size], counts[:, size:]
-    scaled = jnp.where(logits > 0, logits / reals.repetition_penalty, logits * reals.repetition_penalty)
-    # The selects keep each product apart from its sum, which a compiler may otherwise fuse for some shapes only.
-    frequency = jnp.where(in_output > 0, in_output * reals.frequency_penalty, 0)
-    presence = jnp.where(in_output > 0, reals.presence_penalty, 0)
-    return jnp.where(in_prompt + in_output > 0, scaled, logits) - frequency - presence
-
-
-def _next_mu(probability: jax.Array, reals: Reals) -> jax.Array:
-    def on_grid(bits: jax.Array) -> jax.Array:  # so that sums are exact, with or without a fused multiply-add
-        return jnp.round(bits * 2.0**16) / 2.0**16
-
-    return reals.mu - on_grid(reals.mirostat_eta * (on_grid(-jnp.log2(probability)) - reals.mirostat_tau))
-
-
-def _uniform(key_low: jax.Array, key_high: jax.Array, position: jax.Array) -> jax.Array:
-    """A number in [0, 1) from a keyed hash of the position: no JAX version or PRNG setting changes it."""
-    bits = position.astype(jnp.uint32)
-    for key in (key_low, key_high, key_low):
-        bits += key.astype(jnp.uint32)
-        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):  # MurmurHash3's finalizer
-            bits = (bits ^ bits >> shift) * np.uint32(factor)
-        bits ^= bits >> 16
-    return (bits >> 8).astype(jnp.float32) / 2**24
-
-
-def _logprobs(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    values, top_tokens = largest(_without_nan(padded(logits)), MAX_TOP_LOGPROBS)
-    peak = values[:, :1]
-    log_total = jnp.where(jnp.isfinite(peak), jnp.log(fraction_sum(jnp.exp(logits - peak))), jnp.nan)
-    logprobs = jnp.concatenate([pick(logits, tokens), values], axis=1) - peak - log_total
-    return logprobs[:, 0], jnp.minimum(top_tokens, logits.shape[1] - 1), logprobs[:, 1:]
-
-
-def _no_logprobs(count: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    shape = (count, MAX_TOP_LOGPROBS)
-    return jnp.zeros(count, jnp.float32), jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)

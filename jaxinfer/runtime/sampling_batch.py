@@ -58,6 +58,14 @@ class SamplingBatch(NamedTuple):
     history: Any  # int32 [R, context], the tokens before `position`
 
 
+class SamplerState(NamedTuple):
+    """What a scan carries from token to token, for at most MAX_STEPS of them."""
+
+    steps: jax.Array  # int32 [R], tokens drawn since the batch was packed
+    recent: jax.Array  # int32 [R, MAX_STEPS], those tokens
+    mu: jax.Array  # float32 [R], mirostat's threshold
+
+
 def penalty_window(params: SamplingParams) -> int:
     if params.repetition_penalty == 1 and not params.presence_penalty and not params.frequency_penalty:
         return 0
@@ -135,7 +143,7 @@ class SamplingPacker:
     ) -> SamplingBatch:
         """Row i draws for `samplers[i]`, as if `drafts[i]` had been accepted. None and the padding draw nothing."""
         if rows not in self._unused:
-            self._unused[rows] = self._put(SamplingBatch(*map(_aligned_zeros, self.abstract(rows))))
+            self._unused[rows] = jax.device_put(SamplingBatch(*map(_aligned_zeros, self.abstract(rows))), self.device)
         unused = self._unused[rows]
         filled: dict[str, np.ndarray] = {}
 
@@ -162,10 +170,7 @@ class SamplingPacker:
             filled["bias_tokens"], filled["bias_values"] = bias_arrays(
                 [s.params if s else None for s in samplers], rows
             )
-        return unused._replace(**self._put(filled))
-
-    def _put(self, arrays: Any) -> Any:
-        return jax.device_put(arrays, self.device)
+        return unused._replace(**filled)
 
 
 def _aligned_zeros(like: Any) -> np.ndarray:

@@ -60,10 +60,10 @@ def largest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return values, pick(best, lax.div(places, BLOCK)) * BLOCK + (places & BLOCK - 1)
 
 
-def sum_before(masses: jax.Array) -> jax.Array:
-    """The exclusive running sum of a short int32 row, as one fused operation."""
-    index = lax.iota(jnp.int32, masses.shape[1])
-    return jnp.sum(jnp.where(index[:, None] < index, masses[:, :, None], 0), axis=1)
+def sum_before(masses: jax.Array, order: jax.Array | None = None) -> jax.Array:
+    """For each entry of a short int32 row, the sum of those that come before it by `order`, or else by place."""
+    order = lax.iota(jnp.int32, masses.shape[1])[None] if order is None else order
+    return jnp.sum(jnp.where(order[:, :, None] < order[:, None], masses[:, :, None], 0), axis=1, dtype=jnp.int32)
 
 
 def leading(scores: jax.Array, masses: jax.Array, target: jax.Array) -> jax.Array:
@@ -84,7 +84,7 @@ def locate(masses: jax.Array, point: jax.Array) -> jax.Array:
     if masses.shape[1] <= CANDIDATES:
         return row_sum(sum_before(masses) <= point) - 1
     blocks = masses.reshape(len(masses), -1, BLOCK)
-    totals = blocks.sum(axis=2)
+    totals = blocks.sum(axis=2, dtype=jnp.int32)
     passed = lax.cumsum(totals, axis=1) <= point
     block = jnp.minimum(row_sum(passed), totals.shape[1] - 1)
     return block * BLOCK + locate(pick(blocks, block[:, :, None])[:, 0], point - row_sum(jnp.where(passed, totals, 0)))
