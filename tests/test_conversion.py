@@ -84,7 +84,7 @@ def test_llama_cpp_computes_from_the_file_what_jaxinfer_does_from_the_folder(tmp
     tokens = Tokenizer.load(folder).encode(TEXT)
     assert peer.tokenize(TEXT.encode()) == tokens
     peer.eval(tokens)
-    model = load_model(folder, backend="xla")
+    model = load_model(folder)
     logits, _ = model(np.array([tokens]), model.init_cache(batch=1, context=64))
     np.testing.assert_allclose(logits[0], peer.scores[: len(tokens)], atol=0.02)  # both caches round to float16
 

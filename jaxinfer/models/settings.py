@@ -55,7 +55,8 @@ class Settings:
 
     def require(self, key: str, *allowed: Any) -> None:
         """Refuses the key unless it is absent or has one of the values that jaxinfer implements."""
-        if self.get(key, allowed[0]) not in allowed:
+        value = self.get(key, allowed[0])
+        if (value.strip().lower() if isinstance(value, str) else value) not in allowed:
             raise self.unsupported(key, f"only {allowed[0]!r} is implemented")
 
     def refuse_set(self, keys: Collection[str]) -> None:

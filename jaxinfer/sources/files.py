@@ -8,7 +8,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.errors import ModelError
+from jaxinfer.errors import JaxinferError, ModelError
 
 MAX_TEXT_BYTES = 64 << 20  # the largest tokenizer.json files are about half of this
 MAX_JSON_DEPTH = 64
@@ -72,13 +72,16 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    return decode_text(read_bytes(path, limit), path)
+
+
+def decode_text(data: bytes, name: object, error_type: type[JaxinferError] = ModelError) -> str:
     """UTF-8, or UTF-16 with a byte-order mark, with every line ending turned into a newline."""
-    data = read_bytes(path, limit)
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
-        raise ModelError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+        raise error_type(f"{name} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 
 
 def parse_json(text: str, name: object) -> dict[str, Any]:

@@ -108,7 +108,7 @@ def test_gguf_keys_carry_the_whole_spec(family, scaling):
 
 def test_bookkeeping_is_accepted():
     extras = {"_name_or_path": "x", "transformers.js_config": {"a": 1}, "top_k": 50, "use_mrope": False, "novel": None}
-    assert from_hf(architectures=["LlamaForCausalLM"], attention_dropout=0.1, **extras) == from_hf()
+    assert from_hf(architectures=["LlamaForCausalLM"], hidden_act="SiLU", hidden_size=64.0, **extras) == from_hf()
 
 
 @pytest.mark.parametrize(
