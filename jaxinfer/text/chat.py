@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import InputError, ModelError, warn_once
-from jaxinfer.sources.files import read_json, read_text
+from jaxinfer.sources.files import read_json
 from jaxinfer.text import messages as forms
+from jaxinfer.text.folder_vocabulary import read_template
 from jaxinfer.text.reply import TOOL_FORMATS, ReplyFormat, ThinkMarkers, ToolFormat
 from jaxinfer.text.sandbox import Refusal, Template, compile_template
 from jaxinfer.text.shield import Shield
@@ -62,7 +63,7 @@ class ChatTemplate:
                 "repository that has one, or send plain text with generate (--raw)"
             )
         tools = forms.normalize_tools(tools)
-        template = compile_template(self._sources["tool_use" if tools and "tool_use" in self._sources else "default"])
+        template = _compiled(self._sources["tool_use" if tools and "tool_use" in self._sources else "default"])
         arguments = _checked_arguments(template_args, template)
         messages = forms.normalize_messages(messages, template.source)
         form = _tool_format(template, arguments)
@@ -139,15 +140,20 @@ def _override(template: str | os.PathLike[str]) -> str:
         source = _read_override(Path(path))
     else:
         raise InputError(f"the chat template {template!r:.120} is neither Jinja text nor a file")
-    if "messages" not in compile_template(source).variables:
-        raise InputError(f"{template!s:.120} is not a chat template: it never uses `messages`")
-    return source
+    return _compiled(source).source
+
+
+def _compiled(source: str) -> Template:
+    template = compile_template(source)
+    if "messages" not in template.variables:
+        raise InputError(f"{source!r:.60} is not a chat template: it never uses `messages`")
+    return template
 
 
 def _read_override(path: Path) -> str:
     """A Jinja file, or a JSON file such as tokenizer_config.json that holds the template."""
     try:
-        source = read_json(path).get("chat_template") if path.suffix.lower() == ".json" else read_text(path)
+        source = read_json(path).get("chat_template") if path.suffix.lower() == ".json" else read_template(path)
     except ModelError as error:
         raise InputError(str(error)) from None
     if not isinstance(source, str):

@@ -28,6 +28,12 @@ def model_vocabulary_size(folder: Path) -> int:
     return size if isinstance(size, int) and size <= MAX_TOKENS else 0
 
 
+def read_template(path: Path) -> str:
+    """Blank lines that an editor left after the last tag would otherwise end every prompt."""
+    source = read_text(path)
+    return source.rstrip() if source.rstrip().endswith("%}") else source
+
+
 def _read(folder: Path) -> Vocabulary | None:
     config = _optional(folder / "special_tokens_map.json")
     config |= {key: value for key, value in _optional(folder / "tokenizer_config.json").items() if value is not None}
@@ -167,7 +173,7 @@ def _place_added_tokens(fields: Json, added: dict[int, Json], config: Json) -> N
 
 def _templates(folder: Path, config: Json) -> dict[str, str]:
     if (folder / "chat_template.jinja").exists():
-        return {"default": read_text(folder / "chat_template.jinja")}
+        return {"default": read_template(folder / "chat_template.jinja")}
     found = config.get("chat_template") or _optional(folder / "chat_template.json").get("chat_template") or []
     named = {"default": found} if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}
     return {key: named[key] for key in ("default", "tool_use") if isinstance(named.get(key), str)}

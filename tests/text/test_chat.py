@@ -185,8 +185,14 @@ def test_the_date_is_today_by_default():
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_template_file_saved_on_windows_renders_alike(tmp_path, encoding):
     path = tmp_path / "template.jinja"
-    path.write_bytes(TEMPLATES["nanbeige"].read_text(encoding="utf-8").replace("\n", "\r\n").encode(encoding))
+    source = TEMPLATES["nanbeige"].read_text(encoding="utf-8") + "  \n\n\n"
+    path.write_bytes(source.replace("\n", "\r\n").encode(encoding))
     assert ChatTemplate(byte_tokenizer(), str(path)).prompt([user("a")]) == byte_chat("nanbeige").prompt([user("a")])
+
+
+def test_the_override_may_be_a_tokenizer_config():
+    chat = ChatTemplate(byte_tokenizer(), DATA / "nanbeige/tokenizer_config.json")
+    assert chat.prompt([user("a")]) == byte_chat("nanbeige").prompt([user("a")])
 
 
 @pytest.mark.parametrize(
