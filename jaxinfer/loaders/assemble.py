@@ -13,11 +13,10 @@ from jaxinfer.errors import InputError
 from jaxinfer.loaders.checkpoint import Checkpoint, TensorInfo
 from jaxinfer.models.block import Block
 from jaxinfer.models.decoder import Decoder
+from jaxinfer.models.family import MAX_LOOPS
 from jaxinfer.ops.dispatch import Backend
 from jaxinfer.ops.storage import default_device, fill_bank
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight, abstract_array
-
-MAX_LOOPS = 64
 
 
 def _build(

@@ -20,5 +20,5 @@ def load_model(
 ) -> Decoder:
     """Loads a GGUF file, a Hugging Face folder or a hub id as a pytree. `num_loops` overrides the number of passes."""
     chosen = choose_backend(backend, threads)
-    checkpoint = open_checkpoint(model, quantize=quantize, revision=revision, progress=progress)
+    checkpoint = open_checkpoint(model, quantize=quantize, revision=revision, threads=threads, progress=progress)
     return assemble(checkpoint, chosen, num_loops=num_loops, progress=progress)

@@ -71,6 +71,6 @@ def allocate_pool(pool: PagePool, device: jax.Device) -> PagePool:
     shapes = jax.tree.map(lambda plane: jax.ShapeDtypeStruct(plane.shape, plane.dtype), pool)
     allocate = jax.jit(
         lambda: jax.tree.map(lambda plane: zeros(plane.shape, plane.dtype), shapes),
-        out_shardings=jax.sharding.SingleDeviceSharding(device),
+        out_shardings=jax.sharding.make_single_device_sharding(device),
     )
     return allocate()

@@ -1,0 +1,37 @@
+"""The back ends that the shared op suite runs on, and the precision that each works at."""
+
+import numpy as np
+import pytest
+
+from jaxinfer.cpu import library
+
+BACKENDS = ["xla", *(f"cpu:{name}" for name in (library.instruction_sets() if library.load() else []))]
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """A back end's name, with the CPU kernels switched to each instruction set that this processor has."""
+    name, _, instruction_set = request.param.partition(":")
+    if not instruction_set:
+        yield name
+        return
+    before = library.instruction_set()
+    library.select(instruction_set)
+    yield name
+    library.select(before)
+
+
+def matmul_inputs(backend, format, x):
+    """x as the back end's matmul sees it, after any rounding."""
+    if backend != "cpu" or not format.quantized:
+        return x
+    blocks = x.reshape(len(x), -1, format.block_values)
+    step = np.maximum(np.abs(blocks).max(-1, keepdims=True) / 127, 1e-38)
+    return (np.rint(blocks / step) * step).reshape(x.shape)
+
+
+def attention_precision(backend, cache):
+    """The relative error of one rounded operand in the back end's attention."""
+    if backend == "cpu" and cache != "f16":
+        return 2.0**-13 if cache == "q8" else 2.0**-7
+    return 2.0**-20

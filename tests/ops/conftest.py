@@ -1,0 +1,3 @@
+from tests.ops.backends import backend
+
+__all__ = ["backend"]

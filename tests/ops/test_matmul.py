@@ -1,0 +1,176 @@
+from functools import partial
+
+import gguf
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from jaxinfer import ops
+from jaxinfer.errors import InputError, UnsupportedError
+from jaxinfer.ops.dispatch import choose_backend
+from jaxinfer.ops.linear import linear
+from jaxinfer.quant.array import Norm, StackedWeight
+from jaxinfer.quant.formats import F16, FORMATS, Q4_0, Q4_K, Q6_K, Q8_0
+from tests.ops.backends import matmul_inputs
+
+FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+
+
+def random_rows(format, rows, columns, seed=0):
+    """GGUF bytes and their values. Rows 0 and 1 have every bit set and none set: the extremes of each integer sum."""
+    rng = np.random.default_rng(seed)
+    if not format.quantized:
+        values = rng.standard_normal((rows, columns)).astype(FLOATS[format.name])
+        return values.view(np.uint8), values.astype(np.float32)
+    blocks = rng.integers(0, 256, (rows, columns // format.block_values, format.block_bytes), np.uint8)
+    blocks[0], blocks[1] = 255, 128 if format == Q8_0 else 0
+    if format == Q6_K:
+        blocks[:2, :, 192:208] = 128
+    halves = slice(208, 210) if format == Q6_K else slice(0, 4 if format.block_values == 256 else 2)
+    scales = rng.uniform(0.5, 1, (*blocks.shape[:2], (halves.stop - halves.start) // 2)) / format.block_values
+    blocks[..., halves] = (scales * rng.choice([-1, 1], scales.shape)).astype(np.float16).view(np.uint8)
+    raw = blocks.reshape(rows, -1)
+    return raw, gguf.quants.dequantize(raw, gguf.GGMLQuantizationType(format.ggml_type))
+
+
+def columns_for(format):
+    return {256: 768, 32: 352, 1: 101}[format.block_values]
+
+
+def activations(tokens, columns, seed=1):
+    return np.random.default_rng(seed).standard_normal((tokens, columns), np.float32)
+
+
+def assert_product(got, x, matrix, backend, format):
+    """At most twice as wrong, for each token, as the exact product of the inputs at the back end's precision."""
+    matrix = matrix.astype(np.float64)
+    exact = x @ matrix.T
+    allowed = np.linalg.norm(matmul_inputs(backend, format, x) @ matrix.T - exact, axis=1)
+    float32_sums = 2.0**-22 * np.linalg.norm(np.abs(x) @ np.abs(matrix.T), axis=1)
+    assert (np.linalg.norm(got - exact, axis=1) <= 2 * allowed + float32_sums).all()
+
+
+@every_format
+def test_repacking_is_lossless(backend, format):
+    raw, values = random_rows(format, 37, columns_for(format))
+    weight = ops.pack(raw, format.name, backend=backend)
+    np.testing.assert_array_equal(jax.jit(ops.dequantize)(weight), values)
+    embed = jax.jit(choose_backend(backend).kernels.embed)
+    rows = embed(jnp.array([36, 0, 17, 37, -1]), weight.banks[0], jnp.int32(5))
+    np.testing.assert_array_equal(rows[:3], values[[36, 0, 17]])
+    assert np.isnan(rows[3:]).all()
+
+
+@every_format
+def test_product_is_accurate_and_independent_of_the_batch(backend, format):
+    raw, values = random_rows(format, 277, columns_for(format))
+    weight = ops.pack(raw, format.name, backend=backend)
+    x = activations(75, values.shape[1])
+    x[0], x[1], x[2], x[3] = 1, -1, 0, x[3] * 1e6
+    product = jax.jit(partial(ops.matmul, backend=backend))
+    together = np.asarray(product(x, weight))
+    assert_product(together, x, values, backend, format)
+    for part in slice(70, 71), slice(1, 4):
+        np.testing.assert_array_equal(product(x[part], weight), together[part])
+
+
+@pytest.mark.parametrize("format", [Q4_K, Q4_0, F16], ids=lambda format: format.name)
+def test_live_count_threads_and_bad_neighbours_change_nothing(backend, format):
+    raw, values = random_rows(format, 200, columns_for(format))
+    weight, x = ops.pack(raw, format.name, backend=backend), activations(14, values.shape[1])
+
+    def runner(threads):
+        chosen = choose_backend(backend, threads if backend == "cpu" else None)
+        return jax.jit(lambda x, weight, count: linear(x, (weight,), 0, count, chosen)[0])
+
+    run = runner(1)
+    whole = np.asarray(run(x, weight, 14))
+    for count in range(14):
+        padded = np.where(np.arange(14)[:, None] < count, x, np.nan)
+        np.testing.assert_array_equal(np.asarray(run(padded, weight, count))[:count], whole[:count])
+    x[5, 40] = np.nan
+    poisoned = np.asarray((runner(5) if backend == "cpu" else run)(x, weight, 14))
+    assert np.isnan(poisoned[5]).all()
+    np.testing.assert_array_equal(np.delete(poisoned, 5, 0), np.delete(whole, 5, 0))
+
+
+def test_fused_steps_on_layers_of_mixed_formats(backend):
+    chosen, formats = choose_backend(backend), [Q6_K, Q4_K, Q6_K]
+    rng = np.random.default_rng(2)
+    matrices = [random_rows(format, 40, 256, seed) for seed, format in enumerate(formats)]
+    banks = [ops.pack(raw, f.name, backend=backend).banks[0] for f, (raw, _) in zip(formats, matrices, strict=True)]
+    six_bit = jax.tree.map(lambda first, last: jnp.concatenate([first, last]), banks[0], banks[2])
+    bias, gains = rng.standard_normal((3, 40), np.float32), rng.standard_normal((3, 256), np.float32)
+    weight = StackedWeight((six_bit, banks[1]), ((0, -1, 1), (-1, 0, -1)))
+    x, residual = activations(5, 256), activations(5, 40)
+
+    @jax.jit
+    def run(weight, layer):
+        norm, biased = Norm(jnp.asarray(gains), 1e-2), weight.replace(bias=jnp.asarray(bias))
+        pair = linear(x, (weight, biased), layer, 5, chosen, norm=norm)
+        return *pair, *linear(x, (weight, biased), layer, 5, chosen, norm=norm, gated=True, residual=residual)
+
+    for layer, format in enumerate(formats):
+        plain, biased, gated = map(np.asarray, run(weight, layer))
+        normed = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-2) * gains[layer]
+        assert_product(plain, normed, matrices[layer][1], backend, format)
+        np.testing.assert_array_equal(biased, plain + bias[layer])
+        silu = plain * (1 + np.tanh(plain.astype(np.float64) / 2)) / 2
+        np.testing.assert_allclose(gated, residual + silu * biased, rtol=1e-5, atol=1e-5)
+        np.testing.assert_array_equal(ops.dequantize(weight, layer), matrices[layer][1])
+
+
+def test_norm_and_rope(backend):
+    kernels = choose_backend(backend).kernels
+    x, gains = activations(33 * 3, 42).reshape(33, 3, 42), activations(2, 42)
+    angles = activations(33, 21, seed=3)
+
+    @jax.jit
+    def run(x, cos, sin):
+        count = jnp.int32(len(x))
+        return kernels.rope(kernels.rms_norm(x, Norm(jnp.asarray(gains), 1e-3), jnp.int32(1), count), cos, sin, count)
+
+    got = np.asarray(run(x, np.cos(angles), np.sin(angles)))
+    normed = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-3) * gains[1]
+    turned = (normed[..., :21] + 1j * normed[..., 21:]) * np.exp(1j * angles)[:, None]
+    np.testing.assert_allclose(got, np.concatenate([turned.real, turned.imag], -1), atol=2e-6, rtol=2e-6)
+    np.testing.assert_array_equal(run(x[-1:], np.cos(angles)[-1:], np.sin(angles)[-1:]), got[-1:])
+
+
+def test_transforms_work_or_name_the_remedy(backend):
+    raw, values = random_rows(Q4_0, 20, 64)
+    product = partial(ops.matmul, weight=ops.pack(raw, "q4_0", backend=backend), backend=backend)
+    x = activations(3, 64)
+    batched, gradient = jax.vmap(product), jax.grad(lambda x: product(x).sum())
+    if backend == "xla":
+        np.testing.assert_allclose(batched(x), x @ values.T, atol=1e-5)
+        np.testing.assert_allclose(gradient(x), np.tile(values.sum(0), (3, 1)), atol=1e-5)
+        return
+    for transformed in batched, gradient:
+        with pytest.raises(UnsupportedError, match="backend='xla'"):
+            transformed(x)
+
+
+def test_reference_reads_every_layout_and_expands_only_a_tile(backend):
+    raw, values = random_rows(Q4_K, 8192, 256)
+    weight, x = ops.pack(raw, "Q4_K", backend=backend), activations(2, 256)
+    compiled = jax.jit(partial(ops.matmul, backend="xla")).lower(x, weight).compile()
+    assert_product(np.asarray(compiled(x, weight)), x, values, "xla", Q4_K)
+    assert compiled.memory_analysis().temp_size_in_bytes < values.nbytes / 4
+
+
+def test_mistakes_are_named():
+    raw, _ = random_rows(Q4_0, 4, 64)
+    weight = ops.pack(raw, "Q4_0", backend="xla")
+    for call, message in [
+        (lambda: ops.matmul(np.ones((2, 32)), weight, backend="xla"), "rows of 64"),
+        (lambda: ops.matmul(np.ones(64), weight, 1, backend="xla"), "layer=1"),
+        (lambda: ops.matmul(np.ones(64), weight, backend="cuda"), "choose one of"),
+        (lambda: ops.pack(raw, "IQ1_S"), "no kernel"),
+        (lambda: ops.pack(raw[:, 1:], "Q4_0"), "multiple of 18"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
