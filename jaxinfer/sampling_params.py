@@ -55,7 +55,7 @@ _REALS = {  # lowest, highest, whether the lowest itself is allowed
     "mirostat_tau": (0, 100, False),
     "mirostat_eta": (0, 1, True),
 }
-_OTHER_ENGINES_NAMES = {
+OTHER_ENGINES_NAMES = {
     "max_new_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
     "n_predict": "max_tokens",
@@ -152,7 +152,7 @@ def describe_unknown_field(name: object, known: Iterable[str] = FIELD_NAMES) -> 
     """Says that a field is unknown, and which one was probably meant."""
     spelling = str(name)[:60].strip().lower().replace("-", "_")
     close = difflib.get_close_matches(spelling, list(known), n=1, cutoff=0.7)
-    meant = _OTHER_ENGINES_NAMES.get(spelling, close[0] if close else None)
+    meant = OTHER_ENGINES_NAMES.get(spelling, close[0] if close else None)
     return f"unknown field {name!r:.60}" + (f" (did you mean {meant!r}?)" if meant else "")
 
 

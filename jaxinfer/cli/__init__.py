@@ -14,6 +14,8 @@ from jaxinfer.errors import JaxinferError
 # Each is a module of this package with a function of the same name.
 COMMANDS = [
     "generate",
+    "chat",
+    "serve",
     "plan",
     "convert",
     "quality",

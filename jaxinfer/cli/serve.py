@@ -1,0 +1,70 @@
+"""`jaxinfer serve`: the OpenAI API."""
+
+import contextlib
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from jaxinfer.cli.options import ModelArgument, ModelFlags, PromptFlags, SamplingFlags
+from jaxinfer.errors import UnsupportedError, warn_once
+from jaxinfer.server.settings import Settings
+
+
+def serve(
+    model: ModelArgument,
+    host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 opens it to other machines.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    alias: Annotated[str | None, Option(help="The model's name in replies.")] = None,
+    api_key: Annotated[str | None, Option(envvar="JAXINFER_API_KEY", help="Demand this bearer token.")] = None,
+    allow_origin: Annotated[list[str] | None, Option(help="Let pages from this origin call. Repeatable.")] = None,
+    max_queue: Annotated[int, Option(min=0, help="Most sequences that wait for the batch.")] = Settings.max_queue,
+    max_body_mib: Annotated[int, Option(min=1, help="Largest request, in MiB.")] = Settings.max_body_bytes >> 20,
+    thinking: Annotated[bool | None, Option(help="Let a reasoning model think first. Default: its own.")] = None,
+    template_args: Annotated[str | None, Option(help="JSON of variables for the chat template.")] = None,
+    *,
+    sampling: SamplingFlags,
+    loading: ModelFlags,
+) -> None:
+    """Serve the OpenAI API. Sampling and template flags are defaults, which a request may override."""
+    from jaxinfer.sampling_params import SamplingParams
+
+    settings = Settings(
+        name=alias or (Path(model).resolve().name if Path(model).exists() else model),
+        defaults=SamplingParams(**sampling.given()),
+        template_args=PromptFlags(thinking=thinking, template_args=template_args).arguments(),
+        api_key=api_key,
+        origins=tuple(allow_origin or ()),
+        max_body_bytes=max_body_mib << 20,
+        max_queue=max_queue,
+    )
+    try:
+        from jaxinfer.server import listener
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(f"the server needs {error.name}; run `pip install 'jaxinfer[server]'`") from None
+
+    with listener.bind(host, port) as socket:
+        if api_key is None and not listener.is_loopback(socket):
+            warn_once(f"anyone who can reach {host} can use this server; set --api-key or JAXINFER_API_KEY")
+        from jaxinfer.llm import LLM
+        from jaxinfer.server.app import build_app
+
+        with LLM(model, **loading.given()) as llm:
+            llm.generate([0], SamplingParams(max_tokens=3, ignore_eos=True))  # compiles before the first request
+            _log_to_stderr()
+            socket.listen()
+            print(f"serving {settings.name} at {listener.base_url(socket)}", file=sys.stderr, flush=True)
+            with contextlib.suppress(KeyboardInterrupt):
+                listener.http_server(build_app(llm.engine, settings)).run([socket])
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    for name, level in (("jaxinfer.server", logging.INFO), ("uvicorn", logging.WARNING)):
+        logger = logging.getLogger(name)
+        logger.addHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = False

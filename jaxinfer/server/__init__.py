@@ -1,0 +1,1 @@
+"""The OpenAI API over one `LLM`. It needs the `server` extra."""

@@ -1,0 +1,170 @@
+"""The routes."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from jaxinfer.engine.core import Engine
+from jaxinfer.engine.requests import Request
+from jaxinfer.errors import CapacityError, JaxinferError
+from jaxinfer.server import protocol
+from jaxinfer.server.guards import Gate, Places, Refusal, bounded_body, json_response
+from jaxinfer.server.protocol import Call
+from jaxinfer.server.replies import ChatReply, CompletionReply, Json, Reply, error_body
+from jaxinfer.server.settings import Settings
+from jaxinfer.server.worker import Job, Worker
+
+KEEP_ALIVE_SECONDS = 15  # a long prompt can take minutes, and proxies drop a silent stream
+_ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
+
+
+def build_app(engine: Engine, settings: Settings) -> Starlette:
+    worker, places = Worker(engine), Places(engine.runner.sizes.rows + settings.max_queue)
+    model = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "jaxinfer"}
+    model["max_model_len"] = engine.prompts.context
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        worker.start()
+        try:
+            yield
+        finally:
+            worker.stop()
+
+    async def health(_: HttpRequest) -> Response:
+        if not worker.alive:
+            raise Refusal(503, "the engine has stopped; restart the server")
+        return json_response({"status": "ok"})
+
+    async def models(request: HttpRequest) -> Response:
+        return json_response(model if request.path_params else {"object": "list", "data": [model]})
+
+    def generation(read: Callable[[Json, Settings], Call]) -> _Generation:
+        return _Generation(read, engine, settings, worker, places)
+
+    cors = Middleware(
+        CORSMiddleware, allow_origins=settings.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+    )
+    return Starlette(
+        routes=[
+            Route("/v1/chat/completions", generation(protocol.chat_call), methods=["POST"]),
+            Route("/v1/completions", generation(protocol.completion_call), methods=["POST"]),
+            Route("/v1/models", models),
+            Route("/v1/models/{name:path}", models),
+            Route("/health", health),
+        ],
+        middleware=[cors, Middleware(Gate, settings)],
+        exception_handlers=dict.fromkeys((Refusal, JaxinferError, HTTPException, Exception), _error_response),
+        lifespan=lifespan,
+    )
+
+
+async def _error_response(request: HttpRequest, error: Exception) -> Response:
+    if isinstance(error, JaxinferError):
+        error = Refusal(400, str(error), "context_length_exceeded" if isinstance(error, CapacityError) else None)
+    elif isinstance(error, HTTPException):
+        error = Refusal(error.status_code, f"{error.detail}; the routes are {_ROUTES}")
+    elif not isinstance(error, Refusal):
+        error = Refusal(500, "the server failed; its log has the cause")
+    return error.response(request.scope)
+
+
+class _Generation:
+    """A route that generates. It is plain ASGI, so that a place is held and a hang-up noticed up to the last byte."""
+
+    def __init__(
+        self, read: Callable[[Json, Settings], Call], engine: Engine, settings: Settings, worker: Worker, places: Places
+    ) -> None:
+        self._read, self._prompts, self._settings = read, engine.prompts, settings
+        self._worker, self._places = worker, places
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._places.take(1):
+            try:
+                data = await bounded_body(HttpRequest(scope, receive), self._settings.max_body_bytes)
+            except ClientDisconnect:
+                return
+            call = await asyncio.to_thread(lambda: self._read(protocol.read_body(data), self._settings))
+            if (sequences := len(call.prompts) * call.params.n) > self._places.total:
+                raise Refusal(
+                    400, f"n times the prompts is {sequences}; this server takes {self._places.total} at once"
+                )
+            with self._places.take(sequences - 1):
+                job = Job(f"POST {scope['path']}", await asyncio.to_thread(self._requests, call))
+                kind = ChatReply if call.is_chat else CompletionReply
+                reply = kind(call, job.requests, self._settings.name, self._prompts.tokenizer)
+                self._worker.submit(job)
+                try:
+                    answer = _stream(job, reply, send) if call.stream else _send_whole(job, reply, scope, receive, send)
+                    await _until_hang_up(answer, receive)
+                finally:
+                    self._worker.cancel(job)
+
+    def _requests(self, call: Call) -> list[Request]:
+        if call.is_chat:
+            return [
+                self._prompts.chat(call.prompts[0], call.params, call.tools, call.template_args, stream=call.stream)
+            ]
+        return [self._prompts.completion(prompt, call.params, stream=call.stream) for prompt in call.prompts]
+
+
+async def _until_hang_up(answer: Coroutine[Any, Any, None], receive: Callable[[], Awaitable[Any]]) -> None:
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    answering, listening = asyncio.create_task(answer), asyncio.create_task(hang_up())
+    try:
+        await asyncio.wait((answering, listening), return_when=asyncio.FIRST_COMPLETED)
+        if answering.done():
+            answering.result()
+    finally:
+        answering.cancel()
+        listening.cancel()
+
+
+async def _send_whole(job: Job, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+    while not job.done:
+        await job.wait()
+    if job.error:
+        raise Refusal(500, job.error)
+    response = await asyncio.to_thread(lambda: json_response(reply.whole()))
+    await response(scope, receive, send)
+
+
+async def _stream(job: Job, reply: Reply, send: Send) -> None:
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    await StreamingResponse(_events(job, reply), headers=headers, media_type="text/event-stream").stream_response(send)
+
+
+async def _events(job: Job, reply: Reply) -> AsyncIterator[str]:
+    def written(event: Json) -> str:
+        return f"data: {json.dumps(event)}\n\n"
+
+    done = False
+    while not done:
+        if not await job.wait(KEEP_ALIVE_SECONDS):
+            yield ": waiting\n\n"
+        done = job.done  # read first: every chunk is there by the time this is true
+        chunks = list(job.new_chunks())
+        if job.error:
+            yield written(error_body(500, job.error))
+            return
+        if events := [event for place, chunk in chunks for event in reply.events(place, chunk)]:
+            yield "".join(map(written, events))
+    if reply.call.stream_usage:
+        yield written(reply.usage_event())
+    yield "data: [DONE]\n\n"

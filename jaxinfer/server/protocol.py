@@ -1,0 +1,153 @@
+"""Reads OpenAI's requests."""
+
+import difflib
+import logging
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+from jaxinfer.errors import InputError, ModelError, UnsupportedError
+from jaxinfer.sampling_params import FIELD_NAMES, OTHER_ENGINES_NAMES, SamplingParams, describe_unknown_field
+from jaxinfer.server.settings import Settings
+from jaxinfer.sources.files import parse_json
+
+COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+_MAX_FIELDS = 256
+_SHARED = {"model", "stream", "stream_options", "response_format"}
+_CHAT = {"messages", "tools", "parallel_tool_calls", "top_logprobs", "chat_template_kwargs", "reasoning_effort"}
+_COMPLETION = {"prompt", "echo"}
+_BOOKKEEPING = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "cache_prompt"}
+# Ignoring one of these would answer another question than the one asked.
+_REFUSED = {
+    "audio": "jaxinfer writes text only",
+    "best_of": "ask for n choices with logprobs, and pick one",
+    "chat_template": "start the server with --chat-template",
+    "function_call": "use tool_choice",
+    "functions": "use tools",
+    "grammar": "use response_format, regex or choices",
+    "suffix": "write the model's own fill-in tokens into the prompt",
+    "web_search_options": "offer a search tool in tools",
+}
+
+log = logging.getLogger("jaxinfer.server")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A checked request. `prompts` holds one conversation, or one or more texts or lists of token ids."""
+
+    is_chat: bool
+    prompts: list[Any]
+    params: SamplingParams
+    stream: bool
+    stream_usage: bool
+    tools: Any = None
+    parallel_tool_calls: bool = True
+    template_args: dict[str, Any] = field(default_factory=dict)
+    echo: bool = False
+    prompt_only: bool = False  # max_tokens is 0
+
+
+def read_body(data: bytes) -> dict[str, Any]:
+    """A null is the same as an absent field."""
+    try:
+        body = parse_json(data.decode("utf-8-sig"), "the request body")
+    except UnicodeDecodeError as error:
+        raise InputError(f"the request body is not UTF-8 (byte {error.start})") from None
+    except ModelError as error:
+        raise InputError(str(error)) from None
+    if len(body) > _MAX_FIELDS:
+        raise InputError(f"the request has {len(body)} fields; the limit is {_MAX_FIELDS}")
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def chat_call(body: dict[str, Any], settings: Settings) -> Call:
+    if "messages" not in body:
+        raise InputError('messages is required, such as [{"role": "user", "content": "Hi"}]')
+    values = _sampling_values(body, _CHAT)
+    if _typed(body, "logprobs", bool, False):
+        values["logprobs"] = body.get("top_logprobs", 0)
+    elif body.get("top_logprobs"):
+        raise InputError("top_logprobs needs logprobs to be true")
+    else:
+        values.pop("logprobs", None)
+    template_args = dict(settings.template_args)
+    if effort := _typed(body, "reasoning_effort", str, ""):
+        template_args["enable_thinking"] = effort != "none"
+    return replace(
+        _call(True, [body["messages"]], body, SamplingParams.from_dict(values, settings.defaults)),
+        tools=body.get("tools"),
+        parallel_tool_calls=_typed(body, "parallel_tool_calls", bool, True),
+        template_args=template_args | _typed(body, "chat_template_kwargs", dict, {}),
+    )
+
+
+def completion_call(body: dict[str, Any], settings: Settings) -> Call:
+    prompt = body.get("prompt")
+    if not isinstance(prompt, str | list) or prompt == []:
+        raise InputError("prompt is required: text, a list of token ids, or a list of either")
+    prompts = prompt if isinstance(prompt, list) and isinstance(prompt[0], str | list) else [prompt]
+    values = {"max_tokens": settings.defaults.max_tokens or COMPLETION_TOKENS, **_sampling_values(body, _COMPLETION)}
+    if isinstance(values.get("logprobs"), bool):
+        values["logprobs"] = 0 if values["logprobs"] else None
+    prompt_only, echo = values["max_tokens"] == 0, _typed(body, "echo", bool, False)
+    params = SamplingParams.from_dict(values | ({"max_tokens": 1} if prompt_only else {}), settings.defaults)
+    params = replace(params, prompt_logprobs=params.logprobs if echo else None)
+    return replace(_call(False, prompts, body, params), echo=echo, prompt_only=prompt_only)
+
+
+def _call(is_chat: bool, prompts: list[Any], body: dict[str, Any], params: SamplingParams) -> Call:
+    stream_usage = _typed(_typed(body, "stream_options", dict, {}), "include_usage", bool, False)
+    return Call(is_chat, prompts, params, _typed(body, "stream", bool, False), stream_usage)
+
+
+def _typed(values: dict[str, Any], name: str, kind: type, default: Any) -> Any:
+    if values.get(name) is None:
+        return default
+    if not isinstance(values[name], kind):
+        wanted = {bool: "true or false", dict: "an object", str: "text"}[kind]
+        raise InputError(f"{name} must be {wanted}, not {values[name]!r:.60}")
+    return values[name]
+
+
+def _sampling_values(body: dict[str, Any], own_fields: set[str]) -> dict[str, Any]:
+    """The fields of SamplingParams, under their own names. Every other field is checked to be known."""
+    if "prompt_logprobs" in body:
+        raise UnsupportedError("prompt_logprobs is not supported here; use /v1/completions with echo and logprobs")
+    values = {name: value for name, value in body.items() if name in FIELD_NAMES}
+    known = {*FIELD_NAMES, *_SHARED, *own_fields, *_BOOKKEEPING}
+    for name in sorted(body.keys() - known):
+        if name in OTHER_ENGINES_NAMES:
+            values[OTHER_ENGINES_NAMES[name]] = body[name]
+        elif name in _REFUSED:
+            if body[name] and (name != "best_of" or body[name] != body.get("n", 1)):
+                raise UnsupportedError(f"{name} is not supported; {_REFUSED[name]}")
+        elif name in _CHAT | _COMPLETION:
+            raise InputError(f"{name} belongs to /v1/{'chat/' if name in _CHAT else ''}completions")
+        elif difflib.get_close_matches(name[:60].lower(), known | OTHER_ENGINES_NAMES.keys(), n=1, cutoff=0.85):
+            raise InputError(describe_unknown_field(name, known))
+        else:
+            _report_ignored(name[:60])
+    for name in ("seed", "max_tokens"):  # llama.cpp's clients send -1 for "unset"
+        if values.get(name) == -1:
+            del values[name]
+    return values | _answer_format(_typed(body, "response_format", dict, {"type": "text"}))
+
+
+@lru_cache(256)
+def _report_ignored(name: str) -> None:
+    log.warning("warning: requests have the field %r, which is not known and is ignored", name)
+
+
+def _answer_format(form: dict[str, Any]) -> dict[str, Any]:
+    if form.get("type") == "text":
+        return {}
+    if form.get("type") == "json_object":
+        return {"json_schema": _typed(form, "schema", dict, {"type": "object"})}
+    if form.get("type") != "json_schema":
+        raise InputError(
+            f"response_format's type must be text, json_object or json_schema, not {form.get('type')!r:.40}"
+        )
+    if (schema := _typed(_typed(form, "json_schema", dict, form), "schema", dict, None)) is None:
+        raise InputError('response_format needs {"type": "json_schema", "json_schema": {"schema": {...}}}')
+    return {"json_schema": schema}
