@@ -59,8 +59,11 @@ def _quantize_rows(x: jax.Array, counted: jax.Array, bits: int) -> tuple[jax.Arr
     covariance = total(proposed * (x - mean))
     slopes = covariance / jnp.maximum(total((proposed - level_mean) ** 2), 1e-6)
     best = jnp.argmax(slopes * covariance, 0, keepdims=True)
-    scale = to_f16(jnp.take_along_axis(slopes, best, 0)[0])
-    center = to_f16(jnp.take_along_axis(mean - slopes * level_mean, best, 0)[0])
+    slope, middle = (jnp.take_along_axis(fit, best, 0)[0] for fit in (slopes, mean - slopes * level_mean))
+    center = to_f16(middle)
+    scale = to_f16(
+        slope + jnp.abs(center - middle) * (2 / top)
+    )  # a large center rounds coarsely; still cover the range
     codes = levels(scale.astype(jnp.float32), center.astype(jnp.float32)) + top / 2
     return codes, jnp.concatenate([scale, center], -1).swapaxes(-1, -2)
 

@@ -10,6 +10,7 @@ namespace jaxinfer {
 
 constexpr int kInterfaceVersion = 1;
 constexpr int kPanel = 256;  // activations are handled this many at a time
+constexpr int kStreams = 4;  // weight tiles that are read side by side when memory is the limit
 constexpr int kPageTokens = 64;
 constexpr int kSinkTokens = 4;
 constexpr int kMaxHeadDim = 512;

@@ -44,14 +44,16 @@ void run_linear(const LinearCall& call, int threads) {
   const Kernels& vector = kernels();
   Team team(threads);
   const Activations x = prepare(call, vector, team);
-  int64_t tiles = 0;
-  for (const Projection& projection : call.projections) tiles += tile_count(projection);
   // Few tokens want long unbroken streams of weights; many want a run's weights to stay in cache.
-  team.share(tiles, call.tokens <= 16 ? 64 : 16, [&](int64_t begin, int64_t end) {
+  const int64_t unit = call.tokens <= 8 ? kStreams : 1, longest_run = call.tokens <= 16 ? 64 / unit : 16;
+  auto units = [&](const Projection& projection) { return (tile_count(projection) + unit - 1) / unit; };
+  int64_t total = 0;
+  for (const Projection& projection : call.projections) total += units(projection);
+  team.share(total, longest_run, [&](int64_t begin, int64_t end) {
     for (const Projection& projection : call.projections) {
-      const int64_t count = tile_count(projection);
-      if (begin < count && end > 0) vector.project(projection, x, std::max<int64_t>(begin, 0), std::min(end, count));
-      begin -= count, end -= count;
+      if (begin < units(projection) && end > 0)
+        vector.project(projection, x, std::max<int64_t>(begin, 0) * unit, std::min(end * unit, tile_count(projection)));
+      begin -= units(projection), end -= units(projection);
     }
   });
 }

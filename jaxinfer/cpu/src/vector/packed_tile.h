@@ -30,20 +30,41 @@ struct BlockScales {
   }
 };
 
-constexpr int kPrefetchDistance = 2048;
+// Prefetches weights at the pace they are used. One core reads memory faster from several distant places at once, line
+// by line in turn, than from one, so with few tokens kStreams tiles are worked on together.
+template <class W>
+struct WeightPrefetcher {
+  static constexpr int kShare = (W::tile_bytes / BlockScales<W>::runs + kStreams - 1) / kStreams;
+  static constexpr int kDistance = W::tile_bytes * (kPanel / W::values) + 512;
+
+  uintptr_t address;
+  int64_t stride, step;
+
+  // For the panel at `panel` in the first of `streams` tiles, while tile `stream` has its turn.
+  WeightPrefetcher(const uint8_t* panel, int streams, int64_t stream_stride, int stream)
+      : address(reinterpret_cast<uintptr_t>(panel) + kDistance + stream * (W::tile_bytes * (kPanel / W::values) / kStreams)),
+        stride(streams > 1 ? stream_stride : kShare),
+        step(streams > 1 ? kShare : kShare * kStreams) {}
+
+  __attribute__((always_inline)) void advance() {
+    UNROLL for (int line = 0; line < kShare; line += 64)
+      UNROLL for (int i = 0; i < kStreams; ++i) __builtin_prefetch(reinterpret_cast<const void*>(address + i * stride + line));
+    address += step;
+  }
+};
 
 // A block read where it lies, unpacked in registers: for few tokens, where memory is the limit.
 template <class W>
 struct PackedBlock {
   const uint8_t* data;
+  WeightPrefetcher<W>& ahead;
   BlockScales<W> scales;
 
-  __attribute__((always_inline)) explicit PackedBlock(const uint8_t* block) : data(block) { scales.read(block); }
-
-  __attribute__((always_inline)) void begin_run(int run) const {
-    constexpr int share = W::tile_bytes / BlockScales<W>::runs;
-    prefetch<share>(data, kPrefetchDistance + run * share);
+  __attribute__((always_inline)) PackedBlock(const uint8_t* block, WeightPrefetcher<W>& ahead) : data(block), ahead(ahead) {
+    scales.read(block);
   }
+
+  __attribute__((always_inline)) void begin_run() const { ahead.advance(); }
 
   // Codes 4 * group to 4 * group + 3 of a run, one in each byte.
   __attribute__((always_inline)) Ints codes(int run, int group, int v) const {
@@ -65,17 +86,17 @@ struct UnpackedBlock {
   Ints bytes[BlockScales<W>::runs][W::scale_run / 4][kTileVectors];
   BlockScales<W> scales;
 
-  __attribute__((always_inline)) void read(const uint8_t* data) {
-    const PackedBlock<W> packed(data);
+  __attribute__((always_inline)) void read(const uint8_t* data, WeightPrefetcher<W>& ahead) {
+    const PackedBlock<W> packed(data, ahead);
     scales.read(data);
     for (int run = 0; run < BlockScales<W>::runs; ++run) {
-      packed.begin_run(run);
+      packed.begin_run();
       UNROLL for (int group = 0; group < W::scale_run / 4; ++group)
         UNROLL for (int v = 0; v < kTileVectors; ++v) bytes[run][group][v] = packed.codes(run, group, v);
     }
   }
 
-  __attribute__((always_inline)) void begin_run(int) const {}
+  __attribute__((always_inline)) void begin_run() const {}
   __attribute__((always_inline)) Ints codes(int run, int group, int v) const { return bytes[run][group][v]; }
 };
 
@@ -101,7 +122,7 @@ INLINE void add_block(const Block& block, const CoarsePanel* x, int, TileRow* to
   Ints dots[Tokens][kTileVectors] = {};
 #pragma GCC unroll 1
   for (int run = 0; run < scales.runs; ++run) {
-    block.begin_run(run);
+    block.begin_run();
     UNROLL for (int first = 0; first < groups; first += groups_per_sum) {
       Ints sums[Tokens][kTileVectors];
       UNROLL for (int t = 0; t < Tokens; ++t)
@@ -127,7 +148,7 @@ INLINE void add_block(const Block& block, const CoarsePanel* x, int, TileRow* to
 template <class W, int Tokens, class Block>
 INLINE void add_block(const Block& block, const FinePanel* x, int index, TileRow* totals) {
   constexpr int kind = W::low_bits == 8 ? 2 : W::high_bits;
-  block.begin_run(0);
+  block.begin_run();
   Ints sums[Tokens][kTileVectors];
   UNROLL for (int t = 0; t < Tokens; ++t)
     UNROLL for (int v = 0; v < kTileVectors; ++v) sums[t][v] = all_words(x[t].starts[kind] + index);
@@ -141,11 +162,23 @@ INLINE void add_block(const Block& block, const FinePanel* x, int index, TileRow
 
 constexpr int kTileTokens = kRegisters / 2 / kTileVectors > 8 ? 8 : kRegisters / 2 / kTileVectors;
 
+// One tile, or kStreams of them when there are at most kTileTokens tokens.
+struct Tiles {
+  const uint8_t* first;
+  int count;
+  int64_t stride;
+};
+
 template <class W, int Tokens, class Panel>
-NOINLINE void add_packed_tile(const uint8_t* tile, int64_t blocks, const Panel* x, int64_t stride, TileRow* totals) {
+NOINLINE void add_packed_tiles(Tiles tiles, int64_t blocks, const Panel* x, int64_t stride, TileRow* totals) {
   constexpr int per_panel = kPanel / W::values;
-  for (int64_t i = 0; i < blocks; ++i)
-    add_block<W, Tokens>(PackedBlock<W>(tile + i * W::tile_bytes), x + i / per_panel * stride, i % per_panel, totals);
+  for (int64_t first = 0; first < blocks; first += per_panel, x += stride)
+    for (int tile = 0; tile < tiles.count; ++tile) {
+      const uint8_t* panel = tiles.first + first * W::tile_bytes;
+      WeightPrefetcher<W> ahead(panel, tiles.count, tiles.stride, tile);
+      for (int i = 0; i < lesser<int64_t>(per_panel, blocks - first); ++i)
+        add_block<W, Tokens>(PackedBlock<W>(panel + tile * tiles.stride + i * W::tile_bytes, ahead), x, i, totals + tile * Tokens);
+    }
 }
 
 template <class W, int Tokens, class Panel>
@@ -153,17 +186,19 @@ NOINLINE void add_unpacked_panel(const UnpackedBlock<W>* blocks, int count, cons
   for (int i = 0; i < (W::values == kPanel ? 1 : count); ++i) add_block<W, Tokens>(blocks[i], x, i, totals);
 }
 
-// Adds a tile's products with `tokens` tokens, whose panels are `stride` apart, to `totals`.
+// Adds the products with `tokens` tokens, whose panels are `stride` apart, to totals [tile, token].
 template <class W, class Panel>
-void add_tile(const uint8_t* tile, int64_t columns, const Panel* x, int64_t stride, int tokens, TileRow* totals) {
+void add_tiles(Tiles tiles, int64_t columns, const Panel* x, int64_t stride, int tokens, TileRow* totals) {
   const int64_t blocks = columns / W::values;
   if (tokens <= kTileTokens)
-    return with_constant<kTileTokens>(tokens, [&](auto n) { add_packed_tile<W, n.value>(tile, blocks, x, stride, totals); });
+    return with_constant<kTileTokens>(tokens, [&](auto n) { add_packed_tiles<W, n.value>(tiles, blocks, x, stride, totals); });
   constexpr int per_panel = kPanel / W::values;
   UnpackedBlock<W> panel[per_panel];
   for (int64_t first = 0; first < blocks; first += per_panel, x += stride) {
     const int count = lesser<int64_t>(per_panel, blocks - first);
-    for (int i = 0; i < count; ++i) panel[i].read(tile + (first + i) * W::tile_bytes);
+    const uint8_t* data = tiles.first + first * W::tile_bytes;
+    WeightPrefetcher<W> ahead(data, 1, 0, 0);
+    for (int i = 0; i < count; ++i) panel[i].read(data + i * W::tile_bytes, ahead);
     for (int t = 0; t < tokens; t += kTileTokens)
       with_constant<kTileTokens>(lesser(kTileTokens, tokens - t),
                                  [&](auto n) { add_unpacked_panel<W, n.value>(panel, count, x + t, totals + t); });

@@ -81,7 +81,9 @@ void quantize_columns(const float* x, int rows, int columns, int first_row, int 
       center = better ? mean - slope * sum / count : center;
     }
 
-    store_saturated(ranges + column, scale), store_saturated(ranges + columns + column, center);
+    store_saturated(ranges + columns + column, center);
+    const Floats shift = abs(load_halves(ranges + columns + column) - center);
+    store_saturated(ranges + column, scale + shift * (2 / top));  // a large center rounds coarsely; still cover the range
     const Floats inverse = inverse_of(load_halves(ranges + column));
     center = load_halves(ranges + columns + column);
     for (int row = 0; row < rows; ++row) {

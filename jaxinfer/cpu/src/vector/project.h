@@ -3,48 +3,67 @@
 
 constexpr int kBlockTokens = 64;  // their activations stay in cache while the tiles pass
 constexpr int kFloatTileTokens = lesser(12, (kRegisters - 4) / kTileVectors);
+static_assert(kStreams * kTileTokens <= kBlockTokens);
 
 template <class W, int Tokens>
 NOINLINE void multiply_float_tile(const uint8_t* tile, const float* x, int64_t columns, TileRow* totals) {
-  Prefetcher ahead{reinterpret_cast<uintptr_t>(tile) + kPrefetchDistance, W::tile_bytes};
+  Prefetcher ahead{reinterpret_cast<uintptr_t>(tile) + 2048, W::tile_bytes};
   float_tile<W>(x, columns, tile, W::tile_bytes, columns, ahead, *reinterpret_cast<TileRow(*)[Tokens]>(totals));
 }
 
-void multiply(const Matrix& matrix, int64_t index, int64_t rows, const Activations& x, int64_t first, int tokens,
-              TileRow* totals) {
-  const uint8_t* tile = matrix.tiles + index * matrix.tile_stride;
-  __builtin_memset(totals, 0, tokens * sizeof(TileRow));
+// Tiles first_tile, first_tile + tile_step and so on, times a run of tokens.
+struct Piece {
+  int64_t first_tile, tile_step;
+  int tiles;
+  int64_t first_token;
+  int tokens;
+};
+
+void multiply(const Matrix& matrix, const Activations& x, const Piece& piece, TileRow* totals) {
+  const Tiles tiles{matrix.tiles + piece.first_tile * matrix.tile_stride, piece.tiles, piece.tile_step * matrix.tile_stride};
+  __builtin_memset(totals, 0, piece.tiles * piece.tokens * sizeof(TileRow));
   with_format(matrix.format, [&](auto format) {
     using W = decltype(format);
     if constexpr (W::values == kPanel) {
-      add_tile<W>(tile, x.columns, x.coarse + first, x.tokens, tokens, totals);
+      add_tiles<W>(tiles, x.columns, x.coarse + piece.first_token, x.tokens, piece.tokens, totals);
     } else if constexpr (W::packed) {
-      add_tile<W>(tile, x.columns, x.fine + first, x.tokens, tokens, totals);
+      add_tiles<W>(tiles, x.columns, x.fine + piece.first_token, x.tokens, piece.tokens, totals);
     } else {
-      for (int t = 0; t < tokens; t += kFloatTileTokens)
-        with_constant<kFloatTileTokens>(lesser(kFloatTileTokens, tokens - t), [&](auto n) {
-          multiply_float_tile<W, n.value>(tile, x.floats + (first + t) * x.columns, x.columns, totals + t);
-        });
+      for (int tile = 0; tile < tiles.count; ++tile)
+        for (int t = 0; t < piece.tokens; t += kFloatTileTokens)
+          with_constant<kFloatTileTokens>(lesser(kFloatTileTokens, piece.tokens - t), [&](auto n) {
+            multiply_float_tile<W, n.value>(tiles.first + tile * tiles.stride, x.floats + (piece.first_token + t) * x.columns,
+                                            x.columns, totals + tile * piece.tokens + t);
+          });
     }
   });
-  for (int64_t v = 0, row = index * kTileRows; matrix.bias && v < kTileVectors && row < rows; ++v, row += kLanes)
-    for (int t = 0; t < tokens; ++t) totals[t][v] += load_some(matrix.bias + row, rows - row);
+}
+
+void project_piece(const Projection& p, const Activations& x, const Piece& piece) {
+  TileRow totals[kBlockTokens], gates[kBlockTokens];
+  if (p.gate.tiles) multiply(p.gate, x, piece, gates);
+  multiply(p.matrix, x, piece, totals);
+  for (int tile = 0, i = 0; tile < piece.tiles; ++tile)
+    for (int64_t token = piece.first_token; token < piece.first_token + piece.tokens; ++token, ++i) {
+      int64_t row = (piece.first_tile + tile * piece.tile_step) * kTileRows;
+      for (int v = 0; v < kTileVectors && row < p.rows; ++v, row += kLanes) {
+        const int64_t at = token * p.rows + row, left = p.rows - row;
+        auto biased = [&](Floats sum, const float* bias) { return bias ? sum + load_some(bias + row, left) : sum; };
+        Floats value = biased(totals[i][v], p.matrix.bias);
+        if (p.gate.tiles) value *= silu(biased(gates[i][v], p.gate.bias));
+        if (p.residual) value += load_some(p.residual + at, left);
+        store_some(p.out + at, left, value);
+      }
+    }
 }
 
 void project(const Projection& p, const Activations& x, int64_t first_tile, int64_t end_tile) {
-  TileRow totals[kBlockTokens], gates[kBlockTokens];
-  for (int64_t first = 0; first < x.tokens; first += kBlockTokens) {
-    const int tokens = lesser<int64_t>(kBlockTokens, x.tokens - first);
-    for (int64_t tile = first_tile; tile < end_tile; ++tile) {
-      if (p.gate.tiles) multiply(p.gate, tile, p.rows, x, first, tokens, gates);
-      multiply(p.matrix, tile, p.rows, x, first, tokens, totals);
-      for (int t = 0; t < tokens; ++t)
-        for (int64_t v = 0, row = tile * kTileRows; v < kTileVectors && row < p.rows; ++v, row += kLanes) {
-          const int64_t at = (first + t) * p.rows + row;
-          Floats value = p.gate.tiles ? silu(gates[t][v]) * totals[t][v] : totals[t][v];
-          if (p.residual) value += load_some(p.residual + at, p.rows - row);
-          store_some(p.out + at, p.rows - row, value);
-        }
-    }
+  if (x.tokens <= kTileTokens) {
+    const int64_t step = (end_tile - first_tile) / kStreams;
+    for (int64_t i = 0; i < step; ++i) project_piece(p, x, {first_tile + i, step, kStreams, 0, int(x.tokens)});
+    first_tile += step * kStreams;
   }
+  for (int64_t token = 0; token < x.tokens; token += kBlockTokens)
+    for (int64_t tile = first_tile; tile < end_tile; ++tile)
+      project_piece(p, x, {tile, 0, 1, token, int(lesser<int64_t>(kBlockTokens, x.tokens - token))});
 }
