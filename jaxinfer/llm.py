@@ -201,9 +201,8 @@ class LLM:
     def _identity(self) -> dict[str, str]:
         """What a saved prefix depends on."""
         target = self._target
-        formats = "+".join(sorted({info.format.name for info in target.description.tensors.values()}))
         recipe = f" as {target.quantize.strip().lower()}" if target.quantize else ""
-        model = f"{fingerprint(target.description.source)} {formats}{recipe}"
+        model = fingerprint(target.description.source) + recipe
         return {"model": model, "kv_cache": self.plan.kv_cache, "backend": target.backend.name}
 
     def _results(self, each: list[SamplingParams], request: Callable[[int], Request]) -> list[Result]:

@@ -3,7 +3,6 @@
 A command takes a whole group through one parameter annotated with its class, such as `loading: ModelFlags`.
 """
 
-import codecs
 import contextlib
 import dataclasses
 import functools
@@ -17,8 +16,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from jaxinfer.errors import InputError, ModelError
-
-MAX_TEXT_BYTES = 64 << 20
+from jaxinfer.sources.files import MAX_TEXT_BYTES, decode_text, parse_json
 
 ModelArgument = Annotated[str, Argument(help="A GGUF file, a model's folder, owner/repo or owner/repo:Q4_K_M.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print machine-readable output.")]
@@ -135,17 +133,11 @@ def read_user_text(path: Path) -> str:
         data = file.read(MAX_TEXT_BYTES + 1)
     if len(data) > MAX_TEXT_BYTES:
         raise InputError(f"{name} has more than {MAX_TEXT_BYTES:,} bytes; `jaxinfer batch` takes larger inputs")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+    return decode_text(data, name, InputError)
 
 
 def json_value(name: str, given: str) -> dict[str, Any]:
     """A JSON object written out in a flag, or in the file that the flag names."""
-    from jaxinfer.sources.files import parse_json
-
     flag = "--" + name.replace("_", "-")
     try:
         return parse_json(given if given.lstrip().startswith(("{", "[")) else read_user_text(Path(given)), flag)

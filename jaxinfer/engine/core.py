@@ -1,5 +1,6 @@
 """Runs tasks a step at a time: the scheduler plans, the runner computes, and the tasks record."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -252,7 +253,7 @@ class Engine:
         sequence, owner = span.sequence, span.sequence.owner
         owner.task.reported += report
         sequence.wanted = sequence.wanted[len(report) :]
-        if not finite:
+        if not finite or any(math.isnan(getattr(entry, "logprob", 0)) for entry in report):
             owner.fail(NOT_FINITE)
             self.scheduler.remove(sequence)
         elif span.samples:

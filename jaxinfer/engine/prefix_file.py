@@ -118,8 +118,7 @@ def load_prefix(engine: Engine, identity: dict[str, str], path: Path) -> int:
                     raise _damaged(path, "its checksum is wrong")
                 sequence.computed = len(tokens)
                 store.publish(sequence)
-                # The user asked for these pages, so they do not count against the cap.
-                store.idle_limit = max(store.idle_limit, store.idle_pages + pages + engine.runner.sizes.rows)
+                store.idle_limit = max(store.idle_limit, store.idle_pages + pages)  # the user asked for these
             finally:
                 store.release(sequence)
     except OSError as error:

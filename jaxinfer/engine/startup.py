@@ -35,7 +35,10 @@ class PlannedModel:
     plan: Plan
 
     def start(self, progress: bool | None) -> Runner:
-        checkpoint = open_checkpoint(self.description.source, quantize=self.quantize, progress=progress)
+        threads = self.backend.threads if self.backend.name == "cpu" else None
+        checkpoint = open_checkpoint(
+            self.description.source, quantize=self.quantize, threads=threads, progress=progress
+        )
         sizes, device = self.plan._sizes, default_device(self.backend)
         if sizes.offloads:
             from jaxinfer.runtime.offload import OffloadRunner
@@ -101,7 +104,9 @@ def start_speculator(
     if draft is not None:
         share = draft.plan.device["weights"] / (target.plan.device["weights"] + target.plan.host["weights"])
         return DraftModel(draft.start(progress), token_cost, min(share, 0.25))
-    pays = target.backend.name not in ("xla", "interpret")  # there, two tokens cost twice as much as one
+    sizes = target.plan._sizes
+    # A guess costs a whole step in the reference, and would take another path than decoding does through a host tier.
+    pays = target.backend.name not in ("xla", "interpret") and not (sizes.host_pages or sizes.host_layers)
     return PromptLookup(token_cost) if mode == "lookup" or (mode == "auto" and pays) else None
 
 

@@ -10,16 +10,9 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxinfer.errors import warn_once
+from jaxinfer.paths import cache_folder
 
 _borrowing = threading.RLock()
-
-
-def cache_folder() -> Path | None:
-    """$JAXINFER_CACHE_DIR, else jaxinfer's folder in the user's cache. An empty value turns the cache off."""
-    chosen = os.environ.get("JAXINFER_CACHE_DIR")
-    if chosen is not None:
-        return Path(os.path.expanduser(chosen)) if chosen else None
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxinfer"
 
 
 def _writable_folder() -> Path | None:

@@ -109,5 +109,5 @@ class Programs:
         return self._compiled[key]
 
     def _placed(self, tree: Any) -> Any:
-        sharding = self.device and jax.sharding.SingleDeviceSharding(self.device)
+        sharding = self.device and jax.sharding.make_single_device_sharding(self.device)
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)

@@ -102,7 +102,8 @@ class Runner:
     def recover(self) -> bool:
         """After an exception: whether the pages survived it. If they did not, the pool is replaced by an empty one."""
         try:
-            jax.block_until_ready(self.pool)
+            if self.pool.keys.is_deleted() or self.pool.keys.is_ready():  # Ctrl-C does not wait for a running step
+                jax.block_until_ready(self.pool)
         except RuntimeError:  # it was donated to a step whose result was lost, or the step failed
             del self.pool
             self.pool = allocate_pool(self.programs.pool, self.programs.device)

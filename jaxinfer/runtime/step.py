@@ -35,12 +35,13 @@ def logits(model: Decoder, hidden: jax.Array, count: jax.Array) -> jax.Array:
 def sample(model: Decoder, hidden: jax.Array, count: jax.Array, settings: SamplingBatch) -> Sampled:
     """A token for each of the first `count` rows of the stream [W, D]."""
     live = jnp.arange(len(hidden)) < count
-    return sampling.sample_step(model.logits(hidden, count), settings, sampling.start_state(settings), live)[0]
+    state = sampling.start_state(settings)
+    return sampling.sample_step(model.logits(hidden, count), settings, state, live, backend=model.backend)[0]
 
 
 def score(model: Decoder, hidden: jax.Array, count: jax.Array, targets: jax.Array) -> tuple[jax.Array, ...]:
     """The logprob of each row's target [W], and its likeliest tokens and their logprobs."""
-    return sampling.token_logprobs(model.logits(hidden, count), targets, count)
+    return sampling.token_logprobs(model.logits(hidden, count), targets, count, backend=model.backend)
 
 
 class _Loop(NamedTuple):
@@ -77,14 +78,15 @@ def decode(
         now = batch.replace(starts=jnp.where(loop.going, batch.starts, 0), past=batch.past + loop.done)
         hidden, pool = forward(model, loop.pool, loop.tokens, now)
         live = rows < now.count
-        out, state = sampling.sample_step(model.logits(hidden, now.count), settings, loop.state, live)
+        scores = model.logits(hidden, now.count)
+        out, state = sampling.sample_step(scores, settings, loop.state, live, backend=model.backend)
         ended = (live & (out.failed | (out.tokens[:, None] == end_tokens).any(-1))).any()
         drawn = jax.tree.map(lambda all, new: all.at[loop.done].set(new), loop.drawn, out)
         done = loop.done + loop.going
         return _Loop(done, loop.going & ~ended & (done < steps), out.tokens, pool, state, drawn)
 
     scores = jax.ShapeDtypeStruct((len(tokens), model.config.vocab_size), jnp.float32)
-    one = sampling.sample_step.eval_shape(scores, settings, state, rows < 0)[0]
+    one = sampling.sample_step.eval_shape(scores, settings, state, rows < 0, backend=model.backend)[0]
     drawn = jax.tree.map(lambda like: jnp.zeros((max_steps, *like.shape), like.dtype), one)
     loop = _Loop(jnp.int32(0), jnp.bool_(True), tokens, pool, state, drawn)
     if exits_early:

@@ -1,0 +1,110 @@
+"""A runner without tensors. Its cache holds, for each position, a hash of the tokens up to it, in the places where a
+real pool keeps keys and values, and every read is checked against the sequence's own tokens."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from jaxinfer.config import PAGE_TOKENS
+
+VOCABULARY, END = 50, 49
+
+
+def chain(tokens):
+    states, state = [], 0
+    for token in tokens:
+        states.append(state := hash((state, token)))
+    return states
+
+
+def next_token(state, last, key):
+    """Mostly counts in a circle, so that lookup's guesses are often right and sometimes wrong."""
+    draw = hash((state, key)) % 400
+    return END if draw == 0 else draw % END if draw < 40 else (last + 1) % 11
+
+
+def expected_tokens(request, choice):
+    tokens, key = list(request.prompt), int(choice.sampler.key[0])
+    state = chain(tokens)[-1]
+    while len(tokens) < choice.sequence.limit:
+        tokens.append(next_token(state, tokens[-1], key))
+        state = hash((state, tokens[-1]))
+        if tokens[-1] == END:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class FakeRunner:
+    def __init__(self, sizes):
+        self.sizes, self.programs = sizes, SimpleNamespace(max_steps=16)
+        self.pages, self.tails = {}, {}
+        self.computed_tokens, self.steps = 0, []
+        self.interrupt = None  # "keeps" or "loses" the pool, in the next step
+        self._lost = False
+
+    def forward(self, spans):
+        assert 0 < sum(len(span.tokens) for span in spans) <= self.sizes.chunk
+        assert len({span.sequence.tail for span in spans}) == len(spans) <= self.sizes.rows
+        self.steps.append([len(span.tokens) for span in spans])
+        hidden = [row for span in spans for row in self._run(span.sequence, span.past, span.tokens)]
+        self._maybe_interrupt()
+        return hidden
+
+    def can_decode(self, spans, steps):
+        return True
+
+    def decode(self, spans, samplers, end_tokens, steps):
+        self.steps.append([1] * len(spans))
+        fed = [list(span.tokens) for span in spans]
+        for _ in range(steps):
+            for span, tokens, sampler in zip(spans, fed, samplers, strict=True):
+                (row,) = self._run(span.sequence, span.past + len(tokens) - 1, tokens[-1:], tokens[1:-1])
+                tokens.append(next_token(*row, int(sampler.key[0])))
+            if any(tokens[-1] in ends for tokens, ends in zip(fed, end_tokens, strict=True)):
+                break
+        self._maybe_interrupt()
+        return _sampled(np.array([tokens[1:] for tokens in fed]).T)
+
+    def sample(self, hidden, rows, samplers, drafts):
+        assert len(rows) <= self.sizes.logit_rows
+        tokens = [next_token(*hidden[row], int(sampler.key[0])) for row, sampler in zip(rows, samplers, strict=False)]
+        return _sampled(np.array(tokens)), np.ones(len(rows), bool)
+
+    def recover(self):
+        lost, self._lost = self._lost, False
+        return not lost
+
+    def _maybe_interrupt(self):
+        kind, self.interrupt = self.interrupt, None
+        if kind == "loses":
+            self.pages, self.tails, self._lost = {}, {}, True
+        if kind:
+            raise KeyboardInterrupt
+
+    def _run(self, sequence, past, tokens, unrecorded=()):
+        quantized = self.sizes.format.quantized
+        table = sequence.pages[self.sizes.format.sink_pages :]
+        states = chain([*sequence.tokens[:past], *unrecorded, *tokens])
+        whole = past // PAGE_TOKENS
+
+        def own(page):
+            store, place = (self.tails, sequence.tail) if quantized else (self.pages, table[page])
+            return store.setdefault(place, [None] * PAGE_TOKENS)
+
+        held = [state for page in table[:whole] for state in self.pages[page]] + own(whole)[: past % PAGE_TOKENS]
+        assert held == states[:past]
+        assert not (quantized and whole) or self.pages[sequence.pages[0]] == states[:4]
+        for position in range(past, past + len(tokens)):
+            page, offset = divmod(position, PAGE_TOKENS)
+            assert page >= len(sequence.shared), "a shared page is being written"
+            own(page)[offset] = states[position]
+            if quantized and offset == PAGE_TOKENS - 1:
+                self.pages[table[page]] = list(own(page))
+                if page == 0:
+                    self.pages[sequence.pages[0]] = own(page)[:4]
+        self.computed_tokens += len(tokens)
+        return list(zip(states[past:], tokens, strict=True))
+
+
+def _sampled(tokens):
+    return SimpleNamespace(tokens=tokens, failed=np.zeros(tokens.shape, bool), mu=np.zeros(tokens.shape))

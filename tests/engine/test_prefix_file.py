@@ -1,0 +1,80 @@
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxinfer import LLM, InputError, SamplingParams
+from tests.engine.checks import scheduling
+from tests.tiny_models import GOLDEN
+
+PARAMS = SamplingParams(temperature=0, max_tokens=8, logprobs=0, ignore_eos=True)
+DOCUMENT = [(7 * i) % 251 for i in range(150)]
+# Version 1 as it was first written: DOCUMENT on the golden Qwen2, with kv_cache="q4" and the CPU kernels.
+FIXTURE = Path(__file__).parents[1] / "data" / "prefix" / "version-1.prefix"
+
+
+@pytest.fixture(scope="module")
+def q4():
+    with LLM(GOLDEN / "qwen2-q4_0.gguf", kv_cache="q4", progress=False) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize("name", ["tiny_llm", "q4"])
+def test_a_loaded_prefix_gives_the_same_answer_without_the_work(request, name, tmp_path):
+    llm = request.getfixturevalue(name)
+    with scheduling(llm):
+        (cold,) = llm.generate(DOCUMENT, PARAMS)
+        assert llm.save_prefix(DOCUMENT, tmp_path / "saved") == 128
+    with scheduling(llm) as scheduler:
+        llm.generate([[9] * 200, DOCUMENT[:70]], PARAMS)  # other pages are overwritten, and the first is known
+        scheduler.store.idle_limit = 1
+        assert llm.load_prefix(tmp_path / "saved") == 128
+        (warm,) = llm.generate(DOCUMENT, PARAMS)
+    assert (warm.cached_tokens, warm.choices) == (128, cold.choices)
+    assert [path.name for path in tmp_path.iterdir()] == ["saved"]
+
+
+def test_version_1_still_loads(q4):
+    with scheduling(q4):
+        (cold,) = q4.score([(DOCUMENT[:140], DOCUMENT[140:])])
+    with scheduling(q4):
+        q4.generate([9] * 200, PARAMS)  # overwrites those pages
+    with scheduling(q4):
+        q4.load_prefix(FIXTURE)
+        (warm,) = q4.score([(DOCUMENT[:140], DOCUMENT[140:])])
+        assert q4.generate(DOCUMENT, PARAMS)[0].cached_tokens == 128
+    np.testing.assert_allclose(warm.token_logprobs, cold.token_logprobs, atol=0.05)  # another machine rounds otherwise
+
+
+def test_another_model_or_cache_type_is_refused(tiny_llm, tiny_folder, tmp_path):
+    tiny_llm.save_prefix(DOCUMENT, tmp_path / "f16")
+    with LLM(tiny_folder, kv_cache="q4", progress=False) as llm:
+        with pytest.raises(InputError, match="another cache type"):
+            llm.load_prefix(tmp_path / "f16")
+        with pytest.raises(InputError, match="another model"):
+            llm.load_prefix(FIXTURE)
+
+
+def test_no_damaged_file_reaches_the_cache(q4, tmp_path):
+    good, path, draw = FIXTURE.read_bytes(), tmp_path / "damaged", random.Random(0)
+    damaged = [b"", b"<html>", good[:20], good[:500], good[:-1], good + b"\0", good[:24] + b"[" * 100_000]
+    for at in [*range(0, 700, 5), *draw.sample(range(len(good)), 20)]:
+        damaged.append(good[:at] + bytes([good[at] ^ 1 << draw.randrange(8)]) + good[at + 1 :])
+    with scheduling(q4) as scheduler:
+        for data in damaged:
+            path.write_bytes(data)
+            with pytest.raises(InputError):
+                q4.load_prefix(path)
+        assert not scheduler.store.entries
+    path.write_bytes(good[:16] + b"\2" + good[17:])
+    with pytest.raises(InputError, match="format version 2"):
+        q4.load_prefix(path)
+
+
+def test_saving_destroys_no_other_file(tiny_llm, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    for path, message in ((tmp_path / "notes", "not a saved prefix"), (tmp_path / "no" / "x", "cannot write")):
+        with pytest.raises(InputError, match=message):
+            tiny_llm.save_prefix(DOCUMENT, path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
