@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
+from functools import lru_cache, partial
 from typing import Any
 
 from starlette.applications import Starlette
@@ -18,14 +19,13 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from jaxinfer.engine.core import Engine
-from jaxinfer.engine.requests import Request
 from jaxinfer.errors import CapacityError, JaxinferError
-from jaxinfer.server import protocol
+from jaxinfer.protocol.calls import Call, chat_call, completion_call, read_body
+from jaxinfer.protocol.replies import Json, Reply, error_body, start_reply
+from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.server.guards import Gate, Places, Refusal, bounded_body, json_response
-from jaxinfer.server.protocol import Call
-from jaxinfer.server.replies import ChatReply, CompletionReply, Json, Reply, error_body
 from jaxinfer.server.settings import Settings
-from jaxinfer.server.worker import Job, Worker
+from jaxinfer.server.worker import Job, Worker, log
 
 KEEP_ALIVE_SECONDS = 15  # a long prompt can take minutes, and proxies drop a silent stream
 _ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
@@ -52,7 +52,7 @@ def build_app(engine: Engine, settings: Settings) -> Starlette:
     async def models(request: HttpRequest) -> Response:
         return json_response(model if request.path_params else {"object": "list", "data": [model]})
 
-    def generation(read: Callable[[Json, Settings], Call]) -> _Generation:
+    def generation(read: Callable[[Json, SamplingParams], Call]) -> _Generation:
         return _Generation(read, engine, settings, worker, places)
 
     cors = Middleware(
@@ -60,8 +60,12 @@ def build_app(engine: Engine, settings: Settings) -> Starlette:
     )
     return Starlette(
         routes=[
-            Route("/v1/chat/completions", generation(protocol.chat_call), methods=["POST"]),
-            Route("/v1/completions", generation(protocol.completion_call), methods=["POST"]),
+            Route(
+                "/v1/chat/completions",
+                generation(partial(chat_call, template_args=settings.template_args)),
+                methods=["POST"],
+            ),
+            Route("/v1/completions", generation(completion_call), methods=["POST"]),
             Route("/v1/models", models),
             Route("/v1/models/{name:path}", models),
             Route("/health", health),
@@ -86,7 +90,12 @@ class _Generation:
     """A route that generates. It is plain ASGI, so that a place is held and a hang-up noticed up to the last byte."""
 
     def __init__(
-        self, read: Callable[[Json, Settings], Call], engine: Engine, settings: Settings, worker: Worker, places: Places
+        self,
+        read: Callable[[Json, SamplingParams], Call],
+        engine: Engine,
+        settings: Settings,
+        worker: Worker,
+        places: Places,
     ) -> None:
         self._read, self._prompts, self._settings = read, engine.prompts, settings
         self._worker, self._places = worker, places
@@ -97,15 +106,16 @@ class _Generation:
                 data = await bounded_body(HttpRequest(scope, receive), self._settings.max_body_bytes)
             except ClientDisconnect:
                 return
-            call = await asyncio.to_thread(lambda: self._read(protocol.read_body(data), self._settings))
+            call = await asyncio.to_thread(lambda: self._read(read_body(data), self._settings.defaults))
+            for name in call.ignored:
+                _report_ignored(name)
             if (sequences := len(call.prompts) * call.params.n) > self._places.total:
                 raise Refusal(
                     400, f"n times the prompts is {sequences}; this server takes {self._places.total} at once"
                 )
             with self._places.take(sequences - 1):
-                job = Job(f"POST {scope['path']}", await asyncio.to_thread(self._requests, call))
-                kind = ChatReply if call.is_chat else CompletionReply
-                reply = kind(call, job.requests, self._settings.name, self._prompts.tokenizer)
+                job = Job(f"POST {scope['path']}", await asyncio.to_thread(call.requests, self._prompts))
+                reply = start_reply(call, job.requests, self._settings.name, self._prompts.tokenizer)
                 self._worker.submit(job)
                 try:
                     answer = _stream(job, reply, send) if call.stream else _send_whole(job, reply, scope, receive, send)
@@ -113,12 +123,10 @@ class _Generation:
                 finally:
                     self._worker.cancel(job)
 
-    def _requests(self, call: Call) -> list[Request]:
-        if call.is_chat:
-            return [
-                self._prompts.chat(call.prompts[0], call.params, call.tools, call.template_args, stream=call.stream)
-            ]
-        return [self._prompts.completion(prompt, call.params, stream=call.stream) for prompt in call.prompts]
+
+@lru_cache(256)
+def _report_ignored(name: str) -> None:
+    log.warning("warning: requests have the field %a, which is not known and is ignored", name)
 
 
 async def _until_hang_up(answer: Coroutine[Any, Any, None], receive: Callable[[], Awaitable[Any]]) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +11,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from jaxinfer.server.replies import Json, error_body
+from jaxinfer.protocol.replies import Json, error_body
 from jaxinfer.server.settings import Settings
+from jaxinfer.server.worker import log
 
 BODY_SECONDS = 60
-log = logging.getLogger("jaxinfer.server")
 
 
 class Refusal(Exception):
@@ -35,7 +34,7 @@ def json_response(body: Json, status: int = 200, headers: dict[str, str] | None 
 
 
 class Gate:
-    """Checks the key, and refuses web pages outright: CORS alone hides the reply from a page but still runs its call."""
+    """Checks the key, and refuses web pages outright: CORS alone hides a reply but still runs the call."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._settings = app, settings

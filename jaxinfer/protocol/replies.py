@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from jaxinfer.engine.requests import Request
+from jaxinfer.protocol.calls import Call
 from jaxinfer.results import Choice, Chunk, TokenLogprob
-from jaxinfer.server.protocol import Call
 from jaxinfer.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -35,6 +35,7 @@ class Reply:
         self._begun: set[int] = set()
 
     def whole(self) -> Json:
+        """Only its `id`, `created` and `usage.prompt_tokens_details` differ between two runs of a seeded call."""
         choices = [
             {
                 "index": place * self.call.params.n + answer.index,
@@ -180,6 +181,10 @@ class _Cursor:
             elif not self._tokenizer.is_control(token):
                 self._at += len(piece.removeprefix(" "))
         return offsets
+
+
+def start_reply(call: Call, requests: list[Request], model: str, tokenizer: Tokenizer) -> Reply:
+    return (ChatReply if call.is_chat else CompletionReply)(call, requests, model, tokenizer)
 
 
 def _present(**values: Any) -> Json:

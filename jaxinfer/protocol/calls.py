@@ -1,14 +1,14 @@
 """Reads OpenAI's requests."""
 
 import difflib
-import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any
 
+from jaxinfer.engine.prompts import Prompts
+from jaxinfer.engine.requests import Request
 from jaxinfer.errors import InputError, ModelError, UnsupportedError
 from jaxinfer.sampling_params import FIELD_NAMES, OTHER_ENGINES_NAMES, SamplingParams, describe_unknown_field
-from jaxinfer.server.settings import Settings
 from jaxinfer.sources.files import parse_json
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -25,11 +25,10 @@ _REFUSED = {
     "function_call": "use tool_choice",
     "functions": "use tools",
     "grammar": "use response_format, regex or choices",
+    "prompt_logprobs": "use /v1/completions with echo and logprobs",
     "suffix": "write the model's own fill-in tokens into the prompt",
     "web_search_options": "offer a search tool in tools",
 }
-
-log = logging.getLogger("jaxinfer.server")
 
 
 @dataclass(frozen=True)
@@ -41,64 +40,76 @@ class Call:
     params: SamplingParams
     stream: bool
     stream_usage: bool
+    ignored: list[str]  # fields that are not known, for the caller to report
     tools: Any = None
     parallel_tool_calls: bool = True
     template_args: dict[str, Any] = field(default_factory=dict)
     echo: bool = False
     prompt_only: bool = False  # max_tokens is 0
 
+    def requests(self, prompts: Prompts) -> list[Request]:
+        if self.is_chat:
+            return [prompts.chat(self.prompts[0], self.params, self.tools, self.template_args, stream=self.stream)]
+        return [prompts.completion(prompt, self.params, stream=self.stream) for prompt in self.prompts]
+
 
 def read_body(data: bytes) -> dict[str, Any]:
-    """A null is the same as an absent field."""
     try:
-        body = parse_json(data.decode("utf-8-sig"), "the request body")
+        return parse_json(data.decode("utf-8-sig"), "the request body")
     except UnicodeDecodeError as error:
         raise InputError(f"the request body is not UTF-8 (byte {error.start})") from None
     except ModelError as error:
         raise InputError(str(error)) from None
+
+
+def _stated(body: dict[str, Any]) -> dict[str, Any]:
+    """A null is the same as an absent field."""
     if len(body) > _MAX_FIELDS:
         raise InputError(f"the request has {len(body)} fields; the limit is {_MAX_FIELDS}")
     return {name: value for name, value in body.items() if value is not None}
 
 
-def chat_call(body: dict[str, Any], settings: Settings) -> Call:
+def chat_call(body: dict[str, Any], defaults: SamplingParams, template_args: Mapping[str, Any] | None = None) -> Call:
+    body = _stated(body)
     if "messages" not in body:
         raise InputError('messages is required, such as [{"role": "user", "content": "Hi"}]')
-    values = _sampling_values(body, _CHAT)
+    values = _sampling_values(body)
     if _typed(body, "logprobs", bool, False):
         values["logprobs"] = body.get("top_logprobs", 0)
     elif body.get("top_logprobs"):
         raise InputError("top_logprobs needs logprobs to be true")
     else:
         values.pop("logprobs", None)
-    template_args = dict(settings.template_args)
+    template_args = dict(template_args or {})
     if effort := _typed(body, "reasoning_effort", str, ""):
         template_args["enable_thinking"] = effort != "none"
     return replace(
-        _call(True, [body["messages"]], body, SamplingParams.from_dict(values, settings.defaults)),
+        _call(True, [body["messages"]], body, SamplingParams.from_dict(values, defaults)),
         tools=body.get("tools"),
         parallel_tool_calls=_typed(body, "parallel_tool_calls", bool, True),
         template_args=template_args | _typed(body, "chat_template_kwargs", dict, {}),
     )
 
 
-def completion_call(body: dict[str, Any], settings: Settings) -> Call:
+def completion_call(body: dict[str, Any], defaults: SamplingParams) -> Call:
+    body = _stated(body)
     prompt = body.get("prompt")
     if not isinstance(prompt, str | list) or prompt == []:
         raise InputError("prompt is required: text, a list of token ids, or a list of either")
     prompts = prompt if isinstance(prompt, list) and isinstance(prompt[0], str | list) else [prompt]
-    values = {"max_tokens": settings.defaults.max_tokens or COMPLETION_TOKENS, **_sampling_values(body, _COMPLETION)}
+    values = {"max_tokens": defaults.max_tokens or COMPLETION_TOKENS, **_sampling_values(body)}
     if isinstance(values.get("logprobs"), bool):
         values["logprobs"] = 0 if values["logprobs"] else None
     prompt_only, echo = values["max_tokens"] == 0, _typed(body, "echo", bool, False)
-    params = SamplingParams.from_dict(values | ({"max_tokens": 1} if prompt_only else {}), settings.defaults)
+    params = SamplingParams.from_dict(values | ({"max_tokens": 1} if prompt_only else {}), defaults)
     params = replace(params, prompt_logprobs=params.logprobs if echo else None)
     return replace(_call(False, prompts, body, params), echo=echo, prompt_only=prompt_only)
 
 
 def _call(is_chat: bool, prompts: list[Any], body: dict[str, Any], params: SamplingParams) -> Call:
+    ignored = _unknown_fields(body, _CHAT if is_chat else _COMPLETION)
     stream_usage = _typed(_typed(body, "stream_options", dict, {}), "include_usage", bool, False)
-    return Call(is_chat, prompts, params, _typed(body, "stream", bool, False), stream_usage)
+    return Call(is_chat, prompts, params, _typed(body, "stream", bool, False), stream_usage, ignored)
 
 
 def _typed(values: dict[str, Any], name: str, kind: type, default: Any) -> Any:
@@ -110,33 +121,32 @@ def _typed(values: dict[str, Any], name: str, kind: type, default: Any) -> Any:
     return values[name]
 
 
-def _sampling_values(body: dict[str, Any], own_fields: set[str]) -> dict[str, Any]:
-    """The fields of SamplingParams, under their own names. Every other field is checked to be known."""
-    if "prompt_logprobs" in body:
-        raise UnsupportedError("prompt_logprobs is not supported here; use /v1/completions with echo and logprobs")
+def _sampling_values(body: dict[str, Any]) -> dict[str, Any]:
+    """The fields of SamplingParams, under their own names."""
     values = {name: value for name, value in body.items() if name in FIELD_NAMES}
-    known = {*FIELD_NAMES, *_SHARED, *own_fields, *_BOOKKEEPING}
-    for name in sorted(body.keys() - known):
-        if name in OTHER_ENGINES_NAMES:
-            values[OTHER_ENGINES_NAMES[name]] = body[name]
-        elif name in _REFUSED:
-            if body[name] and (name != "best_of" or body[name] != body.get("n", 1)):
-                raise UnsupportedError(f"{name} is not supported; {_REFUSED[name]}")
-        elif name in _CHAT | _COMPLETION:
-            raise InputError(f"{name} belongs to /v1/{'chat/' if name in _CHAT else ''}completions")
-        elif difflib.get_close_matches(name[:60].lower(), known | OTHER_ENGINES_NAMES.keys(), n=1, cutoff=0.85):
-            raise InputError(describe_unknown_field(name, known))
-        else:
-            _report_ignored(name[:60])
+    values |= {ours: body[theirs] for theirs, ours in OTHER_ENGINES_NAMES.items() if theirs in body}
     for name in ("seed", "max_tokens"):  # llama.cpp's clients send -1 for "unset"
         if values.get(name) == -1:
             del values[name]
     return values | _answer_format(_typed(body, "response_format", dict, {"type": "text"}))
 
 
-@lru_cache(256)
-def _report_ignored(name: str) -> None:
-    log.warning("warning: requests have the field %r, which is not known and is ignored", name)
+def _unknown_fields(body: dict[str, Any], own_fields: set[str]) -> list[str]:
+    """Those that can be ignored. A refused or misspelt one raises."""
+    known = {*FIELD_NAMES, *OTHER_ENGINES_NAMES, *_SHARED, *own_fields, *_BOOKKEEPING} - _REFUSED.keys()
+    unknown = []
+    for name in sorted(body.keys() - known):
+        if name in _REFUSED:
+            if body[name] and (name != "best_of" or body[name] != body.get("n", 1)):
+                raise UnsupportedError(f"{name} is not supported; {_REFUSED[name]}")
+        elif name in _CHAT | _COMPLETION:
+            if body[name]:
+                raise InputError(f"{name} belongs to /v1/{'chat/' if name in _CHAT else ''}completions")
+        elif difflib.get_close_matches(name[:60].lower(), known, n=1, cutoff=0.85):
+            raise InputError(describe_unknown_field(name, known))
+        else:
+            unknown.append(name[:60])
+    return unknown
 
 
 def _answer_format(form: dict[str, Any]) -> dict[str, Any]:

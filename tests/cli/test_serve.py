@@ -1,0 +1,34 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import openai
+
+from jaxinfer.cli import main
+
+
+def test_the_command_serves_on_loopback_until_ctrl_c(tiny_folder):
+    flags = ["--port", "0", "--alias", "little", "--max-tokens", "4", "--ignore-eos", "--no-progress"]
+    environment = os.environ | {"JAXINFER_API_KEY": "secret", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "jaxinfer", "serve", tiny_folder, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
+        try:
+            url = next(line for line in server.stderr if line.startswith("serving little at")).split()[-1]
+            assert url.startswith("http://127.0.0.1:")
+            direct = openai.DefaultHttpxClient(trust_env=False)
+            with openai.OpenAI(base_url=url, api_key="secret", http_client=direct) as client:
+                reply = client.chat.completions.create(model="other", messages=[{"role": "user", "content": "Hi"}])
+            assert (reply.model, reply.usage.completion_tokens) == ("little", 4)
+            server.send_signal(signal.SIGINT)
+            log = server.stderr.read()
+            assert server.wait() == 0 and "generated 4 tokens" in log and "Traceback" not in log
+        finally:
+            server.kill()
+
+
+def test_a_taken_port_shows_before_the_model_is_read(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", "missing.gguf", "--port", str(taken.getsockname()[1])]) == 1
+    assert "another --host or --port" in capsys.readouterr().err
