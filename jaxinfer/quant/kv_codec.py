@@ -37,6 +37,16 @@ def hadamard(x: jax.Array) -> jax.Array:
     return x * np.float32(size**-0.5)
 
 
+def covering_step(slope: jax.Array, center_error: jax.Array, top: int) -> jax.Array:
+    """A large center rounds coarsely in f16. This step still covers the range that was fitted."""
+    return slope + jnp.abs(center_error) * (2 / top)
+
+
+def unbiasing_stretch(spread: jax.Array, explained: jax.Array) -> jax.Array:
+    """What undoes the shrinking of a least-squares fit. Over many tokens noise averages out, and shrinking does not."""
+    return jnp.clip(spread / jnp.maximum(explained, 1e-30), 1.0, 1.5)
+
+
 def _quantize_rows(x: jax.Array, counted: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
     """Codes [..., R, n] and a range [..., 2, R] per row of x, fitted to the entries where `counted` [n] is true."""
     top = (1 << bits) - 1
@@ -59,12 +69,12 @@ def _quantize_rows(x: jax.Array, counted: jax.Array, bits: int) -> tuple[jax.Arr
     covariance = total(proposed * (x - mean))
     slopes = covariance / jnp.maximum(total((proposed - level_mean) ** 2), 1e-6)
     best = jnp.argmax(slopes * covariance, 0, keepdims=True)
-    slope, middle = (jnp.take_along_axis(fit, best, 0)[0] for fit in (slopes, mean - slopes * level_mean))
+    fits = slopes, mean - slopes * level_mean, slopes * covariance
+    slope, middle, explained = (jnp.take_along_axis(fit, best, 0)[0] for fit in fits)
     center = to_f16(middle)
-    scale = to_f16(
-        slope + jnp.abs(center - middle) * (2 / top)
-    )  # a large center rounds coarsely; still cover the range
-    codes = levels(scale.astype(jnp.float32), center.astype(jnp.float32)) + top / 2
+    step = covering_step(slope, center - middle, top)
+    codes = levels(step, center.astype(jnp.float32)) + top / 2
+    scale = to_f16(step * unbiasing_stretch(total((x - mean) ** 2), explained))
     return codes, jnp.concatenate([scale, center], -1).swapaxes(-1, -2)
 
 

@@ -159,17 +159,22 @@ def test_partial_results_over_two_tables_merge(backend, cache_name):
     assert error < 3 * attention_precision(backend, cache_name)
 
 
-@pytest.mark.parametrize(("cache_name", "key_error", "value_error"), [("q8", 0.006, 0.006), ("q3", 0.085, 0.34)])
-def test_codec_beats_plain_rounding_despite_a_key_bias_and_huge_sinks(backend, cache_name, key_error, value_error):
-    """The bounds are on unit Gaussians, where rounding to the full range gives 0.091 at 4 bits and 0.52 at 2."""
+@pytest.mark.parametrize("cache_name", ["q8", "q3"])
+def test_codec_is_unbiased_and_beats_plain_rounding_despite_a_key_bias_and_huge_sinks(backend, cache_name):
     sequences = Sequences(backend, cache_name, [200, 0, 64, 1, 129], dim=32)
-    sequences.k[0][..., [3, 20]] += 500
+    plain = sequences.k[0][:192].swapaxes(0, 2).reshape(-1, 64).copy(), sequences.v[0][:192]
+    bias = np.isin(np.arange(32), [3, 20]) * 500
+    sequences.k[0] += bias
     sequences.k[0][:4] *= -20
     sequences.finish(160, most=160)
-    keys, values = sequences.stored(0)
-    exact_keys = sequences.k[0].astype(np.float16).astype(np.float64)
-    assert np.sqrt(np.mean((keys - exact_keys)[4:192] ** 2)) < key_error
-    assert np.sqrt(np.mean((values - sequences.v[0])[4:192] ** 2)) < value_error
+    sides = zip(sequences.stored(0), (sequences.k[0], sequences.v[0]), (bias, 0), plain, strict=True)
+    for (got, given, offset, rows), bits in zip(
+        sides, (sequences.format.key_bits, sequences.format.value_bits), strict=True
+    ):
+        got, given = got[4:192] - offset, given[4:192].astype(np.float16).astype(np.float64) - offset
+        rounding_error = np.sqrt(np.mean((np.ptp(rows, axis=-1) / (2**bits - 1)) ** 2) / 12)  # with no bias or sinks
+        assert np.sqrt(np.mean((got - given) ** 2)) < rounding_error * {8: 1.05, 4: 0.97, 2: 0.9}[bits]
+        assert (got * given).sum() / (given * given).sum() == pytest.approx(1, abs=0.02 if bits == 2 else 0.003)
 
 
 def test_values_beyond_f16_stay_finite(backend):

@@ -36,7 +36,8 @@ class Attention {
     float* states = reinterpret_cast<float*>(scratch);
     if (call_.k) {
       place_runs(scratch + split_bytes);
-      team_.for_each(runs_.size() * call_.kv_heads, 4, [&](int64_t i) { store(runs_[i / call_.kv_heads], i % call_.kv_heads); });
+      team_.for_each(runs_.size() * call_.kv_heads, 4,
+                     [&](int64_t i) { store(runs_[i / call_.kv_heads], i % call_.kv_heads); });
     }
     if (share_splits)
       team_.for_each(splits_.size(), 4, [&](int64_t i) {
@@ -67,9 +68,15 @@ class Attention {
 
   int group() const { return call_.heads / call_.kv_heads; }
   int64_t plane_bytes() const { return int64_t{2} * call_.kv_heads * call_.shape.dim * kPageTokens; }
-  const int32_t* table(const Run& run) const { return call_.tables + int64_t{run.sequence} * call_.table_width + quantized_; }
-  Page pool_page(int32_t id, int head) const { return page_after(call_.pool, call_.shape, id * call_.page_stride + head); }
-  Page tail(const Run& run) const { return page_after(call_.tails, exact_shape_, call_.tail_ids[run.sequence] * call_.page_stride); }
+  const int32_t* table(const Run& run) const {
+    return call_.tables + int64_t{run.sequence} * call_.table_width + quantized_;
+  }
+  Page pool_page(int32_t id, int head) const {
+    return page_after(call_.pool, call_.shape, id * call_.page_stride + head);
+  }
+  Page tail(const Run& run) const {
+    return page_after(call_.tails, exact_shape_, call_.tail_ids[run.sequence] * call_.page_stride);
+  }
 
   // A sequence has one tail, so the further pages that it touches in this call are built in scratch memory.
   bool is_staged(const Run& run) const { return call_.k && quantized_ && !run.first; }
@@ -98,8 +105,10 @@ class Attention {
 
   void place_runs(uint8_t* staging) {
     for (Run& run : runs_) {
-      if (is_staged(run)) run.exact = {staging, staging + plane_bytes(), nullptr, nullptr}, staging += 2 * plane_bytes();
-      else run.exact = quantized_ ? tail(run) : pool_page(table(run)[run.page()], 0);
+      if (is_staged(run))
+        run.exact = {staging, staging + plane_bytes(), nullptr, nullptr}, staging += 2 * plane_bytes();
+      else
+        run.exact = quantized_ ? tail(run) : pool_page(table(run)[run.page()], 0);
     }
   }
 
@@ -111,7 +120,8 @@ class Attention {
       vector_.write_token(call_.k + at, call_.v + at, dim, (run.position + i) % kPageTokens, exact);
     }
     if (!quantized_ || !run.fills_page()) return;
-    if (const int32_t id = table(run)[run.page()]; id >= 0) vector_.pack_page(exact, call_.shape, run.page() == 0, pool_page(id, head));
+    if (const int32_t id = table(run)[run.page()]; id >= 0)
+      vector_.pack_page(exact, call_.shape, run.page() == 0, pool_page(id, head));
     if (run.page() > 0 || table(run)[-1] < 0) return;
     uint8_t* sinks = pool_page(table(run)[-1], head).keys;
     for (int t = 0; t < kSinkTokens; ++t)
@@ -124,7 +134,8 @@ class Attention {
     const int64_t head = int64_t{run.token} * call_.heads + at.head * group();
     QueryBlock block{};
     block.shape = call_.shape, block.window = call_.window, block.scale = call_.scale;
-    block.group = group(), block.first = at.first, block.count = std::min(kBlockQueries, run.count * group() - at.first);
+    block.group = group(), block.first = at.first,
+    block.count = std::min(kBlockQueries, run.count * group() - at.first);
     block.position = run.position, block.token_stride = call_.heads;
     block.q = call_.q + head * call_.shape.dim, block.out = call_.out + head * call_.shape.dim;
     block.log_totals = call_.log_totals + head;
@@ -132,7 +143,8 @@ class Attention {
     block.own_page = run.page();
     // From the run's page, not from this block's tokens, so that every query in a page takes the same steps.
     block.first_page = call_.window ? std::max(0, run.page() * kPageTokens - (call_.window - 1)) / kPageTokens : 0;
-    if (quantized_ && block.first_page == 0 && block.table[-1] >= 0) block.sinks = pool_page(block.table[-1], at.head).keys;
+    if (quantized_ && block.first_page == 0 && block.table[-1] >= 0)
+      block.sinks = pool_page(block.table[-1], at.head).keys;
     if (run.exact.keys) block.own = page_after(run.exact, exact_shape_, at.head);
     return block;
   }

@@ -11,12 +11,12 @@ struct AttentionCall {
   float scale;
   const float *q, *k, *v;  // k and v are null when nothing is stored
   float *out, *log_totals;
-  Page pool, tails;        // at this call's slot, in page 0 and tail 0
-  int64_t page_stride;     // heads from one page, or tail, to the next
+  Page pool, tails;     // at this call's slot, in page 0 and tail 0
+  int64_t page_stride;  // heads from one page, or tail, to the next
   int sequences, table_width;
   const int32_t *starts, *past, *tables, *tail_ids;
 };
 
-void run_attention(const AttentionCall& call, int threads);
+void run_attention(const AttentionCall &call, int threads);
 
 }  // namespace jaxinfer

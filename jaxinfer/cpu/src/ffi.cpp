@@ -48,7 +48,8 @@ int64_t live_tokens(Scalar count, int64_t tokens) { return within(count, tokens 
 // The start of item `index` in a buffer of items of `bytes` bytes.
 template <class T>
 T* item(const ffi::AnyBuffer& buffer, int64_t index, int64_t bytes) {
-  require(bytes > 0 && index >= 0 && index < int64_t(buffer.size_bytes()) / bytes, "a buffer is smaller than its description");
+  require(bytes > 0 && index >= 0 && index < int64_t(buffer.size_bytes()) / bytes,
+          "a buffer is smaller than its description");
   return reinterpret_cast<T*>(static_cast<uint8_t*>(buffer.untyped_data()) + index * bytes);
 }
 
@@ -109,32 +110,38 @@ void check_batch(const AttentionCall& call, int64_t tokens, int64_t pages, int64
   const bool quantized = call.shape.key_bits < 16;
   require(call.starts[0] == 0, "the batch does not start at token 0");
   for (int s = 0; s < call.sequences; ++s) {
-    require(call.starts[s] <= call.starts[s + 1] && call.starts[s + 1] <= tokens, "the batch's starts do not fit its tokens");
+    require(call.starts[s] <= call.starts[s + 1] && call.starts[s + 1] <= tokens,
+            "the batch's starts do not fit its tokens");
     const int64_t count = call.starts[s + 1] - call.starts[s], past = call.past[s];
     if (count == 0) continue;
     const int64_t entries = quantized + (past + count + kPageTokens - 1) / kPageTokens - !call.k;
-    require(past >= 0 && past + count < 1 << 30 && entries <= call.table_width, "a sequence is longer than its page table");
+    require(past >= 0 && past + count < 1 << 30 && entries <= call.table_width,
+            "a sequence is longer than its page table");
     const int32_t* table = call.tables + int64_t{s} * call.table_width;
     require(std::all_of(table, table + entries, [&](int32_t id) { return id < pages; }), "a page is outside the pool");
     if (!call.k) continue;
-    if (quantized) require(call.tail_ids[s] >= 0 && call.tail_ids[s] < tails, "a tail is outside the pool");
-    else require(*std::min_element(table + past / kPageTokens, table + entries) >= 0, "new tokens have no page");
+    if (quantized)
+      require(call.tail_ids[s] >= 0 && call.tail_ids[s] < tails, "a tail is outside the pool");
+    else
+      require(*std::min_element(table + past / kPageTokens, table + entries) >= 0, "new tokens have no page");
   }
 }
 
 // The operands are the pool's planes, then k and v if there are any. The planes are then results too, in place.
-ffi::Error attention(ffi::BufferR3<ffi::F32> q, Scalar slot_index, Ints starts, Ints past, ffi::BufferR2<ffi::S32> tables,
-                     Ints tail_ids, ffi::RemainingArgs operands, FloatResult out, FloatResult log_totals,
-                     ffi::RemainingRets written, int32_t key_bits, int32_t value_bits, int32_t window, float scale,
-                     int32_t threads) {
+ffi::Error attention(ffi::BufferR3<ffi::F32> q, Scalar slot_index, Ints starts, Ints past,
+                     ffi::BufferR2<ffi::S32> tables, Ints tail_ids, ffi::RemainingArgs operands, FloatResult out,
+                     FloatResult log_totals, ffi::RemainingRets written, int32_t key_bits, int32_t value_bits,
+                     int32_t window, float scale, int32_t threads) {
   return guarded([&] {
     const int64_t tokens = q.dimensions()[0], heads = q.dimensions()[1], dim = q.dimensions()[2];
     require(dim > 0 && dim % 16 == 0 && dim <= kMaxHeadDim, "the head size is not a multiple of 16 up to 512");
-    const bool quantized = key_bits < 16, stores = written.size() > 0;
-    require((key_bits == value_bits && (key_bits == 16 || key_bits == 8 || key_bits == 4)) || (key_bits == 4 && value_bits == 2),
+    const bool quantized = key_bits<16, stores = written.size()> 0;
+    require((key_bits == value_bits && (key_bits == 16 || key_bits == 8 || key_bits == 4)) ||
+                (key_bits == 4 && value_bits == 2),
             "the cache format is not known");
     const auto extent = operand(operands, 0).dimensions();
-    require(extent.size() == 5 && extent[2] > 0 && heads % extent[2] == 0 && window >= 0, "the pool does not fit the queries");
+    require(extent.size() == 5 && extent[2] > 0 && heads % extent[2] == 0 && window >= 0,
+            "the pool does not fit the queries");
     const int64_t pages = extent[0], kv_heads = extent[2], page_stride = extent[1] * kv_heads;
     const int64_t slot = within(slot_index, extent[1], "the slot is outside the pool");
     const int64_t tails = quantized ? operand(operands, 4).size_bytes() / (page_stride * 2 * dim * kPageTokens) : 0;
@@ -145,7 +152,8 @@ ffi::Error attention(ffi::BufferR3<ffi::F32> q, Scalar slot_index, Ints starts, 
 
     AttentionCall call{};
     call.shape = {int(dim), key_bits, value_bits};
-    call.heads = heads, call.kv_heads = kv_heads, call.window = window, call.scale = scale, call.page_stride = page_stride;
+    call.heads = heads, call.kv_heads = kv_heads, call.window = window, call.scale = scale,
+    call.page_stride = page_stride;
     call.q = q.typed_data(), call.out = out->typed_data(), call.log_totals = log_totals->typed_data();
     require(out->element_count() == q.element_count() && int64_t(log_totals->element_count()) == tokens * heads,
             "the results do not fit the queries");
@@ -154,14 +162,16 @@ ffi::Error attention(ffi::BufferR3<ffi::F32> q, Scalar slot_index, Ints starts, 
     if (quantized) {
       call.pool.key_ranges = reinterpret_cast<uint16_t*>(plane(2, pages, 4 * dim));
       call.pool.value_ranges = reinterpret_cast<uint16_t*>(plane(3, pages, 4 * kPageTokens));
-      call.tails.keys = plane(4, tails, 2 * dim * kPageTokens), call.tails.values = plane(5, tails, 2 * dim * kPageTokens);
+      call.tails.keys = plane(4, tails, 2 * dim * kPageTokens),
+      call.tails.values = plane(5, tails, 2 * dim * kPageTokens);
     }
     if (stores) {
       call.k = item<float>(operand(operands, written.size()), 0, 4 * tokens * kv_heads * dim);
       call.v = item<float>(operand(operands, written.size() + 1), 0, 4 * tokens * kv_heads * dim);
     }
     const size_t sequences = call.sequences = tables.dimensions()[0];
-    require(starts.element_count() == sequences + 1 && past.element_count() == sequences && tail_ids.element_count() == sequences,
+    require(starts.element_count() == sequences + 1 && past.element_count() == sequences &&
+                tail_ids.element_count() == sequences,
             "the batch's arrays differ in length");
     call.table_width = tables.dimensions()[1], call.tables = tables.typed_data();
     call.starts = starts.typed_data(), call.past = past.typed_data(), call.tail_ids = tail_ids.typed_data();
@@ -175,8 +185,10 @@ ffi::Error rms_norm(Floats x, ffi::BufferR2<ffi::F32> weight, Scalar layer, Scal
   return guarded([&] {
     const int64_t size = weight.dimensions()[1];
     require(x.dimensions().size() >= 2 && x.element_count() > 0 && x.dimensions().back() == size &&
-                out->element_count() == x.element_count(), "the norm does not fit its input");
-    const float* row = weight.typed_data() + within(layer, weight.dimensions()[0], "the layer is outside the norm") * size;
+                out->element_count() == x.element_count(),
+            "the norm does not fit its input");
+    const float* row =
+        weight.typed_data() + within(layer, weight.dimensions()[0], "the layer is outside the norm") * size;
     const int64_t per_token = x.element_count() / x.dimensions()[0] / size;
     Team(threads).for_each(live_tokens(count, x.dimensions()[0]), 16, [&](int64_t token) {
       for (int64_t at = token * per_token * size; at < (token + 1) * per_token * size; at += size)
@@ -188,11 +200,12 @@ ffi::Error rms_norm(Floats x, ffi::BufferR2<ffi::F32> weight, Scalar layer, Scal
 ffi::Error rope(ffi::BufferR3<ffi::F32> x, Floats cos, Floats sin, Scalar count, FloatResult out, int32_t threads) {
   return guarded([&] {
     const int64_t tokens = x.dimensions()[0], heads = x.dimensions()[1], dim = x.dimensions()[2];
-    require(int64_t(2 * cos.element_count()) == tokens * dim && dim % 2 == 0 && sin.element_count() == cos.element_count() &&
-                out->element_count() == x.element_count(), "the angles do not fit the heads");
+    require(int64_t(2 * cos.element_count()) == tokens * dim && dim % 2 == 0 &&
+                sin.element_count() == cos.element_count() && out->element_count() == x.element_count(),
+            "the angles do not fit the heads");
     Team(threads).for_each(live_tokens(count, tokens), 16, [&](int64_t t) {
-      kernels().rope(x.typed_data() + t * heads * dim, cos.typed_data() + t * dim / 2, sin.typed_data() + t * dim / 2, heads,
-                     dim, out->typed_data() + t * heads * dim);
+      kernels().rope(x.typed_data() + t * heads * dim, cos.typed_data() + t * dim / 2, sin.typed_data() + t * dim / 2,
+                     heads, dim, out->typed_data() + t * heads * dim);
     });
   });
 }
@@ -206,8 +219,10 @@ ffi::Error embed(Ints tokens, ffi::AnyBuffer table, Scalar count, ffi::ResultBuf
     Team(threads).for_each(live_tokens(count, tokens.element_count()), 16, [&](int64_t t) {
       const int32_t id = tokens.typed_data()[t];
       float* row = out->typed_data() + t * columns;
-      if (id < 0 || id >= rows) std::fill_n(row, columns, NAN);
-      else dequantize_row(format, tiles + id / kTileRows * stride, id % kTileRows, columns, row);
+      if (id < 0 || id >= rows)
+        std::fill_n(row, columns, NAN);
+      else
+        dequantize_row(format, tiles + id / kTileRows * stride, id % kTileRows, columns, row);
     });
   });
 }

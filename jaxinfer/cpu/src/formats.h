@@ -11,12 +11,12 @@ constexpr int kWordRowBytes = 4 * kTileRows;  // one 32-bit word of each row in 
 template <int Type, int Values, int ScaleRun, int Halves, int ScaleWords, int LowBits, int HighBits, int Offset>
 struct PackedFormat {
   static constexpr bool packed = true;
-  static constexpr int type = Type;            // GGUF's number for it
-  static constexpr int values = Values;        // per block
-  static constexpr int scale_run = ScaleRun;   // values that share a scale
-  static constexpr int halves = Halves;        // f16 scales per block; a second one scales the minimums
+  static constexpr int type = Type;           // GGUF's number for it
+  static constexpr int values = Values;       // per block
+  static constexpr int scale_run = ScaleRun;  // values that share a scale
+  static constexpr int halves = Halves;       // f16 scales per block; a second one scales the minimums
   static constexpr int scale_words = ScaleWords, low_bits = LowBits, high_bits = HighBits;
-  static constexpr int offset = Offset;        // subtracted from each code
+  static constexpr int offset = Offset;  // subtracted from each code
   // Byte offsets within one block of a tile.
   static constexpr int scales_at = 2 * Halves * kTileRows;
   static constexpr int low_at = scales_at + ScaleWords * kWordRowBytes;

@@ -27,7 +27,8 @@ static inline void store(void* to, T value) {
 
 static inline float half_to_float(uint16_t half) {
   const uint32_t magnitude = half & 0x7fff, rebias = magnitude >= 0x7c00 ? 224 : 112;
-  const uint32_t bits = magnitude < 0x400 ? bit_cast<uint32_t>(magnitude * 0x1p-24f) : (magnitude << 13) + (rebias << 23);
+  const uint32_t bits =
+      magnitude < 0x400 ? bit_cast<uint32_t>(magnitude * 0x1p-24f) : (magnitude << 13) + (rebias << 23);
   return bit_cast<float>(bits | uint32_t(half & 0x8000) << 16);
 }
 

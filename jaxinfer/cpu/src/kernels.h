@@ -79,19 +79,20 @@ struct QueryBlock {
   int position;             // of token 0
   int window;               // 0: none
   float scale;
-  int64_t token_stride;     // heads per token
-  const float* q;           // at token 0 and the group's first head, like `out` and `log_totals`
+  int64_t token_stride;  // heads per token
+  const float* q;        // at token 0 and the group's first head, like `out` and `log_totals`
   float *out, *log_totals;
-  Page pool;                // this head's part of the pool's page 0
-  int64_t page_stride;      // heads from one page of the pool to the next
-  const int32_t* table;     // negative: held elsewhere
+  Page pool;             // this head's part of the pool's page 0
+  int64_t page_stride;   // heads from one page of the pool to the next
+  const int32_t* table;  // negative: held elsewhere
   int first_page, own_page;
-  const uint8_t* sinks;     // or null
-  Page own;                 // f16; null keys for none
+  const uint8_t* sinks;  // or null
+  Page own;              // f16; null keys for none
 };
 
 static inline int split_count(const QueryBlock& block) {
-  return block.first_page < block.own_page ? (block.own_page - 1) / kSplitPages - block.first_page / kSplitPages + 1 : 0;
+  return block.first_page < block.own_page ? (block.own_page - 1) / kSplitPages - block.first_page / kSplitPages + 1
+                                           : 0;
 }
 
 constexpr int kSoftmaxExtra = 48;  // floats in a query's softmax state beyond its `dim` weighted values

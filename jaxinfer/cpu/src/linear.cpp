@@ -15,7 +15,8 @@ Activations prepare(const LinearCall& call, const Kernels& vector, Team& team) {
   bool floats = false, coarse = false, fine = false;
   for (const Projection& projection : call.projections)
     for (const Matrix& matrix : {projection.matrix, projection.gate})
-      if (matrix.tiles) with_format(matrix.format, [&](auto w) { (w.values == kPanel ? coarse : w.packed ? fine : floats) = true; });
+      if (matrix.tiles)
+        with_format(matrix.format, [&](auto w) { (w.values == kPanel ? coarse : w.packed ? fine : floats) = true; });
   const int64_t panels = (call.columns + kPanel - 1) / kPanel * call.tokens;
   const int64_t coarse_bytes = coarse * panels * sizeof(CoarsePanel), fine_bytes = fine * panels * sizeof(FinePanel);
   const bool keep_normed = floats && call.norm_weight;

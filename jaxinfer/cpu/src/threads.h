@@ -21,7 +21,9 @@ class Team {
   // they become free, so one that loses its core holds up only the run that it has.
   template <class Work>
   void share(int64_t count, int64_t longest_run, Work work) {
-    run(count, longest_run, [](void* work, int64_t begin, int64_t end) { (*static_cast<Work*>(work))(begin, end); }, &work);
+    run(
+        count, longest_run, [](void* work, int64_t begin, int64_t end) { (*static_cast<Work*>(work))(begin, end); },
+        &work);
   }
 
   template <class Work>

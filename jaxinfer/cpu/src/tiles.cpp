@@ -116,7 +116,8 @@ void dequantize_row(int format, const uint8_t* tile, int row, int64_t columns, f
 }
 
 // `tiles` starts as zeros, which pad the last tile.
-JAXINFER_EXPORT void jaxinfer_repack(int32_t format, const uint8_t* source, int64_t rows, int64_t blocks, uint8_t* tiles) {
+JAXINFER_EXPORT void jaxinfer_repack(int32_t format, const uint8_t* source, int64_t rows, int64_t blocks,
+                                     uint8_t* tiles) {
   with_format(format, [&](auto w) {
     using W = decltype(w);
     for (int64_t first = 0; first < rows; first += kTileRows)

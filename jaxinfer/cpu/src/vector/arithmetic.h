@@ -14,10 +14,14 @@ INLINE void with_constant(int n, Visit visit) {
 }
 
 template <class T>
-INLINE constexpr T lesser(T a, T b) { return a < b ? a : b; }
+INLINE constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
 
 template <class T>
-INLINE constexpr T greater(T a, T b) { return a > b ? a : b; }
+INLINE constexpr T greater(T a, T b) {
+  return a > b ? a : b;
+}
 
 INLINE Floats all(float x) { return x - Floats{}; }
 INLINE Ints all_words(const void* from) { return Ints{} + load<int32_t>(from); }
@@ -39,7 +43,7 @@ template <int Distance, class Vector>
 INLINE Vector swap_lanes(Vector x) {
 #ifdef __clang__
   Vector swapped;
-  UNROLL for (int i = 0; i < kLanes; ++i) swapped[i] = x[i ^ Distance];
+  UNROLLED_FOR (int i = 0; i < kLanes; ++i) swapped[i] = x[i ^ Distance];
   return swapped;
 #else
   return __builtin_shuffle(x, lane_numbers() ^ Distance);
@@ -54,8 +58,12 @@ INLINE Vector across(Vector x, Combine combine) {
   return x;
 }
 
-INLINE Floats sum_across(Floats x) { return across(x, [](Floats a, Floats b) { return a + b; }); }
-INLINE Floats max_across(Floats x) { return across(x, [](Floats a, Floats b) { return max(a, b); }); }
+INLINE Floats sum_across(Floats x) {
+  return across(x, [](Floats a, Floats b) { return a + b; });
+}
+INLINE Floats max_across(Floats x) {
+  return across(x, [](Floats a, Floats b) { return max(a, b); });
+}
 
 // Exactly 1 at 0, and exactly 0 from -127 down.
 INLINE Floats exp2(Floats x) {
@@ -63,7 +71,7 @@ INLINE Floats exp2(Floats x) {
   const Floats shifted = x + (kRounder + 127), fraction = x - (shifted - (kRounder + 127));
   constexpr float kCoefficients[] = {1.3390863e-3f, 9.6180569e-3f, 5.5503571e-2f, 2.4022651e-1f, 6.9314719e-1f, 1.f};
   Floats series = all(1.5461445e-4f);
-  UNROLL for (float coefficient : kCoefficients) series = multiply_add(series, fraction, all(coefficient));
+  UNROLLED_FOR (float coefficient : kCoefficients) series = multiply_add(series, fraction, all(coefficient));
   return series * Floats(Words(shifted) << 23);
 }
 
@@ -97,7 +105,7 @@ struct Prefetcher {
   uintptr_t address;
   int step;
 
-  __attribute__((always_inline)) void advance() {
+  INLINE void advance() {
     __builtin_prefetch(reinterpret_cast<const void*>(address));
     address += step;
   }
@@ -106,5 +114,5 @@ struct Prefetcher {
 template <int Bytes>
 INLINE void prefetch(const void* base, int distance) {
   Prefetcher ahead{reinterpret_cast<uintptr_t>(base) + distance, 64};
-  UNROLL for (int i = 0; i < Bytes; i += 64) ahead.advance();
+  UNROLLED_FOR (int i = 0; i < Bytes; i += 64) ahead.advance();
 }

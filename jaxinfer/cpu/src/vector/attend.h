@@ -22,7 +22,7 @@ struct Softmax {
     total() *= kept, offset() *= kept, peak() = to;
   }
 
-  __attribute__((always_inline)) void add(int d, Floats x) const { store(weighted + d, load<Floats>(weighted + d) + x); }
+  INLINE void add(int d, Floats x) const { store(weighted + d, load<Floats>(weighted + d) + x); }
 
   void merge(const Softmax& other) const {
     if (other.peak() > peak()) raise_peak(other.peak());
@@ -32,17 +32,17 @@ struct Softmax {
   }
 
   // Turns a page's scores into weights. Tokens outside `begin` up to `end` get exactly zero.
-  __attribute__((always_inline)) void weigh(float* scores, int begin, int end) const {
+  INLINE void weigh(float* scores, int begin, int end) const {
     if (begin > 0 || end < kPageTokens)
       for (int t = 0; t < kPageTokens; t += kLanes) {
         const Ints token = lane_numbers() + t;
         store(scores + t, (token >= begin) & (token < end) ? load<Floats>(scores + t) : all(-__builtin_inff()));
       }
     Floats highest = load<Floats>(scores), sum = {};
-    UNROLL for (int t = kLanes; t < kPageTokens; t += kLanes) highest = max(highest, load<Floats>(scores + t));
+    UNROLLED_FOR (int t = kLanes; t < kPageTokens; t += kLanes) highest = max(highest, load<Floats>(scores + t));
     if (const float top = max_across(highest)[0]; top > peak()) raise_peak(top);
     const Floats shift = all(peak());
-    UNROLL for (int t = 0; t < kPageTokens; t += kLanes) {
+    UNROLLED_FOR (int t = 0; t < kPageTokens; t += kLanes) {
       const Floats weights = exp2(load<Floats>(scores + t) - shift);
       store(scores + t, weights), sum += weights;
     }
@@ -61,7 +61,9 @@ struct Queries {
     for (int i = 0; i < b.count; ++i) positions[i] = b.position + (b.first + i) / b.group;
   }
 
-  int64_t head(int i) const { return (block.first + i) / block.group * block.token_stride + (block.first + i) % block.group; }
+  int64_t head(int i) const {
+    return (block.first + i) / block.group * block.token_stride + (block.first + i) % block.group;
+  }
   Softmax state(int i) const { return {states + i * (dim + kSoftmaxExtra), dim}; }
 
   void read(bool rotated) const {
@@ -77,7 +79,7 @@ struct Queries {
   }
 
   // Query i may see tokens `begin` up to `end` of a page, as far as its position and the window allow.
-  __attribute__((always_inline)) void weigh(int i, float* scores, int page, int begin, int end) const {
+  INLINE void weigh(int i, float* scores, int page, int begin, int end) const {
     const int last = positions[i] - page * kPageTokens;
     state(i).weigh(scores, block.window ? greater(begin, last - (block.window - 1)) : begin, lesser(end, last + 1));
   }
@@ -91,7 +93,8 @@ struct Queries {
 
 template <int Rows>
 NOINLINE void absorb_exact(const Queries& queries, int first, const Page& page, int index, const Page* next) {
-  const int dim = queries.dim, tokens = lesser(kPageTokens, queries.positions[first + Rows - 1] - index * kPageTokens + 1);
+  const int dim = queries.dim,
+            tokens = lesser(kPageTokens, queries.positions[first + Rows - 1] - index * kPageTokens + 1);
   alignas(64) float scores[Rows][kPageTokens];
   exact_product<Rows>(queries.q + first * dim, dim, page.keys, kPageTokens, dim, (tokens + 15) & ~15,
                       first ? nullptr : page.values, [&](int r, int t, Floats x) { store(scores[r] + t, x); });
@@ -114,18 +117,19 @@ NOINLINE void absorb_packed(const Queries& queries, int first, const Page& page,
   alignas(64) float scores[Rows][kPageTokens];
   float bases[Rows];
   for (int r = 0; r < Rows; ++r)
-    bases[r] = sum_across(rounded.template set<KeyBits>(r, queries.q + (first + r) * dim, ranges.keys, ranges.keys + dim, dim))[0];
-  packed_product<KeyBits>(rounded, page.keys, dim, kPageTokens, next ? next->keys : nullptr, [&](int r, int t, Floats x) {
-    store(scores[r] + t, multiply_add(x, all(rounded.steps[r]), all(bases[r])));
-  });
+    bases[r] = sum_across(
+        rounded.template set<KeyBits>(r, queries.q + (first + r) * dim, ranges.keys, ranges.keys + dim, dim))[0];
+  packed_product<KeyBits>(
+      rounded, page.keys, dim, kPageTokens, next ? next->keys : nullptr,
+      [&](int r, int t, Floats x) { store(scores[r] + t, multiply_add(x, all(rounded.steps[r]), all(bases[r]))); });
   for (int r = 0; r < Rows; ++r) queries.weigh(first + r, scores[r], index, index ? 0 : kSinkTokens, kPageTokens);
   for (int r = 0; r < Rows; ++r)
     queries.state(first + r).offset() +=
         rounded.template set<ValueBits>(r, scores[r], ranges.values, ranges.values + kPageTokens, kPageTokens);
   const Softmax states = queries.state(first);
-  packed_product<ValueBits>(rounded, page.values, kPageTokens, dim, next ? next->values : nullptr, [&](int r, int d, Floats x) {
-    states.add(r * (dim + kSoftmaxExtra) + d, x * rounded.steps[r]);
-  });
+  packed_product<ValueBits>(
+      rounded, page.values, kPageTokens, dim, next ? next->values : nullptr,
+      [&](int r, int d, Floats x) { states.add(r * (dim + kSoftmaxExtra) + d, x * rounded.steps[r]); });
 }
 
 template <int KeyBits, int ValueBits>
@@ -137,7 +141,8 @@ void absorb_packed_page(const Queries& queries, const Page& page, int index, con
     for (int i = 0; i < 4 * queries.dim; i += 64) prefetch<64>(next->key_ranges, i);
     prefetch<4 * kPageTokens>(next->value_ranges, 0);
   }
-  queries.for_tiles([&](auto rows, int i) { absorb_packed<KeyBits, ValueBits, rows.value>(queries, i, page, ranges, index, next); });
+  queries.for_tiles(
+      [&](auto rows, int i) { absorb_packed<KeyBits, ValueBits, rows.value>(queries, i, page, ranges, index, next); });
 }
 
 void absorb_split(const Queries& queries, int split) {
@@ -150,10 +155,17 @@ void absorb_split(const Queries& queries, int split) {
     const bool more = index + 1 < block.own_page && block.table[index + 1] >= 0;
     const Page page = page_at(index), following = page_at(index + more), *next = more ? &following : nullptr;
     switch (block.shape.value_bits) {
-      case 2: absorb_packed_page<4, 2>(queries, page, index, next); break;
-      case 4: absorb_packed_page<4, 4>(queries, page, index, next); break;
-      case 8: absorb_packed_page<8, 8>(queries, page, index, next); break;
-      default: queries.for_tiles([&](auto rows, int i) { absorb_exact<rows.value>(queries, i, page, index, next); });
+      case 2:
+        absorb_packed_page<4, 2>(queries, page, index, next);
+        break;
+      case 4:
+        absorb_packed_page<4, 4>(queries, page, index, next);
+        break;
+      case 8:
+        absorb_packed_page<8, 8>(queries, page, index, next);
+        break;
+      default:
+        queries.for_tiles([&](auto rows, int i) { absorb_exact<rows.value>(queries, i, page, index, next); });
     }
   }
 }
@@ -173,7 +185,8 @@ void absorb_sinks(const Queries& queries, int i) {
 }
 
 void attend_split(const QueryBlock& block, int split, float* states) {
-  const Queries queries(block, static_cast<float*>(thread_scratch(block.count * block.shape.dim * sizeof(float))), states);
+  const Queries queries(block, static_cast<float*>(thread_scratch(block.count * block.shape.dim * sizeof(float))),
+                        states);
   queries.read(block.shape.key_bits < 16);
   absorb_split(queries, split);
 }
@@ -188,8 +201,10 @@ void attend(const QueryBlock& block, const float* splits) {
   queries.read(rotated && !splits);
   const int first_split = block.first_page / kSplitPages;
   for (int i = 0; i < split_count(block); ++i) {
-    if (splits) part.states = const_cast<float*>(splits) + int64_t{i} * size;
-    else absorb_split(part, first_split + i);
+    if (splits)
+      part.states = const_cast<float*>(splits) + int64_t{i} * size;
+    else
+      absorb_split(part, first_split + i);
     for (int query = 0; query < block.count; ++query) queries.state(query).merge(part.state(query));
   }
   if (rotated && !splits) queries.read(false);
@@ -201,7 +216,8 @@ void attend(const QueryBlock& block, const float* splits) {
     if (block.sinks) absorb_sinks(queries, i);
   }
   if (block.own.keys)
-    queries.for_tiles([&](auto rows, int i) { absorb_exact<rows.value>(queries, i, block.own, block.own_page, nullptr); });
+    queries.for_tiles(
+        [&](auto rows, int i) { absorb_exact<rows.value>(queries, i, block.own, block.own_page, nullptr); });
   for (int i = 0; i < block.count; ++i) {
     const Softmax state = queries.state(i);
     const float total = sum_across(state.total())[0], inverse = total == 0 ? 0 : 1 / total;

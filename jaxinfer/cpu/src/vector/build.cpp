@@ -14,7 +14,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED_FOR _Pragma("GCC unroll 16") for
 #define QUOTED(name) #name
 #define NAME_OF(name) QUOTED(name)
 
@@ -45,7 +45,8 @@ namespace {
 
 }  // namespace
 
-extern const Kernels kKernels = {NAME_OF(JAXINFER_ISA), rms_norm, rope, quantize_token, project, write_token, pack_page,
-                                 attend_split, attend, multiply_adds, read_through};
+extern const Kernels kKernels = {NAME_OF(JAXINFER_ISA), rms_norm,  rope,         quantize_token, project,
+                                 write_token,           pack_page, attend_split, attend,         multiply_adds,
+                                 read_through};
 
 }  // namespace jaxinfer::JAXINFER_ISA

@@ -45,4 +45,5 @@ static __attribute__((noinline)) Vector dot(const Vector& sums, const Vector& a,
 #define _mm512_cvtps_ph(x, rounding) EACH(__m256i, uint16_t, float_to_half(x[i]))
 #define _mm512_cvtepi32_epi8(x) EACH(__m128i, int8_t, emulated::at<int32_t>(x, i))
 #define _mm512_cvtepi32_epi16(x) EACH(__m256i, int16_t, emulated::at<int32_t>(x, i))
-#define _mm512_shuffle_epi32(x, order) EACH(__m512i, int32_t, emulated::at<int32_t>(x, (i & ~3) | (order >> i % 4 * 2 & 3)))
+#define _mm512_shuffle_epi32(x, order) \
+  EACH(__m512i, int32_t, emulated::at<int32_t>(x, (i & ~3) | (order >> i % 4 * 2 & 3)))

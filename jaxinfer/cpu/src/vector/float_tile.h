@@ -19,12 +19,13 @@ INLINE void float_tile(const float* a, int64_t a_stride, const uint8_t* b, int64
     ahead.advance();
     if constexpr (Vectors * kLanes * W::bytes > 64) ahead.advance();
     Floats columns[Vectors];
-    UNROLL for (int c = 0; c < Vectors; ++c) columns[c] = load_as_floats<W>(b + c * kLanes * W::bytes);
-    UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLLED_FOR (int c = 0; c < Vectors; ++c) columns[c] = load_as_floats<W>(b + c * kLanes * W::bytes);
+    UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       const Floats factor = all(a[r * a_stride + k]);
-      UNROLL for (int c = 0; c < Vectors; ++c) sums[r][c] = multiply_add(factor, columns[c], sums[r][c]);
+      UNROLLED_FOR (int c = 0; c < Vectors; ++c) sums[r][c] = multiply_add(factor, columns[c], sums[r][c]);
     }
   }
   prefetcher = ahead;
-  UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int c = 0; c < Vectors; ++c) out[r][c] = sums[r][c];
+  UNROLLED_FOR (int r = 0; r < Rows; ++r)
+    UNROLLED_FOR (int c = 0; c < Vectors; ++c) out[r][c] = sums[r][c];
 }

@@ -19,7 +19,9 @@ INLINE __m128i to_shorts(Ints x) {
   return _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
 }
 
-INLINE void store_bytes(int8_t* to, Ints x) { store(to, _mm_cvtsi128_si64(_mm_packs_epi16(to_shorts(x), to_shorts(x)))); }
+INLINE void store_bytes(int8_t* to, Ints x) {
+  store(to, _mm_cvtsi128_si64(_mm_packs_epi16(to_shorts(x), to_shorts(x))));
+}
 
 INLINE void store_crossed_shorts(int16_t* to, Ints x) {
   store(to, to_shorts(Ints(_mm256_shuffle_epi32(__m256i(x), 0xd8))));
@@ -37,7 +39,9 @@ INLINE Ints dot_bytes(Ints sums, Ints codes, Ints x) {
   return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(x)));
 }
 
-INLINE Ints dot_signed_bytes(Ints sums, Ints weights, Ints x) { return dot_bytes(sums, weights ^ int32_t(0x80808080), x); }
+INLINE Ints dot_signed_bytes(Ints sums, Ints weights, Ints x) {
+  return dot_bytes(sums, weights ^ int32_t(0x80808080), x);
+}
 #else
 constexpr bool kNarrowSums = true;
 constexpr int kSignedOffset = 0;
@@ -57,7 +61,8 @@ INLINE Ints dot_bytes(Ints sums, Ints codes, Ints x) {
 }
 
 INLINE Ints dot_signed_bytes(Ints sums, Ints weights, Ints x) {
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)), _mm256_sign_epi8(__m256i(x), __m256i(weights)));
+  const __m256i pairs =
+      _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)), _mm256_sign_epi8(__m256i(x), __m256i(weights)));
   return dot_shorts(sums, Ints(pairs), Ints{} + 0x10001);
 }
 #endif

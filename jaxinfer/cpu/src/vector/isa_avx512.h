@@ -22,10 +22,14 @@ INLINE void store_crossed_shorts(int16_t* to, Ints x) {
   store(to, _mm512_cvtepi32_epi16(_mm512_shuffle_epi32(__m512i(x), _MM_PERM_DBCA)));
 }
 
-INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) { return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b))); }
+INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
 
 INLINE Ints dot_bytes(Ints sums, Ints codes, Ints x) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));
 }
 
-INLINE Ints dot_signed_bytes(Ints sums, Ints weights, Ints x) { return dot_bytes(sums, weights ^ int32_t(0x80808080), x); }
+INLINE Ints dot_signed_bytes(Ints sums, Ints weights, Ints x) {
+  return dot_bytes(sums, weights ^ int32_t(0x80808080), x);
+}

@@ -32,5 +32,7 @@ INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
   return sums + Ints(vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right)));
 }
 
-INLINE Ints dot_bytes(Ints sums, Ints codes, Ints x) { return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(codes), int8x16_t(x))); }
+INLINE Ints dot_bytes(Ints sums, Ints codes, Ints x) {
+  return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(codes), int8x16_t(x)));
+}
 INLINE Ints dot_signed_bytes(Ints sums, Ints weights, Ints x) { return dot_bytes(sums, weights, x); }

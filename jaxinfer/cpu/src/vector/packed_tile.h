@@ -14,17 +14,19 @@ struct BlockScales {
   Ints factors[runs][kTileVectors];
   Ints minimums[W::halves == 2 ? 4 : 1][kTileVectors];  // int16 pairs, in the order of CoarsePanel::sums
 
-  __attribute__((always_inline)) void read(const uint8_t* data) {
-    UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      UNROLL for (int i = 0; i < W::halves; ++i) block[i][v] = load_halves(data + 2 * (i * kTileRows + v * kLanes));
+  INLINE void read(const uint8_t* data) {
+    UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) {
+      UNROLLED_FOR (int i = 0; i < W::halves; ++i) block[i][v] = load_halves(data + 2 * (i * kTileRows + v * kLanes));
       auto word = [&](int i) { return load<Words>(data + W::scales_at + i * kWordRowBytes + v * sizeof(Words)); };
       if constexpr (W::halves == 2) {
         Words scales[2], lows[2];
         split_six_bit_scales({word(0), word(1), word(2)}, scales, lows);
-        UNROLL for (int run = 0; run < runs; ++run) factors[run][v] = as_factor(Ints(scales[run / 4] >> run % 4 * 8 & 255));
-        UNROLL for (int i = 0; i < 4; ++i) minimums[i][v] = Ints(lows[i / 2] >> i % 2 * 8 & 0x00ff00ff);
+        UNROLLED_FOR (int run = 0; run < runs; ++run)
+          factors[run][v] = as_factor(Ints(scales[run / 4] >> run % 4 * 8 & 255));
+        UNROLLED_FOR (int i = 0; i < 4; ++i) minimums[i][v] = Ints(lows[i / 2] >> i % 2 * 8 & 0x00ff00ff);
       } else if constexpr (runs > 1) {
-        UNROLL for (int run = 0; run < runs; ++run) factors[run][v] = as_factor(Ints(word(run / 4) << (24 - run % 4 * 8)) >> 24);
+        UNROLLED_FOR (int run = 0; run < runs; ++run)
+          factors[run][v] = as_factor(Ints(word(run / 4) << (24 - run % 4 * 8)) >> 24);
       }
     }
   }
@@ -42,13 +44,15 @@ struct WeightPrefetcher {
 
   // For the panel at `panel` in the first of `streams` tiles, while tile `stream` has its turn.
   WeightPrefetcher(const uint8_t* panel, int streams, int64_t stream_stride, int stream)
-      : address(reinterpret_cast<uintptr_t>(panel) + kDistance + stream * (W::tile_bytes * (kPanel / W::values) / kStreams)),
+      : address(reinterpret_cast<uintptr_t>(panel) + kDistance +
+                stream * (W::tile_bytes * (kPanel / W::values) / kStreams)),
         stride(streams > 1 ? stream_stride : kShare),
         step(streams > 1 ? kShare : kShare * kStreams) {}
 
-  __attribute__((always_inline)) void advance() {
-    UNROLL for (int line = 0; line < kShare; line += 64)
-      UNROLL for (int i = 0; i < kStreams; ++i) __builtin_prefetch(reinterpret_cast<const void*>(address + i * stride + line));
+  INLINE void advance() {
+    UNROLLED_FOR (int line = 0; line < kShare; line += 64)
+      UNROLLED_FOR (int i = 0; i < kStreams; ++i)
+        __builtin_prefetch(reinterpret_cast<const void*>(address + i * stride + line));
     address += step;
   }
 };
@@ -60,14 +64,14 @@ struct PackedBlock {
   WeightPrefetcher<W>& ahead;
   BlockScales<W> scales;
 
-  __attribute__((always_inline)) PackedBlock(const uint8_t* block, WeightPrefetcher<W>& ahead) : data(block), ahead(ahead) {
+  INLINE PackedBlock(const uint8_t* block, WeightPrefetcher<W>& ahead) : data(block), ahead(ahead) {
     scales.read(block);
   }
 
-  __attribute__((always_inline)) void begin_run() const { ahead.advance(); }
+  INLINE void begin_run() const { ahead.advance(); }
 
   // Codes 4 * group to 4 * group + 3 of a run, one in each byte.
-  __attribute__((always_inline)) Ints codes(int run, int group, int v) const {
+  INLINE Ints codes(int run, int group, int v) const {
     auto word = [&](int at, int i) { return load<Words>(data + at + i * kWordRowBytes + v * sizeof(Words)); };
     if constexpr (W::low_bits == 8) return Ints(word(W::low_at, group));
     Words codes = word(W::low_at, run * (W::scale_run / 8) + group / 2) >> group % 2 * 4 & 0x0f0f0f0f;
@@ -86,30 +90,31 @@ struct UnpackedBlock {
   Ints bytes[BlockScales<W>::runs][W::scale_run / 4][kTileVectors];
   BlockScales<W> scales;
 
-  __attribute__((always_inline)) void read(const uint8_t* data, WeightPrefetcher<W>& ahead) {
+  INLINE void read(const uint8_t* data, WeightPrefetcher<W>& ahead) {
     const PackedBlock<W> packed(data, ahead);
     scales.read(data);
     for (int run = 0; run < BlockScales<W>::runs; ++run) {
       packed.begin_run();
-      UNROLL for (int group = 0; group < W::scale_run / 4; ++group)
-        UNROLL for (int v = 0; v < kTileVectors; ++v) bytes[run][group][v] = packed.codes(run, group, v);
+      UNROLLED_FOR (int group = 0; group < W::scale_run / 4; ++group)
+        UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) bytes[run][group][v] = packed.codes(run, group, v);
     }
   }
 
-  __attribute__((always_inline)) void begin_run() const {}
-  __attribute__((always_inline)) Ints codes(int run, int group, int v) const { return bytes[run][group][v]; }
+  INLINE void begin_run() const {}
+  INLINE Ints codes(int run, int group, int v) const { return bytes[run][group][v]; }
 };
 
 template <class W, int Tokens, class Block, class Panel>
 INLINE void dot_groups(const Block& block, int run, int first_group, int groups, const Panel* x, int column,
                        Ints (&sums)[Tokens][kTileVectors]) {
-  UNROLL for (int group = first_group; group < first_group + groups; ++group) {
+  UNROLLED_FOR (int group = first_group; group < first_group + groups; ++group) {
     Ints codes[kTileVectors];
-    UNROLL for (int v = 0; v < kTileVectors; ++v) codes[v] = block.codes(run, group, v);
-    UNROLL for (int t = 0; t < Tokens; ++t) {
+    UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) codes[v] = block.codes(run, group, v);
+    UNROLLED_FOR (int t = 0; t < Tokens; ++t) {
       const Ints four = all_words(x[t].codes + column + 4 * group);
-      UNROLL for (int v = 0; v < kTileVectors; ++v)
-        sums[t][v] = W::low_bits == 8 ? dot_signed_bytes(sums[t][v], codes[v], four) : dot_bytes(sums[t][v], codes[v], four);
+      UNROLLED_FOR (int v = 0; v < kTileVectors; ++v)
+        sums[t][v] =
+            W::low_bits == 8 ? dot_signed_bytes(sums[t][v], codes[v], four) : dot_bytes(sums[t][v], codes[v], four);
     }
   }
 }
@@ -123,21 +128,23 @@ INLINE void add_block(const Block& block, const CoarsePanel* x, int, TileRow* to
 #pragma GCC unroll 1
   for (int run = 0; run < scales.runs; ++run) {
     block.begin_run();
-    UNROLL for (int first = 0; first < groups; first += groups_per_sum) {
+    UNROLLED_FOR (int first = 0; first < groups; first += groups_per_sum) {
       Ints sums[Tokens][kTileVectors];
-      UNROLL for (int t = 0; t < Tokens; ++t)
-        UNROLL for (int v = 0; v < kTileVectors; ++v) sums[t][v] = W::offset ? all_words(x[t].starts + run) : Ints{};
+      UNROLLED_FOR (int t = 0; t < Tokens; ++t)
+        UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) sums[t][v] = W::offset ? all_words(x[t].starts + run) : Ints{};
       dot_groups<W>(block, run, first, groups_per_sum, x, run * W::scale_run, sums);
-      UNROLL for (int v = 0; v < kTileVectors; ++v)
-        UNROLL for (int t = 0; t < Tokens; ++t) dots[t][v] = add_scaled(dots[t][v], sums[t][v], scales.factors[run][v]);
+      UNROLLED_FOR (int v = 0; v < kTileVectors; ++v)
+        UNROLLED_FOR (int t = 0; t < Tokens; ++t)
+          dots[t][v] = add_scaled(dots[t][v], sums[t][v], scales.factors[run][v]);
     }
   }
-  UNROLL for (int t = 0; t < Tokens; ++t)
-    UNROLL for (int v = 0; v < kTileVectors; ++v) {
+  UNROLLED_FOR (int t = 0; t < Tokens; ++t)
+    UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) {
       Floats value = to_floats(dots[t][v]) * scales.block[0][v];
       if constexpr (W::halves == 2) {
         Ints lows = {};
-        UNROLL for (int i = 0; i < 4; ++i) lows = dot_shorts(lows, scales.minimums[i][v], all_words(x[t].sums + 2 * i));
+        UNROLLED_FOR (int i = 0; i < 4; ++i)
+          lows = dot_shorts(lows, scales.minimums[i][v], all_words(x[t].sums + 2 * i));
         value = multiply_add(-to_floats(lows), scales.block[1][v], value);
       }
       totals[t][v] = multiply_add(value, all(x[t].scale), totals[t][v]);
@@ -150,11 +157,11 @@ INLINE void add_block(const Block& block, const FinePanel* x, int index, TileRow
   constexpr int kind = W::low_bits == 8 ? 2 : W::high_bits;
   block.begin_run();
   Ints sums[Tokens][kTileVectors];
-  UNROLL for (int t = 0; t < Tokens; ++t)
-    UNROLL for (int v = 0; v < kTileVectors; ++v) sums[t][v] = all_words(x[t].starts[kind] + index);
+  UNROLLED_FOR (int t = 0; t < Tokens; ++t)
+    UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) sums[t][v] = all_words(x[t].starts[kind] + index);
   dot_groups<W>(block, 0, 0, 8, x, 32 * index, sums);
-  UNROLL for (int t = 0; t < Tokens; ++t)
-    UNROLL for (int v = 0; v < kTileVectors; ++v) {
+  UNROLLED_FOR (int t = 0; t < Tokens; ++t)
+    UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) {
       const Floats dot = to_floats(W::low_bits == 8 ? sums[t][v] : widen(sums[t][v]));
       totals[t][v] = multiply_add(dot, block.scales.block[0][v] * x[t].scales[index], totals[t][v]);
     }
@@ -177,7 +184,8 @@ NOINLINE void add_packed_tiles(Tiles tiles, int64_t blocks, const Panel* x, int6
       const uint8_t* panel = tiles.first + first * W::tile_bytes;
       WeightPrefetcher<W> ahead(panel, tiles.count, tiles.stride, tile);
       for (int i = 0; i < lesser<int64_t>(per_panel, blocks - first); ++i)
-        add_block<W, Tokens>(PackedBlock<W>(panel + tile * tiles.stride + i * W::tile_bytes, ahead), x, i, totals + tile * Tokens);
+        add_block<W, Tokens>(PackedBlock<W>(panel + tile * tiles.stride + i * W::tile_bytes, ahead), x, i,
+                             totals + tile * Tokens);
     }
 }
 
@@ -191,7 +199,8 @@ template <class W, class Panel>
 void add_tiles(Tiles tiles, int64_t columns, const Panel* x, int64_t stride, int tokens, TileRow* totals) {
   const int64_t blocks = columns / W::values;
   if (tokens <= kTileTokens)
-    return with_constant<kTileTokens>(tokens, [&](auto n) { add_packed_tiles<W, n.value>(tiles, blocks, x, stride, totals); });
+    return with_constant<kTileTokens>(tokens,
+                                      [&](auto n) { add_packed_tiles<W, n.value>(tiles, blocks, x, stride, totals); });
   constexpr int per_panel = kPanel / W::values;
   UnpackedBlock<W> panel[per_panel];
   for (int64_t first = 0; first < blocks; first += per_panel, x += stride) {

@@ -50,7 +50,8 @@ constexpr ClipRatios clip_ratios(int bits) {
 }
 
 // Gives each column of x [rows, columns] a range, fitted from `first_row` on, and packs the codes of each row.
-void quantize_columns(const float* x, int rows, int columns, int first_row, int bits, uint16_t* ranges, uint8_t* words) {
+void quantize_columns(const float* x, int rows, int columns, int first_row, int bits, uint16_t* ranges,
+                      uint8_t* words) {
   const float top = (1 << bits) - 1, count = rows - first_row;
   const ClipRatios ratios = clip_ratios(bits);
   __builtin_memset(words, 0, rows * columns * bits / 8);
@@ -61,7 +62,8 @@ void quantize_columns(const float* x, int rows, int columns, int first_row, int 
       return clamp(multiply_add(offset, inverse, all(top / 2)), 0, top) + kRounder;
     };
     Floats low = entry(first_row), high = low, mean = {};
-    for (int row = first_row; row < rows; ++row) low = min(low, entry(row)), high = max(high, entry(row)), mean += entry(row);
+    for (int row = first_row; row < rows; ++row)
+      low = min(low, entry(row)), high = max(high, entry(row)), mean += entry(row);
     mean /= count;
 
     // Each clipped range proposes codes, and a least-squares line through them gives the range that is kept.
@@ -82,10 +84,13 @@ void quantize_columns(const float* x, int rows, int columns, int first_row, int 
     }
 
     store_saturated(ranges + columns + column, center);
-    const Floats shift = abs(load_halves(ranges + columns + column) - center);
-    store_saturated(ranges + column, scale + shift * (2 / top));  // a large center rounds coarsely; still cover the range
-    const Floats inverse = inverse_of(load_halves(ranges + column));
+    const Floats middle = center;
     center = load_halves(ranges + columns + column);
+    const Floats step = scale + abs(center - middle) * (2 / top), inverse = inverse_of(step);  // see `covering_step`
+    Floats spread = {};
+    for (int row = first_row; row < rows; ++row) spread = multiply_add(entry(row) - mean, entry(row) - mean, spread);
+    store_saturated(ranges + column,
+                    step * clamp(spread / max(best_gain, all(1e-30f)), 1, 1.5f));  // `unbiasing_stretch`
     for (int row = 0; row < rows; ++row) {
       int8_t codes[kLanes];
       // The codes are made signed for the trip through `store_bytes`, which may saturate.
@@ -111,7 +116,8 @@ void pack_page(const Page& exact, CacheShape shape, bool is_first, const Page& p
   widen_page(exact.keys, by_channel);
   transpose(by_channel, dim, kPageTokens, by_token);
   rotate_tokens();
-  quantize_columns(by_token, kPageTokens, dim, is_first ? kSinkTokens : 0, shape.key_bits, packed.key_ranges, packed.keys);
+  quantize_columns(by_token, kPageTokens, dim, is_first ? kSinkTokens : 0, shape.key_bits, packed.key_ranges,
+                   packed.keys);
   widen_page(exact.values, by_token);
   rotate_tokens();
   transpose(by_token, kPageTokens, dim, by_channel);

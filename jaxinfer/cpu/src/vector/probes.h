@@ -16,13 +16,13 @@ int64_t multiply_adds(int64_t steps) {
   constexpr int kChains = kRegisters / 2 + 2;
   volatile int32_t opaque = 1;
   Ints sums[kChains], x = Ints{} + opaque;
-  UNROLL for (int i = 0; i < kChains; ++i) sums[i] = x + i;
+  UNROLLED_FOR (int i = 0; i < kChains; ++i) sums[i] = x + i;
   for (int64_t step = 0; step < steps; ++step)
-    UNROLL for (Ints& sum : sums) {
+    UNROLLED_FOR (Ints& sum : sums) {
       forget(x);
       sum = dot_bytes(sum, x, x);
     }
-  UNROLL for (Ints sum : sums) opaque = across(sum, [](Ints a, Ints b) { return a ^ b; })[0];
+  UNROLLED_FOR (Ints sum : sums) opaque = across(sum, [](Ints a, Ints b) { return a ^ b; })[0];
   return steps * kChains * 4 * kLanes;
 }
 
@@ -30,7 +30,7 @@ void read_through(const uint8_t* data, int64_t bytes) {
   const int64_t span = bytes / kStreams / 64 * 64;
   Ints seen = {};
   for (int64_t at = 0; at < span; at += 64)
-    UNROLL for (int stream = 0; stream < kStreams; ++stream)
-      UNROLL for (int i = 0; i < 64; i += sizeof(Ints)) seen |= load<Ints>(data + stream * span + at + i);
+    UNROLLED_FOR (int stream = 0; stream < kStreams; ++stream)
+      UNROLLED_FOR (int i = 0; i < 64; i += sizeof(Ints)) seen |= load<Ints>(data + stream * span + at + i);
   [[maybe_unused]] volatile int32_t opaque = across(seen, [](Ints a, Ints b) { return a | b; })[0];
 }

@@ -20,7 +20,8 @@ struct Piece {
 };
 
 void multiply(const Matrix& matrix, const Activations& x, const Piece& piece, TileRow* totals) {
-  const Tiles tiles{matrix.tiles + piece.first_tile * matrix.tile_stride, piece.tiles, piece.tile_step * matrix.tile_stride};
+  const Tiles tiles{matrix.tiles + piece.first_tile * matrix.tile_stride, piece.tiles,
+                    piece.tile_step * matrix.tile_stride};
   __builtin_memset(totals, 0, piece.tiles * piece.tokens * sizeof(TileRow));
   with_format(matrix.format, [&](auto format) {
     using W = decltype(format);
@@ -32,8 +33,9 @@ void multiply(const Matrix& matrix, const Activations& x, const Piece& piece, Ti
       for (int tile = 0; tile < tiles.count; ++tile)
         for (int t = 0; t < piece.tokens; t += kFloatTileTokens)
           with_constant<kFloatTileTokens>(lesser(kFloatTileTokens, piece.tokens - t), [&](auto n) {
-            multiply_float_tile<W, n.value>(tiles.first + tile * tiles.stride, x.floats + (piece.first_token + t) * x.columns,
-                                            x.columns, totals + tile * piece.tokens + t);
+            multiply_float_tile<W, n.value>(tiles.first + tile * tiles.stride,
+                                            x.floats + (piece.first_token + t) * x.columns, x.columns,
+                                            totals + tile * piece.tokens + t);
           });
     }
   });
