@@ -1,19 +1,24 @@
 """Memory for weights and pages, in the form that a back end wants."""
 
 import contextlib
+import itertools
 import mmap
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.cpu import bindings, library
+from jaxinfer.cpu.threads import available_threads
 from jaxinfer.errors import InputError
 from jaxinfer.ops.dispatch import Backend, choose_backend
 from jaxinfer.quant.array import QuantArray, StackedWeight, abstract_array
 from jaxinfer.quant.formats import FORMATS
 from jaxinfer.quant.kv import PagePool
+
+MAX_READERS = 4  # enough to keep up with a fast disk, and few enough that its reads stay sequential
 
 
 def default_device(backend: Backend) -> jax.Device:
@@ -35,12 +40,16 @@ def fill_bank(
 ) -> QuantArray:
     """Gives an abstract bank its weights. Each matrix comes as chunks of GGUF rows, in whole tiles but for the last."""
     planes = [host_zeros(plane) for plane in bank.planes]
-    for slot, chunks in enumerate(matrices):
+
+    def fill(slot: int, chunks: Iterable[np.ndarray]) -> None:
         tile = 0
         for rows in chunks:
             end = tile + -(-len(rows) // bank.tile_rows)
             backend.kernels.repack(bank.format, rows, [plane[slot, tile:end] for plane in planes])
             tile = end
+
+    with ThreadPoolExecutor(min(available_threads(), MAX_READERS)) as readers:
+        list(readers.map(fill, itertools.count(), matrices))
     return bank.replace(planes=tuple(jax.device_put(plane, device, may_alias=True) for plane in planes))
 
 

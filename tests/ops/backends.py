@@ -5,7 +5,8 @@ import pytest
 
 from jaxinfer.cpu import library
 
-BACKENDS = ["xla", *(f"cpu:{name}" for name in (library.instruction_sets() if library.load() else []))]
+BACKENDS = ["xla", "interpret", *(f"cpu:{name}" for name in (library.instruction_sets() if library.load() else []))]
+needs_kernels = pytest.mark.skipif(library.load() is None, reason="the C++ kernels are not built")
 
 
 @pytest.fixture(params=BACKENDS)
@@ -23,6 +24,10 @@ def backend(request):
 
 def matmul_inputs(backend, format, x):
     """x as the back end's matmul sees it, after any rounding."""
+    if backend == "interpret" and format.name != "F32":
+        fraction, exponent = np.frexp(x)
+        levels = 2 ** (8 if format.name == "BF16" else 11)
+        return np.ldexp(np.rint(fraction * levels) / levels, exponent)
     if backend != "cpu" or not format.quantized:
         return x
     blocks = x.reshape(len(x), -1, format.block_values)
@@ -30,8 +35,13 @@ def matmul_inputs(backend, format, x):
     return (np.rint(blocks / step) * step).reshape(x.shape)
 
 
+def weight_precision(backend, format):
+    """The relative error of a weight inside the back end's matmul. The GPU kernels unpack weights to f16."""
+    return 2.0**-11 if backend == "interpret" and format.quantized else 0
+
+
 def attention_precision(backend, cache):
     """The relative error of one rounded operand in the back end's attention."""
     if backend == "cpu" and cache != "f16":
         return 2.0**-13 if cache == "q8" else 2.0**-7
-    return 2.0**-20
+    return 2.0**-11 if backend == "interpret" else 2.0**-20

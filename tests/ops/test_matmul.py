@@ -13,7 +13,7 @@ from jaxinfer.ops.dispatch import choose_backend
 from jaxinfer.ops.linear import linear
 from jaxinfer.quant.array import Norm, StackedWeight
 from jaxinfer.quant.formats import F16, FORMATS, Q4_0, Q4_K, Q6_K, Q8_0
-from tests.ops.backends import matmul_inputs
+from tests.ops.backends import matmul_inputs, weight_precision
 
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
@@ -45,11 +45,16 @@ def activations(tokens, columns, seed=1):
 
 
 def assert_product(got, x, matrix, backend, format):
-    """At most twice as wrong, for each token, as the exact product of the inputs at the back end's precision."""
+    """At most twice as wrong, for each token, as a plain float32 loop on the inputs at the back end's precision."""
+    plain = np.zeros((len(x), len(matrix)), np.float32)
+    for inputs, weights in zip(matmul_inputs(backend, format, x).T, matrix.T, strict=True):
+        plain += np.outer(inputs, weights)
     matrix = matrix.astype(np.float64)
     exact = x @ matrix.T
-    allowed = np.linalg.norm(matmul_inputs(backend, format, x) @ matrix.T - exact, axis=1)
-    float32_sums = 2.0**-22 * np.linalg.norm(np.abs(x) @ np.abs(matrix.T), axis=1)
+    allowed = np.linalg.norm(plain - exact, axis=1)
+    sizes = np.linalg.norm(np.abs(x) @ np.abs(matrix.T), axis=1)
+    allowed += weight_precision(backend, format) * sizes / np.sqrt(x.shape[1] / 32)  # a group of 32 shares its scale
+    float32_sums = 2.0**-22 * sizes
     assert (np.linalg.norm(got - exact, axis=1) <= 2 * allowed + float32_sums).all()
 
 

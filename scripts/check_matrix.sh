@@ -1,0 +1,58 @@
+#!/usr/bin/env bash
+# The checks that are too slow for CI. Usage: scripts/check_matrix.sh [STEP...]; with no step, all of them.
+#   sanitizers   every build of the CPU kernels that runs here, under AddressSanitizer and UBSan
+#   threads      the same under ThreadSanitizer
+#   vnni         the AVX-VNNI and AVX-512 kernels on emulated instructions, under AddressSanitizer and UBSan
+#   neon         the Arm kernels under QEMU (Debian: g++-aarch64-linux-gnu and qemu-user)
+#   no-compiler  an install without a C++ compiler, which must work and say that it is slow
+#   pythons      a fresh install and the tests on each interpreter in $PYTHONS
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+sanitize="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+
+build_comparison() {
+  cmake -S "$root/jaxinfer/cpu/src" -B "$work/$step" -DJAXINFER_TEST_PROGRAM="$root/tests/cpu/compare_builds.cpp" "$@" >/dev/null
+  cmake --build "$work/$step" --parallel 2 >/dev/null
+}
+
+[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler pythons
+for step in "$@"; do
+  echo "== $step"
+  case $step in
+    sanitizers)
+      build_comparison -DCMAKE_CXX_FLAGS="$sanitize"
+      "$work/$step/jaxinfer"
+      ;;
+    threads)
+      build_comparison -DCMAKE_CXX_FLAGS="-O1 -fsanitize=thread"
+      setarch -R "$work/$step/jaxinfer"
+      ;;
+    vnni)
+      build_comparison -DJAXINFER_EMULATED=ON -DCMAKE_CXX_FLAGS="$sanitize"
+      "$work/$step/jaxinfer"
+      ;;
+    neon)
+      build_comparison -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_BUILD_TYPE=Release \
+        -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+      qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu "$work/$step/jaxinfer"
+      ;;
+    no-compiler)
+      python3 -m venv "$work/plain"
+      CXX=/no/compiler "$work/plain/bin/pip" install --quiet --no-compile "$root"
+      (cd "$work" && plain/bin/python -c "
+import jaxinfer
+model = jaxinfer.load_model('$root/tests/data/golden/qwen2-q4_0.gguf')
+print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
+      grep -q "kernels were not built" "$work/said"
+      ;;
+    pythons)
+      for python in ${PYTHONS:-python3.11 python3.12 python3.13}; do
+        "$python" -m venv --clear "$work/env"
+        (cd "$root" && "$work/env/bin/pip" install --quiet -e ".[dev]" && "$work/env/bin/pytest" -q -n 2)
+      done
+      ;;
+    *) echo "unknown step: $step" >&2 && exit 2 ;;
+  esac
+done

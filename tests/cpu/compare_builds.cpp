@@ -1,0 +1,141 @@
+// Runs every build of the vector code against the portable one, without JAX, so that it can run under an emulator and
+// under sanitizers. Buffers have their exact sizes. scripts/check_matrix.sh builds it.
+#include <cmath>
+#include <cstdio>
+#include <functional>
+#include <random>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "attention.h"
+#include "formats.h"
+#include "half.h"
+#include "linear.h"
+
+extern "C" const char* jaxinfer_instruction_sets();
+extern "C" int jaxinfer_select(const char* name);
+
+using namespace jaxinfer;
+using Values = std::vector<float>;
+
+static Values normal(size_t count, unsigned seed) {
+  std::mt19937 random(seed);
+  Values values(count);
+  for (float& value : values) value = std::normal_distribution<float>()(random);
+  return values;
+}
+
+template <class W>
+static std::vector<uint8_t> random_tiles(int64_t blocks) {
+  std::mt19937 random(1);
+  std::vector<uint8_t> tiles(blocks * W::tile_bytes);
+  for (uint8_t& byte : tiles) byte = random();
+  for (uint8_t* block = tiles.data(); block < tiles.data() + tiles.size(); block += W::tile_bytes) {
+    const float sign = random() % 2 ? 1 : -1;
+    if constexpr (W::packed) {
+      for (int i = 0; i < W::halves * kTileRows; ++i)
+        store(block + 2 * i, float_to_half(sign * (1 + random() % 9) * 1e-4f));
+    } else {
+      for (int i = 1; i <= kTileRows; ++i) block[i * W::bytes - 1] = sign > 0 ? 0x3c : 0xbb;  // a modest exponent
+    }
+  }
+  return tiles;
+}
+
+// 21 tokens, `step` at a time.
+template <class W>
+static Values linear(int step, int threads) {
+  const int64_t tokens = 21, rows = 150, columns = W::values == 1 ? 101 : W::values == 32 ? 352 : 512;
+  const auto tiles = random_tiles<W>((rows + kTileRows - 1) / kTileRows * columns / W::values);
+  const Values x = normal(tokens * columns, 2), gains = normal(columns, 3), bias = normal(rows, 4),
+               residual = normal(tokens * rows, 5);
+  const Matrix plain{tiles.data(), columns / W::values * W::tile_bytes, W::type, nullptr};
+  Matrix biased = plain;
+  biased.bias = bias.data();
+  Values out(tokens * rows);
+  for (int64_t t = 0; t < tokens; t += step) {
+    const Projection projection{biased, plain, &residual[t * rows], &out[t * rows], rows};
+    run_linear({&x[t * columns], std::min<int64_t>(step, tokens - t), columns, gains.data(), 1e-5f, {projection}},
+               threads);
+  }
+  return out;
+}
+
+static Values attention(CacheShape shape, int group, int window, int step, int threads) {
+  const int tokens = shape.dim == 16 ? 1200 : 150, dim = shape.dim, pages = tokens / kPageTokens + 2,
+            page = dim * kPageTokens;
+  const Values q = normal(tokens * group * dim, 6), k = normal(tokens * dim, 7), v = normal(tokens * dim, 8);
+  std::vector<uint8_t> keys(pages * page * shape.key_bits / 8), values(pages * page * shape.value_bits / 8), tails[2];
+  std::vector<uint16_t> key_ranges(pages * 2 * dim), value_ranges(pages * 2 * kPageTokens);
+  for (auto& tail : tails) tail.resize(2 * page);
+  std::vector<int32_t> table(pages);
+  for (int i = 0; i < pages; ++i) table[i] = pages - 1 - i;
+  Values out(q.size()), log_totals(tokens * group);
+  const bool packed = shape.key_bits < 16;
+  const Page pool{keys.data(), values.data(), packed ? key_ranges.data() : nullptr,
+                  packed ? value_ranges.data() : nullptr};
+  for (int32_t past = 0, tail = 0; past < tokens; past += step) {
+    const int32_t starts[] = {0, std::min(step, tokens - past)};
+    run_attention({shape,
+                   group,
+                   1,
+                   window,
+                   1 / std::sqrt(float(dim)),
+                   &q[past * group * dim],
+                   &k[past * dim],
+                   &v[past * dim],
+                   &out[past * group * dim],
+                   &log_totals[past * group],
+                   pool,
+                   {tails[0].data(), tails[1].data(), nullptr, nullptr},
+                   1,
+                   1,
+                   pages,
+                   starts,
+                   &past,
+                   table.data(),
+                   &tail},
+                  threads);
+  }
+  return out;
+}
+
+static int failures = 0, passes = 0;
+
+// A build must give the same bits in any steps, and the portable build's result within `tolerance`.
+static void check(const std::string& name, double tolerance, std::function<Values(int step, int threads)> run) {
+  jaxinfer_select("portable");
+  const Values want = run(100, 1);
+  std::istringstream builds(jaxinfer_instruction_sets());
+  for (std::string build; builds >> build;) {
+    jaxinfer_select(build.c_str());
+    const Values got = run(100, 1);
+    double error = 0, size = 0;
+    for (size_t i = 0; i < got.size(); ++i) error += std::pow(got[i] - want[i], 2), size += std::pow(want[i], 2);
+    const bool same = run(1, 3) == got && run(4, 1) == got && run(7, 2) == got,
+               close = std::sqrt(error / size) < tolerance;
+    if (!same || !close)
+      std::printf("%s on %s: error %g, same bits %d\n", name.c_str(), build.c_str(), std::sqrt(error / size), same);
+    ++(same && close ? passes : failures);
+  }
+}
+
+int main() {
+  // Builds differ in fused multiply-adds, so now and then an 8-bit code or a page's range falls the other way.
+  for (int type :
+       {F32::type, F16::type, BF16::type, Q4_0::type, Q5_0::type, Q8_0::type, Q4_K::type, Q5_K::type, Q6_K::type})
+    with_format(type,
+                [&](auto w) { check("linear " + std::to_string(type), w.packed ? 1e-3 : 1e-5, linear<decltype(w)>); });
+  const struct {
+    CacheShape shape;
+    int group, window;
+  } cases[] = {{{16, 16, 16}, 1, 0}, {{80, 16, 16}, 7, 70}, {{16, 4, 4}, 2, 0},
+               {{128, 4, 4}, 6, 0},  {{48, 8, 8}, 5, 100},  {{64, 4, 2}, 3, 0}};
+  for (const auto& c : cases)
+    check("attention " + std::to_string(c.shape.dim) + "/" + std::to_string(c.shape.value_bits),
+          c.shape.key_bits < 16 ? 5e-3 : 1e-5,
+          [&](int step, int threads) { return attention(c.shape, c.group, c.window, step, threads); });
+  std::printf("%s: %d passed, %d failed\n", jaxinfer_instruction_sets(), passes, failures);
+  return failures > 0;
+}
