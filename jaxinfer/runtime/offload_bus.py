@@ -4,7 +4,6 @@ from typing import TypeVar
 
 import jax
 
-from jaxinfer.cpu import library
 from jaxinfer.errors import UnsupportedError, warn_once
 from jaxinfer.ops.dispatch import Backend, choose_backend
 
@@ -40,7 +39,8 @@ class Bus:
 def _host_backend(backend: Backend) -> Backend:
     if backend.platform == "cpu" and backend.name != "interpret":
         return backend
-    if reason := library.missing_reason():
-        warn_once(f"The host's share of the work uses the XLA reference, which is many times slower: {reason}")
+    try:
+        return choose_backend("cpu")
+    except UnsupportedError as error:
+        warn_once(f"The host's share of the work uses the XLA reference, which is many times slower: {error}")
         return Backend("xla")
-    return choose_backend("cpu")
