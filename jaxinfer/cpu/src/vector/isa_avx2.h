@@ -46,18 +46,15 @@ INLINE Ints dot_signed_bytes(Ints sums, Ints weights, Ints x) {
 constexpr bool kNarrowSums = true;
 constexpr int kSignedOffset = 0;
 
-// Without this the compiler reorders a chain of integer additions into a tree, which spills.
-INLINE Ints in_order(Ints sums) {
-  asm("" : "+x"(sums));
+// The additions are written out, because the compiler would reorder their chains into trees, which spill.
+INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(__m256i(a), __m256i(b))));
   return sums;
 }
 
-INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
-  return in_order(sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
-}
-
 INLINE Ints dot_bytes(Ints sums, Ints codes, Ints x) {
-  return in_order(Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(codes), __m256i(x)))));
+  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16(__m256i(codes), __m256i(x))));
+  return sums;
 }
 
 INLINE Ints dot_signed_bytes(Ints sums, Ints weights, Ints x) {
