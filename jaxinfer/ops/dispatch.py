@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from types import ModuleType
 from typing import Any, NoReturn
 
 import jax
@@ -11,6 +12,7 @@ from jaxinfer.cpu import bindings, library
 from jaxinfer.cpu.threads import available_threads
 from jaxinfer.errors import InputError, UnsupportedError, warn_once
 from jaxinfer.ops.kernels import REFERENCE, Kernels
+from jaxinfer.pallas.tiles import Tuning
 
 BACKENDS = ("auto", "cpu", "gpu", "tpu", "xla", "interpret")
 MAX_THREADS = 1024
@@ -22,6 +24,7 @@ class Backend:
 
     name: str
     threads: int = 1
+    tuning: Tuning | None = None  # the GPU kernels' card; without one they are cut for a typical 8 GB card
 
     @property
     def platform(self) -> str:
@@ -56,12 +59,21 @@ def choose_backend(backend: str | Backend = "auto", threads: int | None = None) 
         return Backend(name, threads or available_threads())
     if threads is not None:
         warn_once(f"threads={threads} is ignored: it applies to the CPU kernels, and the back end is {name!r}")
-    return Backend(name)
+    return Backend(name, tuning=_gpu().card_tuning() if name == "gpu" else None)
+
+
+def _gpu() -> ModuleType:
+    """Importing Pallas would add a sixth to every start on a CPU."""
+    from jaxinfer.ops import gpu
+
+    return gpu
 
 
 def _unavailable(name: str) -> str | None:
-    if name == "xla":
+    if name in ("xla", "interpret"):
         return None
+    if name == "gpu":
+        return _gpu().missing_reason()
     if name == "cpu":
         return library.missing_reason()
     return f"this version has no {name} kernels; backend='xla' runs on any device"
@@ -71,6 +83,8 @@ def _unavailable(name: str) -> str | None:
 def _kernels(backend: Backend) -> Kernels:
     if backend.name == "xla":
         return REFERENCE
+    if backend.name in ("gpu", "interpret"):
+        return _gpu().kernels(backend.tuning or Tuning(interpret=backend.name == "interpret"), forward_only)
     ops = bindings.linear, bindings.attention, bindings.rms_norm, bindings.rope, bindings.embed
     return Kernels("cpu", bindings.repack, *(forward_only(partial(op, threads=backend.threads)) for op in ops))
 

@@ -1,0 +1,63 @@
+"""The online softmax, in plain `jnp` that every lowering shares. Queries lie along the last axis.
+
+It is built so that a query's bits cannot depend on the tile that it is in. Scores are in units of log 2 and the running
+peak is a whole number, so every rescaling is by a power of two and is exact, fused with the following sum or not. And
+the weights are summed as integers, so the order in which a compiler adds them makes no difference.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Dot = Callable[[jax.Array, jax.Array], jax.Array]  # a matrix product with float32 sums
+
+NO_PEAK = -1e30
+_HEADROOM = 14  # weights go up to 2**14 and not to 1, so that f16 holds far smaller ones
+_COUNTS = 2.0**10  # 64 weights, counted in these fractions, fit an int32
+
+
+class Softmax(NamedTuple):
+    peak: jax.Array  # [1, Q]: a weight is 2 ** (score - peak)
+    total: jax.Array  # [1, Q]
+    weighted: jax.Array  # [D, Q]
+
+
+def exact_exp2(exponent: jax.Array) -> jax.Array:
+    """2 to the power of an int32 from -126 to 127, as float32; -127 gives 0."""
+    return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
+
+
+def _factor(old: jax.Array, new: jax.Array) -> jax.Array:
+    return exact_exp2(jnp.maximum(old - new, -127.0).astype(jnp.int32))
+
+
+def empty(dim: int, queries: int) -> Softmax:
+    zeros = jnp.zeros((1, queries), jnp.float32)
+    return Softmax(jnp.full_like(zeros, NO_PEAK), zeros, jnp.zeros((dim, queries), jnp.float32))
+
+
+def absorb(dot: Dot, state: Softmax, q: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> Softmax:
+    """f16 q [D, Q] meets f16 keys [n, D] and values [D, n], for n up to 64, where `visible` [n, Q] is true."""
+    scores = jnp.where(visible, dot(keys, q), -jnp.inf)
+    peak = jnp.maximum(state.peak, jnp.ceil(scores.max(0, keepdims=True)) - _HEADROOM)
+    # The bound matters only for scores so large that float32 rounds the headroom.
+    weights = jnp.exp2(jnp.where(scores - peak > _HEADROOM, _HEADROOM, scores - peak)).astype(jnp.float16)
+    counted = (weights.astype(jnp.float32) * _COUNTS + 0.5).astype(jnp.int32).sum(0, keepdims=True)
+    kept = _factor(state.peak, peak)
+    total = state.total * kept + counted.astype(jnp.float32) * (1 / _COUNTS)
+    return Softmax(peak, total, state.weighted * kept + dot(values, weights))
+
+
+def merge(first: Softmax, second: Softmax) -> Softmax:
+    peak = jnp.maximum(first.peak, second.peak)
+    a, b = _factor(first.peak, peak), _factor(second.peak, peak)
+    return Softmax(peak, first.total * a + second.total * b, first.weighted * a + second.weighted * b)
+
+
+def finish(state: Softmax) -> tuple[jax.Array, jax.Array]:
+    """The result [D, Q] and the natural log of the softmax's sum [1, Q]: zeros and -inf if nothing was visible."""
+    log_total = (state.peak + jnp.log2(state.total)) * 0.6931471805599453
+    return state.weighted / jnp.where(state.total == 0, 1.0, state.total), log_total

@@ -1,0 +1,109 @@
+"""Packed words to f16, in plain `jnp` that every lowering shares.
+
+No integer is converted to a float. A code is OR-ed into the mantissa of the f16 number 1024, two codes to a word, and
+a subtraction then leaves it exactly.
+
+Triton unpacks in the registers that the tensor cores read only if the operand is made of nothing but loads and
+constants. One iota or traced scalar here sends every weight through shared memory, at four times the instructions.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxinfer.quant.formats import Q4_K, Q5_K, Q6_K, Format
+from jaxinfer.quant.gpu_layout import CODE_BITS, OFFSETS, STEP, deal
+
+COUNTER = np.arange(32, dtype=np.int32)[None]  # loaded in place of an iota
+PAGE_UNIT = 16  # pages are unpacked in these units, since a rotation can take f16 values beyond f16's range
+_EXPONENTS = {1024: 0x6400, 32: 0x5000}  # f16 numbers whose mantissas count in ones and in 32nds
+
+
+def join(*parts: jax.Array) -> jax.Array:
+    """Stacks 2**n arrays along a new last axis, in the one form that every version of the lowering takes."""
+    if len(parts) == 1:
+        return lax.expand_dims(parts[0], (parts[0].ndim,))
+    halves = parts if len(parts) == 2 else (join(*parts[::2]), join(*parts[1::2]))
+    return jnp.concatenate([join(half) for half in halves], -1).reshape(*parts[0].shape, len(parts))
+
+
+def repeat(x: jax.Array, columns: int) -> jax.Array:
+    """Repeats each entry of x [R, n] until there are `columns`."""
+    return lax.broadcast_in_dim(x, (*x.shape, columns // x.shape[1]), (0, 1)).reshape(len(x), columns)
+
+
+def low_half(words: jax.Array) -> jax.Array:
+    """The f16 number in the low 16 bits of each int32."""
+    return lax.bitcast_convert_type(words.astype(jnp.int16), jnp.float16)
+
+
+def _code_pairs(words: jax.Array, bits: int, at: int = 0) -> jax.Array:
+    """int32 [R, W] to [R, W * 16 / bits], with two codes in `pair_order` at bits `at` and 16 + `at` of each."""
+    shifts = [bits * field + 8 * byte - at for field in range(8 // bits) for byte in range(2)]
+    moved = [lax.shift_right_logical(words, shift) if shift >= 0 else words << -shift for shift in shifts]
+    return join(*moved).reshape(len(words), -1) & (((1 << bits) - 1) * 0x10001 << at)
+
+
+def _as_mantissas(pairs: jax.Array, base: int) -> jax.Array:
+    marked = pairs | _EXPONENTS[base] * 0x10001
+    return deal(join(low_half(marked), low_half(marked >> 16)).reshape(len(pairs), -1))
+
+
+def _small_integers(values: jax.Array) -> jax.Array:
+    """int32 from 0 to 1023, as f16."""
+    return low_half(values | _EXPONENTS[1024]) - np.float16(1024)
+
+
+def scale_rows(format: Format, step: jax.Array) -> tuple[jax.Array, ...]:
+    """Which entry of each plane belongs to a step."""
+    codes = (step,) * len(CODE_BITS.get(format, ()))
+    if format in (Q4_K, Q5_K):
+        return *codes, step, step >> 1, step >> 1
+    return (*codes, step, step >> 2) if format == Q6_K else (*codes, step)
+
+
+def scale_numbers(format: Format, step: jax.Array) -> pl.Slice:
+    """The part of `COUNTER` that numbers a step's scales, from the start of the widest word that holds any."""
+    if format == Q6_K:
+        return pl.ds((step & 3) * 8, 8)
+    return pl.ds((step & 1) * 4 if format in (Q4_K, Q5_K) else 0, 4)
+
+
+def _scales(format: Format, planes: Sequence[jax.Array], numbers: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    """A step's f16 scales [R, 4 or 8], and the minimums to subtract if the format has them."""
+
+    def fields(words: jax.Array, bits: int) -> jax.Array:
+        return repeat(words, numbers.shape[1]) >> (numbers * bits & 31)
+
+    if format == Q6_K:
+        signed = low_half((fields(planes[0], 8) & 255) ^ 0x6480) - np.float16(1024 + 128)
+        return signed * low_half(planes[1] >> (numbers & 16)), None
+    if format not in (Q4_K, Q5_K):
+        return low_half(fields(planes[0], 16)), None
+    packed, factors = fields(planes[0], 8), planes[2]
+    minimums = fields(planes[1], 4) & 15 | (packed >> 2) & 48
+    return _small_integers(packed & 63) * low_half(factors), _small_integers(minimums) * low_half(factors >> 16)
+
+
+def weights(format: Format, planes: Sequence[jax.Array], numbers: jax.Array) -> jax.Array:
+    """One step of `gpu_layout.GpuTiles`, each plane [R, words], to [R, 128] `in_dot_order`."""
+    if not format.quantized:
+        return planes[0]
+    widths = CODE_BITS[format]
+    pairs = _code_pairs(planes[0], widths[0])
+    if len(widths) == 2:
+        pairs |= _code_pairs(planes[1], widths[1], at=4)
+    scales, minimums = _scales(format, planes[len(widths) :], numbers)
+    values = (_as_mantissas(pairs, 1024) - np.float16(1024 + OFFSETS[format])) * deal(repeat(scales, STEP))
+    return values if minimums is None else values - deal(repeat(minimums, STEP))
+
+
+def page(words: jax.Array, scale: jax.Array, center: jax.Array, bits: int) -> jax.Array:
+    """A cache page's words [N, K * bits / 32] and f16 ranges [N, K] to f16 [N, K] `in_dot_order`, in `PAGE_UNIT`s."""
+    # Doubling the codes makes the middle of their range, which lies between two of them, a whole number.
+    levels = _as_mantissas(_code_pairs(words, bits, at=1), 32) - np.float16(32 + ((1 << bits) - 1) / 32)
+    return levels * scale + center * np.float16(1 / PAGE_UNIT)

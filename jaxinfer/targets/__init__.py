@@ -1,0 +1,1 @@
+"""Compiling for an NVIDIA card that is not there, and reading the result."""

@@ -1,0 +1,88 @@
+"""XLA's real GPU compiler, run against a card's description. Nothing that it makes here can be executed."""
+
+import importlib.util
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from jaxinfer.errors import UnsupportedError
+from jaxinfer.targets.cards import Card
+
+_INSTALL = (
+    f"pip install --no-deps jax-cuda13-plugin=={jax.__version__} jax-cuda13-pjrt=={jax.__version__} "
+    "nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm"
+)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    card: Card
+    memory: Any  # XLA's `memory_analysis()`
+    hlo: str  # after optimization and scheduling
+    thunks: str  # what the runtime would launch
+    ptx: tuple[str, ...]
+
+    @property
+    def device_bytes(self) -> int:
+        """Arguments, results and scratch, with donated buffers counted once."""
+        memory = self.memory
+        arrays = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        return arrays + memory.temp_size_in_bytes
+
+
+def find_tool(name: str) -> str | None:
+    """A CUDA program. Like XLA, this prefers the one from PyPI, so that both agree on the PTX version."""
+    spec = importlib.util.find_spec("nvidia")
+    for root in (spec and spec.submodule_search_locations) or ():
+        for path in sorted(Path(root).glob(f"*/bin/{name}")):
+            return str(path)
+    return shutil.which(name)
+
+
+def missing_reason() -> str | None:
+    """Why this environment cannot compile for a card."""
+    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        return f"JAX's CUDA plugin is not installed; run `{_INSTALL}`"
+    missing = [name for name in ("ptxas", "cuobjdump", "nvdisasm") if find_tool(name) is None]
+    return f"{' and '.join(missing)} cannot be found; run `{_INSTALL}`" if missing else None
+
+
+@cache
+def described_device(card: Card) -> jax.Device:
+    if reason := missing_reason():
+        raise UnsupportedError(f"cannot compile for the {card.name}: {reason}")
+    return topologies.get_topology_desc("card", "cuda", target_config=card.target_config(), topology="1x1x1").devices[0]
+
+
+def compile_for(card: Card, function: Callable[..., Any], *arguments: Any, donate: Sequence[int] = ()) -> Compiled:
+    """Compiles `function` for pytrees of arrays or shapes. On a host with no GPU, set JAX_PLATFORMS=cpu."""
+    sharding = jax.sharding.SingleDeviceSharding(described_device(card))
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments)
+    return compile_traced(card, jax.jit(function, donate_argnums=tuple(donate)).trace(*shapes))
+
+
+def compile_traced(card: Card, traced: jax.stages.Traced) -> Compiled:
+    """Compiles a trace whose arguments are on `described_device(card)`."""
+    with tempfile.TemporaryDirectory() as folder, jax.default_device(described_device(card)):
+        lowered = traced.lower()
+        # A program from the persistent cache would dump nothing.
+        was_cached = jax.config.jax_enable_compilation_cache
+        jax.config.update("jax_enable_compilation_cache", False)
+        try:
+            compiled = lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"})
+        finally:
+            jax.config.update("jax_enable_compilation_cache", was_cached)
+
+        def dumped(pattern: str) -> list[str]:
+            return [path.read_text() for path in sorted(Path(folder).iterdir()) if re.search(pattern, path.name)]
+
+        thunks = "".join(dumped(r"thunk_sequence\.txt$"))
+        return Compiled(card, compiled.memory_analysis(), compiled.as_text() or "", thunks, tuple(dumped(r"\.ptx$")))

@@ -1,0 +1,101 @@
+"""What a compiled kernel's machine code says about its speed."""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxinfer.targets.compiler import Compiled, find_tool
+
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
+_TENSOR_OPS = ("HMMA", "HGMMA")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    threads: int
+    loops: tuple[Counter[str], ...]  # the opcodes of each innermost loop that uses the tensor cores
+    listing: str
+
+
+def count(opcodes: Counter[str], *names: str) -> int:
+    """Instructions with one of these names, whatever their modifiers."""
+    return sum(number for opcode, number in opcodes.items() if opcode.split(".")[0] in names)
+
+
+def tensor_instructions(opcodes: Counter[str]) -> int:
+    return count(opcodes, *_TENSOR_OPS)
+
+
+def load_widths(opcodes: Counter[str]) -> Counter[int]:
+    """How many loads from device memory there are of each width, in bits."""
+    widths: Counter[int] = Counter()
+    for opcode, number in opcodes.items():
+        name, *modifiers = opcode.split(".")
+        if name in ("LDG", "LDGSTS"):
+            sizes = [int(size) for part in modifiers if (size := part.lstrip("US")).isdigit()]
+            widths[sizes[0] if sizes else 32] += number
+    return widths
+
+
+def inner_loops(listing: str) -> tuple[Counter[str], ...]:
+    """A loop runs from the target of a backward branch to that branch."""
+    code = [(int(address, 16), opcode, operands) for address, opcode, operands in _INSTRUCTION.findall(listing)]
+    loops = {}
+    for address, opcode, operands in code:
+        target = re.search(r"0x([0-9a-f]+)\s*$", operands) if opcode.startswith("BRA") else None
+        if target and (start := int(target[1], 16)) < address:
+            opcodes = Counter(name for at, name, _ in code if start <= at <= address)
+            if tensor_instructions(opcodes):
+                loops[start, address] = opcodes
+    return tuple(
+        opcodes
+        for span, opcodes in loops.items()
+        if not any(other != span and span[0] <= other[0] and other[1] <= span[1] for other in loops)
+    )
+
+
+def _run(tool: str, *arguments: str | Path) -> str:
+    path = os.pathsep.join([str(Path(find_tool("nvdisasm") or ".").parent), os.environ.get("PATH", "")])
+    command = [find_tool(tool) or tool, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, env=os.environ | {"PATH": path})
+    return done.stdout + done.stderr
+
+
+def _number(pattern: str, text: str) -> int:
+    match = re.search(pattern, text)
+    if match is None:
+        raise ValueError(f"the compiler's output has changed: nothing matches {pattern!r}")
+    return int(match[1])
+
+
+def read_kernels(compiled: Compiled, prefixes: tuple[str, ...]) -> list[Kernel]:
+    """Assembles and disassembles the kernels whose names begin with one of `prefixes`."""
+    kernels = []
+    with tempfile.TemporaryDirectory() as folder:
+        source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        for ptx in compiled.ptx:
+            for name in re.findall(r"\.entry (\w+)", ptx):
+                if not name.startswith(prefixes):
+                    continue
+                source.write_text(ptx)
+                report = _run("ptxas", "-v", f"-arch={compiled.card.architecture}", "-e", name, source, "-o", binary)
+                listing = _run("cuobjdump", "-sass", binary)
+                kernel = Kernel(
+                    name,
+                    registers=_number(r"Used (\d+) registers", report),
+                    spilled_bytes=_number(r"(\d+) bytes spill stores", report),
+                    shared_bytes=_number(rf"kernel={name},.*shmem_bytes=(\d+)", compiled.thunks),
+                    threads=_number(rf"(?s)\.entry {name}\(.*?\.reqntid (\d+)", ptx),
+                    loops=inner_loops(listing),
+                    listing=listing,
+                )
+                kernels.append(kernel)
+    return kernels
