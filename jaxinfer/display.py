@@ -45,7 +45,7 @@ def save_plot(path: Path, title: str, panels: int) -> Iterator[Sequence[Any]]:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(max(8, 4 * panels), 4), layout="constrained")
-    figure.suptitle(title, fontsize="medium", parse_math=False)
+    figure.suptitle(title, fontsize="medium", wrap=True, parse_math=False)
     yield list(figure.subplots(1, panels, squeeze=False)[0])
     try:
         figure.savefig(path, format=path.suffix[1:].lower())

@@ -121,10 +121,11 @@ class Runner:
         return tokens / seconds
 
     def _open(self, row: Row) -> LLM:
-        settings = {"kv_cache": row.kv_cache, "speculate": row.speculate, "max_batch": max(16, row.sequences)}
+        settings = dict[str, Any](kv_cache=row.kv_cache, speculate=row.speculate, max_batch=max(16, row.sequences))
         if self._llm is None or settings != self._settings:
             self._unload()
-            self._llm, self._settings = LLM(self.model, prefix_cache=False, **settings, **self.options), settings
+            self._settings = settings
+            self._llm = LLM(self.model, prefix_cache=False, **settings, **self.options)
         if row.sequences not in self._warm_batches:
             _generate(self._llm, [[0, 0]] * row.sequences, 3, 0)
             self._warm_batches.add(row.sequences)

@@ -84,8 +84,8 @@ def measure_quality(
         warn_once(f"{text} holds only {total:,} of the {tokens:,} tokens asked for; short texts give noisy figures")
 
     load = partial(load_model, backend=backend, threads=threads, progress=progress)
-    weights = load(own.source, quantize=quantize)
-    settings = {REFERENCE: (load(other.source), CACHE_FORMATS["f16"])} if reference else {}
+    weights = load(model, quantize=quantize, revision=own.source.revision)
+    settings = {REFERENCE: (load(reference, revision=other.source.revision), CACHE_FORMATS["f16"])} if reference else {}
     settings |= {format.name: (weights, format) for format in formats}
     runs = {
         name: partial(stream_logits, decoder, format.name, len(windows[0]))

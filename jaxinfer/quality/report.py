@@ -42,6 +42,6 @@ def plot_report(report: dict[str, Any], path: Path) -> None:
             axes.set(xlabel="Depth, up to (tokens)", ylabel=label)
             axes.set_xscale("log", base=2)
             axes.xaxis.set_major_formatter("{x:,.0f}")
-            if key.endswith("kl"):
-                axes.set_yscale("symlog", linthresh=1e-5)
+            if key.endswith("kl") and any(setting[key] > 0 for setting in report["settings"]):
+                axes.set_yscale("log", nonpositive="mask")
         panels[0].legend()
