@@ -1,9 +1,13 @@
 """Reading turns and showing answers, on a terminal or through pipes."""
 
+import codecs
+import io
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
+
+from jaxinfer.errors import InputError
 
 # A model's text must not be able to drive the terminal.
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")})
@@ -12,7 +16,7 @@ _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")
 def read_turns() -> Iterator[str]:
     """On a terminal, edited lines with history, a paste being one turn. From a pipe, a turn for each line."""
     if not sys.stdin.isatty():
-        yield from (line.removeprefix("\ufeff").rstrip("\r\n") for line in sys.stdin)
+        yield from _piped_lines()
         return
     from prompt_toolkit import PromptSession
     from prompt_toolkit.key_binding import KeyBindings
@@ -41,6 +45,16 @@ def read_turns() -> Iterator[str]:
             continue
         except EOFError:
             return
+
+
+def _piped_lines() -> Iterator[str]:
+    """UTF-8, or the marked UTF-16 that PowerShell writes. Each line is passed on as it arrives."""
+    data = cast(io.BufferedReader, sys.stdin.buffer)
+    encoding = "utf-16" if data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        yield from (line.rstrip("\n") for line in io.TextIOWrapper(data, encoding))
+    except UnicodeError:
+        raise InputError("stdin is not UTF-8 text; save it as UTF-8") from None
 
 
 class Screen:

@@ -79,7 +79,7 @@ class ChoiceSampler:
     @property
     def can_speculate(self) -> bool:
         """Mirostat's threshold and a grammar's mask are known only once the token before has been drawn."""
-        return not self.params.mirostat and (not self._constraint or self._constraint.lookahead >= MAX_STEPS)
+        return not self.params.mirostat and (not self._constraint or self._constraint.lookahead > MAX_STEPS)
 
     @property
     def complete(self) -> bool:

@@ -1,6 +1,7 @@
 """llguidance, which is imported only when a request needs it."""
 
 import re
+import threading
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +11,7 @@ from jaxinfer.errors import InputError
 from jaxinfer.grammar import masks
 from jaxinfer.text.tokenizer import Tokenizer
 
+MAX_DIGITS = 20  # in a row, in a JSON number
 _SPECIAL = b"\xff"  # llguidance's mark on a token that no text can stand for
 _CACHED_GRAMMARS = 32
 
@@ -17,20 +19,26 @@ _CACHED_GRAMMARS = 32
 class Matcher:
     """Follows one answer through a grammar."""
 
-    def __init__(self, parser: Any, vocab_size: int, end_mask: np.ndarray) -> None:
-        self._parser, self._vocab_size, self._end_mask = parser, vocab_size, end_mask
-
-    def copy(self) -> "Matcher":
-        return Matcher(self._parser.deep_copy(), self._vocab_size, self._end_mask)
+    def __init__(self, parser: Any, tokens: "Compiler", is_json: bool) -> None:
+        self._parser, self._tokens, self._is_json = parser, tokens, is_json
+        self._digits = 0  # that the text ends with
 
     def mask(self) -> np.ndarray:
+        tokens = self._tokens
         mask = np.frombuffer(self._parser.compute_bitmask(), np.uint32).copy()
-        mask[self._vocab_size // 32] &= np.uint32((1 << self._vocab_size % 32) - 1)  # the stand-in end token
-        mask = mask[: len(self._end_mask)]
-        return mask | self._end_mask if self._parser.is_accepting() else mask
+        mask[len(tokens.texts) // 32] &= np.uint32((1 << len(tokens.texts) % 32) - 1)  # the stand-in end token
+        mask = mask[: len(tokens.ends)]
+        if self._parser.is_accepting():
+            mask |= tokens.ends
+        # JSON lets a number go on for ever, and small models do. Where a letter may follow, the digits are in a string.
+        if self._is_json and self._digits >= MAX_DIGITS and not (mask & tokens.letter).any():
+            return mask & ~tokens.digits if (mask & ~tokens.digits).any() else mask
+        return mask
 
     def accept(self, token: int) -> None:
         self._parser.consume_token(token)
+        text = self._tokens.texts[token]
+        self._digits = len(text) - len(text.rstrip(b"0123456789")) + (self._digits if text.isdigit() else 0)
 
     @property
     def complete(self) -> bool:
@@ -47,25 +55,28 @@ class Compiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         import llguidance
 
-        self._vocab_size = vocab_size
-        self._end_mask = masks.only(tokenizer.eos_ids, vocab_size)
         self.texts = list(map(tokenizer.token_bytes, range(vocab_size)))
+        self.ends = masks.only(tokenizer.eos_ids, vocab_size)
+        self.digits = masks.only((token for token, text in enumerate(self.texts) if text[:1].isdigit()), vocab_size)
+        self.letter = masks.only((token for token, text in enumerate(self.texts) if text == b"a"), vocab_size)
         self._tokens = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer, self.texts)))
         self._start = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._copying = threading.Lock()
 
     def matcher(self, grammar: str, setting: str) -> Matcher:
-        """A matcher at the grammar's start. `setting` names the user's option in an error."""
+        """A matcher at the grammar's start. `setting` is the field of SamplingParams that the grammar stands for."""
         start = self._start(grammar)
-        if start.error:
-            raise InputError(f"{setting} cannot be enforced: {start.error}")
-        return start.copy()
+        with self._copying:
+            matcher = Matcher(start.deep_copy(), self, is_json=setting in ("json_schema", "tool_choice"))
+        if matcher.error:
+            raise InputError(f"{setting} cannot be enforced: {matcher.error}")
+        return matcher
 
-    def _compile(self, grammar: str) -> Matcher:
+    def _compile(self, grammar: str) -> Any:
         import llguidance
 
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        parser = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
-        return Matcher(parser, self._vocab_size, self._end_mask)
+        return llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
 
 
 class _Vocabulary:

@@ -22,8 +22,8 @@ def chat(tiny_llm, monkeypatch, capsys):
     """Runs the command on the shared model, with text piped in."""
     monkeypatch.setattr("jaxinfer.llm.LLM", lambda *_, **__: nullcontext(tiny_llm))
 
-    def run(typed, *flags):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+    def run(typed, *flags, encoding="utf-8"):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed.encode(encoding)))))
         return main(["chat", "tiny", *flags]), *capsys.readouterr()
 
     return run
@@ -39,6 +39,12 @@ def test_turns_build_on_each_other_and_reuse_the_cache(chat, tiny_llm):
     assert second == tiny_llm.chat(messages, SamplingParams(temperature=0, regex=GREEDY[-1]))[0].text
     assert (status, again) == (0, first)
     assert re.search(r"[\d.]+ tokens/s \| prompt \d+ tokens, 64 cached", err.splitlines()[1])
+
+
+def test_piped_text_may_be_utf_16_and_other_encodings_are_named(chat):
+    assert chat("Café\r\n", *GREEDY, encoding="utf-16")[:2] == chat("Café", *GREEDY)[:2]
+    status, _, err = chat("Café\n", *GREEDY, encoding="cp1252")
+    assert status == 1 and "not UTF-8" in err
 
 
 def test_a_full_context_names_the_way_out_and_it_works(chat):

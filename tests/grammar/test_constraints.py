@@ -169,6 +169,14 @@ def test_whitespace_is_bounded():
         assert not Reply(json_schema=RECORD).write("{" + blank)
 
 
+def test_a_json_number_ends_but_other_digits_go_on():
+    assert Reply(json_schema={"type": "number"}).write("1" * 20 + "." + "2" * 20)
+    assert not Reply(json_schema={"type": "number"}).write("0." + "2" * 21)
+    assert Reply(json_schema={"type": "string"}).write('"' + "2" * 40)
+    assert Reply(json_schema={"type": "string", "pattern": "^[0-9]{40}$"}).write('"' + "2" * 40)
+    assert Reply(regex=r"\d+").write("2" * 40)
+
+
 def test_objects_take_only_listed_properties_unless_the_schema_says_so():
     class Point(pydantic.BaseModel):
         x: int
