@@ -14,6 +14,9 @@ from jaxinfer.runtime.memory_plan import Sizes
 
 EMBEDDING = "token_embd.weight"
 STREAM_PAGES = 256  # host pages of one slot that cross to the device together in prefill
+# These follow the compiler's figures, and scripts/check_memory.py holds them to those.
+LOGIT_COPIES, CPU_LOGIT_COPIES = 6, 2  # arrays of the logits' size that sampling needs at once
+DECODE_SPLITS, DECODE_TOKENS = 33, 32  # a GPU keeps that many partial attention results, in steps up to this long
 
 
 def layer_of(name: str) -> int | None:
@@ -47,7 +50,7 @@ class Footprint:
         return {
             "weights": self.weights - sum(self.layers[: sizes.host_layers]) - self.embedding * sizes.host_embedding,
             "cache": sizes.device_pages * format.page_bytes(config) + sizes.rows * format.tail_bytes(config),
-            "scratch": self._activations(sizes) + self._staging(sizes),
+            "scratch": self._scratch(sizes),
             "logits": self._logits(sizes),
             "reserve": 0 if self.on_cpu else DRIVER_RESERVE,
         }
@@ -64,15 +67,36 @@ class Footprint:
         on_host = sum(self.layers[: sizes.host_layers]) * self.config.num_loops
         return sum(self.layers) * self.config.num_loops - on_host + self.head - self.embedding, on_host
 
-    def _activations(self, sizes: Sizes) -> int:
+    def _activations(self, sizes: Sizes, tokens: int) -> int:
+        """The stream's copies, and the larger of a layer's attention and its feed-forward network."""
         config = self.config
-        attention = (3 * config.heads + 2 * config.kv_heads) * config.head_dim
-        return 4 * sizes.chunk * ((3 + config.num_loops) * config.width + max(attention, 2 * config.ffn_width))
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        floats = (3 + config.num_loops) * config.width + max(3 * queries + 2 * keys, 2 * config.ffn_width)
+        if sizes.host_pages or sizes.host_layers:  # separate programs cannot reuse each other's buffers
+            floats += queries + 2 * keys
+        return 4 * tokens * floats
+
+    def _scratch(self, sizes: Sizes) -> int:
+        """Prefill and sampling take turns, so this is what the larger of them needs beside the logits' account."""
+        config = self.config
+        split_tokens = 0 if self.on_cpu else min(sizes.logit_rows, DECODE_TOKENS)
+        splits = 4 * DECODE_SPLITS * split_tokens * config.heads * config.head_dim
+        decode = self._activations(sizes, sizes.logit_rows) + splits + 4 * sizes.chunk * config.width
+        prefill = self._activations(sizes, sizes.chunk) + self._staging(sizes)
+        tables = 4 * sizes.logit_rows * sizes.table_pages * (1 + -(-sizes.host_pages // STREAM_PAGES))
+        return max(decode, prefill - self._logits(sizes)) + tables + self._sampling_settings(sizes)
 
     def _staging(self, sizes: Sizes) -> int:
         """Two blocks of pages and two layers: one in use while the next arrives."""
-        block = min(STREAM_PAGES, sizes.host_pages) * sizes.format.page_bytes(self.config) // self.config.kv_slots
-        return 2 * (block + max(self.layers[: sizes.host_layers], default=0))
+        format, pages = sizes.format, min(STREAM_PAGES, sizes.host_pages)
+        block = pages and (pages * format.page_bytes(self.config) + format.tail_bytes(self.config))
+        return 2 * (block // self.config.kv_slots + max(self.layers[: sizes.host_layers], default=0))
 
     def _logits(self, sizes: Sizes) -> int:
-        return 4 * self.config.vocab_size * sizes.logit_rows * 4
+        return 4 * sizes.logit_rows * self.config.vocab_size * (CPU_LOGIT_COPIES if self.on_cpu else LOGIT_COPIES)
+
+    def _sampling_settings(self, sizes: Sizes) -> int:
+        """Each row's history and token mask: blank ones for two widths of batch, and a step's own."""
+        if self.on_cpu:  # what is never written takes no memory there
+            return 0
+        return 3 * sizes.logit_rows * (4 * sizes.tokens_in(sizes.table_pages) + self.config.vocab_size // 8)

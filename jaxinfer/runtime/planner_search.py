@@ -15,6 +15,7 @@ AUTO_CONTEXT = 32_768
 F16_BATCH, QUANTIZED_BATCH = 32, 16  # each sequence in a quantized cache takes an f16 page too
 CHUNK, MIN_CHUNK = 512, 128
 MIN_LOGIT_ROWS = 8
+MIN_IDLE_PAGES = 256
 
 
 class Planner:
@@ -135,4 +136,6 @@ class Planner:
         """Idle pages cost nothing on a card, whose pool is taken whole. In RAM, other programs could use them."""
         if not self.machine.on_cpu and not self.pages_stay_on_host:
             return sizes.pages
-        return min(sizes.pages, max(sizes.pages // 4, min(256, GIB // sizes.format.page_bytes(self.config))))
+        asked_for = sizes.table_pages if self.options.context else 0  # so that one long conversation stays cached
+        least = min(MIN_IDLE_PAGES, GIB // sizes.format.page_bytes(self.config))
+        return min(sizes.pages, max(sizes.pages // 4, asked_for, least))

@@ -109,6 +109,7 @@ def test_a_cpu_passes_its_budget_only_for_a_context_that_was_asked_for(nanbeige)
 def test_idle_pages_leave_most_of_the_ram_free(nanbeige):
     sizes = on_cpu(nanbeige, 16 * GIB)._sizes
     assert 0 < sizes.idle_pages <= sizes.pages // 4
+    assert on_cpu(nanbeige, 16 * GIB, context=64_000)._sizes.idle_pages == 1000
 
 
 @pytest.mark.parametrize(
