@@ -51,7 +51,6 @@ def test_every_form_of_prompt(tiny_llm):
         np.array([104, 105]),
         np.array([[104, 105]]),
         iter(["hi"]),
-        [b for b in ["hi"]],
     ):
         assert [result.choices for result in tiny_llm.generate(prompts, GREEDY)] == [one.choices]
     assert tiny_llm.generate([]) == tiny_llm.chat([]) == tiny_llm.score([]) == []

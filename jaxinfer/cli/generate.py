@@ -64,7 +64,7 @@ def _read_prompts(arguments: list[str], file: Path | None) -> list[str]:
         arguments = ["-"]
     texts = [read_user_text(Path("-")).rstrip("\n") if text == "-" else text for text in arguments]
     if file is not None:
-        lines = [line for line in read_user_text(file).split("\n") if line.strip()]
+        lines = [line.rstrip() for line in read_user_text(file).split("\n") if line.strip()]
         if not lines:
             raise InputError(f"{file} has no prompts; put one on each line")
         texts += lines
@@ -74,7 +74,7 @@ def _read_prompts(arguments: list[str], file: Path | None) -> list[str]:
 def _print_results(texts: list[str], results: "list[Result]", as_json: bool) -> None:
     for number, (text, result) in enumerate(zip(texts, results, strict=True), 1):
         if as_json:
-            print(json.dumps({"prompt": text, **result.to_dict()}, ensure_ascii=False))
+            print(json.dumps({"prompt": text, **result.to_dict()}))
             continue
         for index, choice in enumerate(result.choices, 1):
             label = f"{number}.{index}" if len(result.choices) > 1 else f"{number}"

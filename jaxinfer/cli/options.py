@@ -149,7 +149,8 @@ def json_value(name: str, given: str) -> dict[str, Any]:
 
 def expand_groups(command: Callable[..., Any]) -> Callable[..., Any]:
     """The command as Typer needs it, with a parameter for every flag of its groups."""
-    parameters, groups = [], {}
+    parameters: list[inspect.Parameter] = []
+    groups = {}
     for parameter in inspect.signature(command, eval_str=True).parameters.values():
         kind = parameter.annotation
         if isinstance(kind, type) and issubclass(kind, FlagGroup):

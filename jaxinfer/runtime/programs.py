@@ -16,7 +16,7 @@ from jaxinfer.runtime.compile_cache import persistent_cache
 from jaxinfer.runtime.memory_plan import Sizes
 from jaxinfer.runtime.sampling_batch import SamplingPacker
 
-NARROW = 16  # an accelerator's decode tiles have this many rows
+NARROW = 8  # an accelerator's cheapest decode tile has this many rows
 CPU_STEPS, ACCELERATOR_STEPS = 16, 8
 
 Key = tuple[Any, ...]  # a function's name in `step`, then its sizes

@@ -1,5 +1,8 @@
 """Pads the scheduler's spans to compiled shapes, runs them and reads the results."""
 
+import contextlib
+import ctypes
+import gc
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, chain, islice
 from typing import Any
@@ -21,7 +24,14 @@ def _padded(values: list[int], length: int, filler: int = 0) -> np.ndarray:
 
 
 def _to_host(tree: Any) -> Any:
+    jax.tree.leaves(tree)[0].block_until_ready()  # unlike NumPy's wait, this one hears Ctrl-C
     return jax.tree.map(np.asarray, tree)
+
+
+def _trim_heap() -> None:
+    """glibc keeps what the compiler and the loader have freed, unless it is asked to give it back."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Runner:
@@ -31,6 +41,7 @@ class Runner:
         self.programs, self.model = programs, model
         self.config, self.sizes = programs.config, programs.sizes
         self.pool = allocate_pool(programs.pool, programs.device)
+        _trim_heap()
 
     def forward(self, spans: list[Span]) -> jax.Array:
         """Starts a step, and returns its final stream [T, D] without waiting for it."""
@@ -61,7 +72,7 @@ class Runner:
         batch, settings = self.locate(batch, steps), self.programs.packer.pack(samplers, width)
         program = self.programs["decode", width]
         drawn, done, self.pool = program(self.model, self.pool, tokens, batch, settings, ends, np.int32(steps))
-        count = int(done)
+        count = int(_to_host(done))
         return jax.tree.map(lambda field: np.asarray(field)[:count], drawn)
 
     def sample(
@@ -73,7 +84,7 @@ class Runner:
         """
         picked, finite = self._pick(hidden, rows)
         if not samplers:
-            return None, np.asarray(finite)
+            return None, _to_host(finite)
         settings = self.programs.packer.pack(samplers, len(picked), drafts)  # grammar masks, while the step runs
         drawn = self.programs["sample", len(picked)](self.model, picked, np.int32(len(samplers)), settings)
         return _to_host((drawn, finite))
@@ -101,8 +112,9 @@ class Runner:
 
     def recover(self) -> bool:
         """After an exception: whether the pages survived it. If they did not, the pool is replaced by an empty one."""
+        keys: Any = self.pool.keys
         try:
-            if self.pool.keys.is_deleted() or self.pool.keys.is_ready():  # Ctrl-C does not wait for a running step
+            if keys.is_deleted() or keys.is_ready():  # Ctrl-C does not wait for a running step
                 jax.block_until_ready(self.pool)
         except RuntimeError:  # it was donated to a step whose result was lost, or the step failed
             del self.pool
@@ -111,10 +123,14 @@ class Runner:
         return True
 
     def close(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            jax.block_until_ready(self.pool)  # an interrupted step may still be using the memory
         for array in jax.tree.leaves((self.model, self.pool)):
             if isinstance(array, jax.Array):
                 array.delete()
         del self.model, self.pool, self.programs
+        gc.collect(0)  # JAX lets go of the host memory under a deleted array only when the collector runs
+        _trim_heap()
 
     def _layout(self, spans: list[Span], length: int) -> tuple[np.ndarray, RaggedBatch]:
         rows = self.programs.rows_beside(length)

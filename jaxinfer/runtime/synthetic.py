@@ -1,5 +1,6 @@
 """Random pages in place of a prefill, so that a benchmark reaches a depth in moments."""
 
+import jax
 import numpy as np
 
 from jaxinfer.runtime.runner import Runner
@@ -9,7 +10,7 @@ def fill_randomly(runner: Runner, pages: list[int], tokens: int) -> None:
     """Writes finite values to the pages of a sequence's first `tokens` tokens."""
     random, format = np.random.default_rng(0), runner.sizes.format
 
-    def halves(like: np.ndarray, scale: float) -> np.ndarray:
+    def halves(like: jax.ShapeDtypeStruct, scale: float) -> np.ndarray:
         count = like.size * like.dtype.itemsize // 2
         values = np.resize((scale * random.standard_normal(min(count, 65_521))).astype(np.float16), count)
         return values.view(like.dtype).reshape(like.shape)

@@ -32,7 +32,7 @@ def test_stdin_is_one_prompt(run, tiny_llm, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_has_a_prompt_on_each_line(run, tiny_llm, tmp_path, encoding):
-    (tmp_path / "prompts").write_bytes("één\r\n\r\n two\r\n".encode(encoding))
+    (tmp_path / "prompts").write_bytes("één \r\n\r\n two\r\n".encode(encoding))
     rows = [json.loads(line) for line in run("-f", tmp_path / "prompts", "--raw", "--json", *FLAGS)[1].splitlines()]
     assert [row["prompt"] for row in rows] == ["één", " two"]
     assert [row["text"] for row in rows] == [result.text for result in tiny_llm.generate(["één", " two"], PARAMS)]

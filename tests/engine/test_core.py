@@ -104,7 +104,7 @@ def test_the_next_turn_reuses_the_answer_too():
 
 def test_interleaved_prefixes_are_grouped_so_that_a_small_cache_suffices():
     engine = make_engine(rows=1, idle=2)
-    list(engine.run([request(engine, text(i % 3, 128) + [i], max_tokens=1) for i in range(12)]))
+    list(engine.run([request(engine, [*text(i % 3, 128), i], max_tokens=1) for i in range(12)]))
     assert engine.runner.computed_tokens == 3 * 128 + 12
 
 

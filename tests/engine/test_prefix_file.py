@@ -9,14 +9,15 @@ from tests.engine.checks import scheduling
 from tests.tiny_models import GOLDEN
 
 PARAMS = SamplingParams(temperature=0, max_tokens=8, logprobs=0, ignore_eos=True)
+MODEL = GOLDEN / "qwen2-q4_0.gguf"
 DOCUMENT = [(7 * i) % 251 for i in range(150)]
-# Version 1 as it was first written: DOCUMENT on the golden Qwen2, with kv_cache="q4" and the CPU kernels.
+# Version 1 as it was first written: DOCUMENT on MODEL, with kv_cache="q4" and the CPU kernels.
 FIXTURE = Path(__file__).parents[1] / "data" / "prefix" / "version-1.prefix"
 
 
 @pytest.fixture(scope="module")
 def q4():
-    with LLM(GOLDEN / "qwen2-q4_0.gguf", kv_cache="q4", progress=False) as llm:
+    with LLM(MODEL, kv_cache="q4", progress=False) as llm:
         yield llm
 
 
@@ -36,15 +37,21 @@ def test_a_loaded_prefix_gives_the_same_answer_without_the_work(request, name, t
 
 
 def test_version_1_still_loads(q4):
+    """Today's quantizer may choose other codes, so the file's pages must be as close to f16 as fresh ones are."""
+
+    def scores(llm):
+        return np.array(llm.score([(DOCUMENT[:129], DOCUMENT[129:])])[0].token_logprobs)
+
+    with LLM(MODEL, kv_cache="f16", progress=False) as f16:
+        exact = scores(f16)
     with scheduling(q4):
-        (cold,) = q4.score([(DOCUMENT[:140], DOCUMENT[140:])])
+        fresh = scores(q4)
     with scheduling(q4):
         q4.generate([9] * 200, PARAMS)  # overwrites those pages
     with scheduling(q4):
         q4.load_prefix(FIXTURE)
-        (warm,) = q4.score([(DOCUMENT[:140], DOCUMENT[140:])])
         assert q4.generate(DOCUMENT, PARAMS)[0].cached_tokens == 128
-    np.testing.assert_allclose(warm.token_logprobs, cold.token_logprobs, atol=0.05)  # another machine rounds otherwise
+        assert np.linalg.norm(scores(q4) - exact) < 1.5 * np.linalg.norm(fresh - exact)
 
 
 def test_another_model_or_cache_type_is_refused(tiny_llm, tiny_folder, tmp_path):

@@ -14,7 +14,7 @@ from tests.engine.checks import check_pages, scheduling
 
 _draw = random.Random(0)
 STEM = _draw.choices(range(256), k=140)
-PROMPTS = [[7], STEM[:60], STEM[:64], STEM[:129], STEM + [1, 2, 3], _draw.choices(range(256), k=100), [5, 6, 7] * 20]
+PROMPTS = [[7], STEM[:60], STEM[:64], STEM[:129], [*STEM, 1, 2, 3], _draw.choices(range(256), k=100), [5, 6, 7] * 20]
 _common = SamplingParams(max_tokens=70, logprobs=2, ignore_eos=True, seed=3)
 PARAMS = [
     replace(_common, temperature=0, max_tokens=200),

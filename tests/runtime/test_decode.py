@@ -61,9 +61,9 @@ def test_an_accelerators_programs_give_the_same_tokens(tiny_llm, monkeypatch):
     programs, params = tiny_llm.engine.runner.programs, [SEEDED, replace(SEEDED, max_tokens=7, logprobs=1)]
     expected = [result.choices for result in tiny_llm.generate(PROMPTS, params)]
     with monkeypatch.context() as patch, scheduling(tiny_llm):
-        for name, value in {"on_cpu": False, "max_steps": 8, "widths": [16, 32], "lengths": [16, 32, 512]}.items():
+        for name, value in {"on_cpu": False, "max_steps": 8, "widths": [8, 32], "lengths": [8, 32, 512]}.items():
             patch.setattr(programs, name, value)
         patch.setattr(programs, "_compiled", {})
         patch.setattr("jaxinfer.engine.core.SLICE_SECONDS", 1e6)
         assert [result.choices for result in tiny_llm.generate(PROMPTS, params)] == expected
-        assert ("decode", 16) in programs._compiled
+        assert ("decode", 8) in programs._compiled
