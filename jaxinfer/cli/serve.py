@@ -43,7 +43,9 @@ def serve(
     try:
         from jaxinfer.server import listener
     except ModuleNotFoundError as error:
-        raise UnsupportedError(f"the server needs {error.name}; run `pip install 'jaxinfer[server]'`") from None
+        raise UnsupportedError(
+            f"the server needs {error.name}; in jaxinfer's checkout, run `pip install '.[server]'`"
+        ) from None
 
     with listener.bind(host, port) as socket:
         if api_key is None and not listener.is_loopback(socket):
