@@ -26,7 +26,7 @@ class PageStore:
     """
 
     def __init__(self, format: CacheFormat, pages: int, preferred: int, idle_limit: int, sharing: bool) -> None:
-        """Ids from `preferred` on are taken only when no idle page is left to evict."""
+        """Ids from `preferred` on are not taken while evicting the oldest idle page would free a lower one."""
         self.format, self.total, self.preferred = format, pages, preferred
         self.idle_limit, self.sharing = idle_limit, sharing
         self.free = list(range(pages))  # a heap
@@ -69,7 +69,7 @@ class PageStore:
         if missing > 0 and self.held + missing > capacity:
             return False
         for _ in range(missing):
-            while self.idle and (not self.free or self.free[0] >= self.preferred):
+            while self.idle and (not self.free or self.free[0] >= self.preferred > next(iter(self.idle)).pages[-1]):
                 self._evict()
             sequence.pages.append(heapq.heappop(self.free))
         return True
