@@ -51,8 +51,9 @@ def _piped_lines() -> Iterator[str]:
     """UTF-8, or the marked UTF-16 that PowerShell writes. Each line is passed on as it arrives."""
     data = cast(io.BufferedReader, sys.stdin.buffer)
     encoding = "utf-16" if data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    cast(io.TextIOWrapper, sys.stdin).reconfigure(encoding=encoding, errors="strict", newline=None)
     try:
-        yield from (line.rstrip("\n") for line in io.TextIOWrapper(data, encoding))
+        yield from (line.rstrip("\n") for line in sys.stdin)
     except UnicodeError:
         raise InputError("stdin is not UTF-8 text; save it as UTF-8") from None
 
