@@ -36,7 +36,7 @@ def check_plot(path: Path) -> None:
     try:
         import matplotlib  # noqa: F401
     except ImportError:
-        raise UnsupportedError("a plot needs matplotlib: pip install 'jaxinfer[plot]'") from None
+        raise UnsupportedError("a plot needs matplotlib: pip install matplotlib") from None
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""llama.cpp through its C API (`pip install 'jaxinfer[bench]'`), as the other scripts use it."""
+"""llama.cpp through its C API (`pip install '.[bench]'`), as the other scripts use it."""
 
 import ctypes
 import sys
@@ -10,7 +10,7 @@ import numpy as np
 try:
     import llama_cpp as lc
 except ImportError:
-    sys.exit("This script compares with llama.cpp: pip install 'jaxinfer[bench]'")
+    sys.exit("This script compares with llama.cpp: pip install '.[bench]'")
 
 CACHE_TYPES = {"f16": lc.GGML_TYPE_F16, "q8_0": lc.GGML_TYPE_Q8_0, "q4_0": lc.GGML_TYPE_Q4_0}
 CHUNK = 512  # llama.cpp's default physical batch
