@@ -10,6 +10,9 @@ from jaxinfer.errors import CapacityError, InputError, JaxinferError, JaxinferWa
 
 if TYPE_CHECKING:
     from jaxinfer import ops
+    from jaxinfer.batch.merge import merge_shards
+    from jaxinfer.batch.run import run_batch
+    from jaxinfer.batch.summary import BatchSummary
     from jaxinfer.llm import LLM
     from jaxinfer.loaders.model import load_model
     from jaxinfer.results import Choice, Chunk, Result, Score
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from jaxinfer.text.tokenizer import Tokenizer
 
 _HOMES = {
+    "BatchSummary": "batch.summary",
     "Choice": "results",
     "Chunk": "results",
     "LLM": "llm",
@@ -28,11 +32,14 @@ _HOMES = {
     "Tokenizer": "text.tokenizer",
     "decode": "runtime.decode",
     "load_model": "loaders.model",
+    "merge_shards": "batch.merge",
+    "run_batch": "batch.run",
     "sample": "runtime.sampling",
 }
 
 __all__ = [
     "LLM",
+    "BatchSummary",
     "CapacityError",
     "Choice",
     "Chunk",
@@ -47,7 +54,9 @@ __all__ = [
     "UnsupportedError",
     "decode",
     "load_model",
+    "merge_shards",
     "ops",
+    "run_batch",
     "sample",
 ]
 

@@ -1,6 +1,7 @@
 """The `jaxinfer` command. A command's module imports the library inside its function, so `--help` stays quick."""
 
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -15,6 +16,8 @@ from jaxinfer.errors import JaxinferError
 COMMANDS = [
     "generate",
     "chat",
+    "batch",
+    "merge",
     "serve",
     "plan",
     "convert",
@@ -48,6 +51,8 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")  # a console without the character must not lose the answer
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:

@@ -75,18 +75,24 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     return decode_text(read_bytes(path, limit), path)
 
 
+def text_encoding(head: bytes) -> str:
+    """The codec for a file that starts with these four bytes: UTF-8, unless a byte-order mark says otherwise."""
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):  # the first starts with UTF-16's mark
+        return "utf-32"
+    return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
 def decode_text(data: bytes, name: object, error_type: type[JaxinferError] = ModelError) -> str:
     """UTF-8, or UTF-16 with a byte-order mark, with every line ending turned into a newline."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(text_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise error_type(f"{name} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 
 
 def parse_json(text: str, name: object) -> dict[str, Any]:
     """A JSON object nested at most MAX_JSON_DEPTH deep."""
-    _check_depth(text, name)
+    check_depth(text, name)
     try:
         value = json.loads(text)
     except ValueError as error:
@@ -100,7 +106,7 @@ def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> dict[str, Any]:
     return parse_json(read_text(path, limit), path)
 
 
-def _check_depth(text: str, name: object) -> None:
+def check_depth(text: str, name: object) -> None:
     depth = 0
     for bracket in re.sub(r"[^][{}]+", "", _JSON_STRING.sub("", text)):
         depth += 1 if bracket in "[{" else -1

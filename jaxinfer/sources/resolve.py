@@ -11,7 +11,7 @@ from jaxinfer.sources.files import open_file, read_at
 from jaxinfer.sources.gguf_header import StoredTensor
 from jaxinfer.sources.source import Source
 
-__all__ = ["ModelName", "Source", "read_stored", "resolve"]
+__all__ = ["ModelName", "Source", "hub_repo", "read_stored", "resolve"]
 
 ModelName = str | os.PathLike[str] | Source
 
@@ -57,6 +57,12 @@ def resolve(
     from jaxinfer.sources import hub  # huggingface_hub is slow to import
 
     return hub.from_hub(name, match["repo"], match["choice"], revision, weights, progress)
+
+
+def hub_repo(name: str) -> str | None:
+    """The repository that `resolve` would take this name for, if any."""
+    path, match = os.path.expanduser(name), _HUB_ID.fullmatch(name.strip())
+    return match["repo"] if match and not os.path.exists(path) and not os.path.isdir(path.rpartition(":")[0]) else None
 
 
 def read_stored(source: Source, part: int, tensor: StoredTensor) -> bytes:

@@ -44,11 +44,15 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer, template: str | os.PathLike[str] | None = None) -> None:
         self.tokenizer = tokenizer
-        self._sources = tokenizer.vocabulary.templates if template is None else {"default": _override(template)}
+        self.sources = tokenizer.vocabulary.templates if template is None else {"default": _override(template)}
 
     @property
     def available(self) -> bool:
-        return "default" in self._sources
+        return "default" in self.sources
+
+    @property
+    def reads_clock(self) -> bool:
+        return any("strftime_now" in source for source in self.sources.values())
 
     def prompt(
         self,
@@ -63,7 +67,7 @@ class ChatTemplate:
                 "repository that has one, or send plain text with generate (--raw)"
             )
         tools = forms.normalize_tools(tools)
-        template = _compiled(self._sources["tool_use" if tools and "tool_use" in self._sources else "default"])
+        template = _compiled(self.sources["tool_use" if tools and "tool_use" in self.sources else "default"])
         arguments = _checked_arguments(template_args, template)
         messages = forms.normalize_messages(messages, template.source)
         form = _tool_format(template, arguments)

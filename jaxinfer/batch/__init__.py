@@ -1,0 +1,1 @@
+"""Resumable jobs: a file of rows in, a file of answers out."""

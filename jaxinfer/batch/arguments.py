@@ -1,0 +1,63 @@
+"""Checks the arguments that choose a job's files and rows."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from jaxinfer.batch.processes import own_shard
+from jaxinfer.display import split_names
+from jaxinfer.errors import InputError, warn_once
+
+_REDO_NAMES = {"errors": "error", "error": "error", "length": "length"}
+
+
+def checked_input(given: Any) -> Path | Iterable[Any]:
+    if isinstance(given, str | os.PathLike):
+        return Path(os.path.expanduser(given))
+    if hasattr(given, "columns"):
+        raise InputError("pass a data frame's rows, as in frame.to_dict('records')")
+    if isinstance(given, bytes | set | frozenset | Mapping) or not isinstance(given, Iterable):
+        raise InputError(f"the input must be a file, or a list of rows, not {given!r:.60}")
+    return given
+
+
+def checked_output(given: Any) -> Path:
+    """Links are followed, so that every name of one file shares its state and its lock."""
+    if not isinstance(given, str | os.PathLike) or os.fspath(given) in ("", "-"):
+        raise InputError(f"the output must be a file's path, not {given!r:.60}")
+    path = Path(os.path.expanduser(given))
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz"):
+        warn_once(f"{path} will hold JSON Lines, in spite of its name")
+    return Path(os.path.realpath(path)) if path.is_symlink() else path
+
+
+def checked_limit(limit: Any) -> int | None:
+    if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Integral) or limit < 1):  # type: ignore[operator]
+        raise InputError(f"limit must be a whole number of at least 1, not {limit!r:.40}")
+    return None if limit is None else int(limit)
+
+
+def checked_redo(redo: Any) -> list[str]:
+    """The statuses of the rows to run again."""
+    given = [] if redo is None else redo if isinstance(redo, list | tuple | set) else [redo]
+    names = split_names(str(name).lower() for name in given)
+    if not set(names) <= _REDO_NAMES.keys():
+        raise InputError(f"redo takes errors, length or both, not {redo!r:.60}")
+    return sorted({_REDO_NAMES[name] for name in names})
+
+
+def checked_shard(shard: Any, output: Path) -> tuple[int, int, Path]:
+    """The shard, their count and the shard's output. Processes of `jax.distributed` each take their own."""
+    if shard is None:
+        if (own := own_shard()) is None:
+            return 0, 1, output
+        index, count = own
+        return index, count, output.with_stem(f"{output.stem}.shard-{index:0{len(str(count))}}-of-{count}")
+    text = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise InputError(f"shard must be I/N with I from 0 to N-1, such as 0/4 to 3/4, not {shard!r:.40}")
+    return int(match[1]), int(match[2]), output

@@ -1,0 +1,43 @@
+"""Checks every row as the job would, without weights and without writing anything."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from tqdm import tqdm
+
+from jaxinfer.batch.answers import Answers
+from jaxinfer.batch.runner import length_of
+from jaxinfer.batch.spool import Item
+from jaxinfer.batch.summary import MAX_PROBLEMS, BatchSummary
+from jaxinfer.errors import JaxinferError
+
+
+def check_rows(answers: Answers, items: Iterable[Item], output: Path, bar: tqdm) -> BatchSummary:
+    rows = errors = prompt_tokens = most_tokens = longest = 0
+    problems: list[str] = []
+    first = None
+    for item in items:
+        rows += 1
+        bar.update()
+        try:
+            work = answers.start(item)
+        except JaxinferError as error:
+            errors += 1
+            problems += [f"line {item.row.line}: {error}"][: MAX_PROBLEMS - len(problems)]
+            continue
+        first = work.text() if first is None else first
+        length = len(work.request.prompt)
+        prompt_tokens, longest = prompt_tokens + length, max(longest, length)
+        most_tokens += (length_of(work.request) - length) * len(work.request.sequences)
+    return BatchSummary(
+        str(output),
+        rows,
+        0,
+        errors,
+        0,
+        prompt_tokens,
+        most_tokens,
+        problems,
+        first_prompt=first,
+        longest_prompt=longest,
+    )

@@ -1,0 +1,122 @@
+"""A text file as numbered lines, however it was saved. Pipes work too."""
+
+import io
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from jaxinfer.errors import InputError
+from jaxinfer.sources.files import text_encoding
+
+MAX_ROW_CHARACTERS = 16 << 20
+TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters"
+PIECE = 1 << 16
+_OTHER_FILES = {
+    b"PK\x03\x04": "a spreadsheet or a ZIP archive; save it as CSV UTF-8, or unpack it",
+    b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV UTF-8",
+    b"PAR1\x15": "a Parquet file; export it as JSON Lines or CSV",
+    b"\x1f\x8b": "compressed; unpack it, or pipe it in and give - as the input",
+    b"GGUF\x03": "a model; the order is MODEL INPUT OUTPUT",
+    b"%PDF-": "a PDF; give text",
+}
+
+
+class Row(NamedTuple):
+    """What a reader found, before its fields have a meaning."""
+
+    line: int
+    fields: dict[str, Any]
+    error: str | None = None
+
+
+class Line(NamedTuple):
+    number: int
+    text: str  # with its newline
+
+
+class Lines(Iterator[Line]):
+    """A long line comes in several pieces, so that a JSON array on one line need not fit in memory."""
+
+    def __init__(self, file: TextIO, name: str) -> None:
+        self.name, self._file = name, file
+        self._ahead: deque[Line] = deque()
+        self._number, self._at_start = 0, True
+
+    def __next__(self) -> Line:
+        if self._ahead:
+            return self._ahead.popleft()
+        if not (text := self._file.readline(PIECE)):
+            raise StopIteration
+        if self._at_start:
+            self._number += 1
+            text = text.lstrip("\ufeff")  # joined files have a mark each
+        self._at_start = text.endswith("\n")
+        return Line(self._number, text if self._at_start or len(text) == PIECE else text.removesuffix("\x1a"))
+
+    def put_back(self, lines: list[Line]) -> None:
+        self._ahead.extendleft(reversed(lines))
+
+    def peek(self, count: int) -> list[Line]:
+        """The next lines that are not blank, which stay unread."""
+        lines = list(islice((line for line in self if line.text.strip()), count))
+        self.put_back(lines)
+        return lines
+
+    def whole(self) -> Line | None:
+        """The next line in one piece. One that passes the limit is cut just beyond it."""
+        if (first := next(self, None)) is None:
+            return None
+        pieces, size, last = [first.text], len(first.text), first
+        while not last.text.endswith("\n") and (piece := next(self, None)):
+            last = piece
+            if size <= MAX_ROW_CHARACTERS:
+                pieces.append(piece.text)
+                size += len(piece.text)
+        return Line(first.number, "".join(pieces).removesuffix("\n") + "\n")
+
+
+def problem_with(text: str) -> str | None:
+    """Why a row's text cannot be used, whatever its format."""
+    if len(text) > MAX_ROW_CHARACTERS:
+        return TOO_LARGE
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        before = text[max(0, error.start - 20) : error.start]
+        return f"the row is not UTF-8 after {before!r}; save the file as UTF-8 (in Excel: CSV UTF-8)"
+    return None
+
+
+@contextmanager
+def open_lines(path: Path) -> Iterator[Lines]:
+    """ "-" is stdin. Bytes that are not UTF-8 become lone surrogates, so that they spoil only their own row."""
+    name = "stdin" if path == Path("-") else str(path)
+    with ExitStack() as stack:
+        try:
+            raw: Any = sys.stdin.buffer if path == Path("-") else stack.enter_context(path.open("rb"))
+        except OSError as error:
+            raise InputError(f"cannot read the input {name}: {error.strerror}") from None
+        encoding = _encoding(raw.peek(256)[:256], name)
+        text = io.TextIOWrapper(raw, encoding, "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass")
+        stack.callback(text.detach)
+        try:
+            yield Lines(text, name)
+        except UnicodeDecodeError:
+            raise InputError(f"{name} is damaged or cut-off {encoding.upper()}; save it again, as UTF-8") from None
+
+
+def _encoding(head: bytes, name: str) -> str:
+    for signature, kind in _OTHER_FILES.items():
+        if head.startswith(signature):
+            raise InputError(f"{name} is {kind}")
+    encoding = text_encoding(head)
+    if encoding != "utf-8-sig" or b"\0" not in head:
+        return encoding
+    for unmarked, high_bytes, low_bytes in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
+        if 2 * high_bytes.count(0) > len(high_bytes) and 0 not in low_bytes[:4]:
+            return unmarked
+    raise InputError(f"{name} is not text; give JSON Lines, a JSON array, CSV, TSV or a prompt on each line")

@@ -1,0 +1,174 @@
+"""A job's model: what identifies it, and loading it again under the plan that the job began with."""
+
+import hashlib
+import inspect
+import json
+import re
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+from jaxinfer.batch.job import Job, ModelIdentity, PinnedPlan
+from jaxinfer.batch.settings import describe_changes
+from jaxinfer.config import cache_format
+from jaxinfer.engine.prompts import Prompts
+from jaxinfer.errors import CapacityError, InputError, warn_once
+from jaxinfer.sources.fingerprint import fingerprint
+from jaxinfer.sources.resolve import Source, hub_repo, resolve
+from jaxinfer.sources.sampling_defaults import sampling_defaults
+from jaxinfer.text.chat import ChatTemplate
+from jaxinfer.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jaxinfer.llm import LLM
+
+PLAN_OPTIONS = ("backend", "kv_cache", "kv_placement", "device_layers", "context")
+
+
+class JobModel:
+    """A name with `LLM`'s options, or an `LLM` that the caller keeps. It reads no more than it is asked for."""
+
+    def __init__(self, model: Any, options: Mapping[str, Any], stack: ExitStack) -> None:
+        from jaxinfer.llm import LLM
+
+        self._llm = model if isinstance(model, LLM) else None
+        self._name, self._stack = model, stack
+        self.options = {name: value for name, value in options.items() if value is not None}
+        if unknown := sorted(options.keys() - inspect.signature(LLM).parameters.keys()):
+            raise InputError(f"{unknown[0]} is not an option of run_batch or LLM; sampling settings go in params")
+        if self._llm and (fixed := sorted(self.options.keys() - {"progress"})):
+            raise InputError(f"{fixed[0]} cannot be set for an LLM that is loaded already")
+        self._revision = self.options.pop("revision", None)
+
+    def follow(self, job: Job) -> None:
+        """Takes the hub revision that the job began with, wherever the repository's branch has moved since."""
+        if isinstance(self._name, str) and job.repo and hub_repo(self._name) == job.repo:
+            self._revision = self._revision if re.fullmatch("[0-9a-f]{40}", str(self._revision)) else job.revision
+
+    @cached_property
+    def source(self) -> Source:
+        if self._llm:
+            return self._llm._target.description.source
+        return resolve(self._name, revision=self._revision, weights=False)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        if self._llm:
+            return self._llm.engine.prompts.template
+        tokenizer = Tokenizer.load(self.options.get("tokenizer", self.source))
+        return ChatTemplate(tokenizer, self.options.get("chat_template"))
+
+    @cached_property
+    def identity(self) -> ModelIdentity:
+        """It needs the weights on disk."""
+        quantize = self._llm._target.quantize if self._llm else self.options.get("quantize")
+        text = json.dumps([self.template.tokenizer.vocabulary.tokens, self.template.sources], sort_keys=True)
+        recipe = str(quantize).strip().lower() if quantize else None
+        return ModelIdentity(fingerprint(self.source), recipe, hashlib.sha256(text.encode()).hexdigest()[:32])
+
+    def differences(self, job: Job) -> list[str]:
+        if self.source.repo and job.repo and self.source.repo != job.repo and not self.source.files:
+            return [f"the model was {job.repo} and is now {self.source.repo}"]  # and is not worth downloading
+        if self.identity.weights != job.model.weights:
+            return ["the model is different"]
+        if self.identity.tokenizer != job.model.tokenizer:
+            return ["the tokenizer or chat template is different"]
+        return describe_changes(vars(job.model), vars(self.identity))
+
+    def plan_differences(self, pinned: PinnedPlan, redo: bool = False) -> list[str]:
+        """Where what the caller has asked for outright contradicts the plan."""
+        asked = self._asked()
+        if self._llm and not pinned.context_was_given and not redo:
+            del asked["context"]  # it only reflects the memory that was free
+        layers = asked.get("device_layers")
+        if isinstance(layers, int) and layers > pinned.device_layers == self._layers:
+            del asked["device_layers"]  # both mean all of them
+        return describe_changes({name: getattr(pinned, name) for name in asked}, asked)
+
+    def load(self, pinned: PinnedPlan | None) -> tuple["LLM", PinnedPlan]:
+        """The model, and the plan that its rows follow: `pinned`, or a new one."""
+        if self._llm is None:
+            self._llm = self._stack.enter_context(self._new_llm(pinned))
+        self._llm.engine.check_open()
+        plan = _pin(self._llm, "context" in self.options)
+        if pinned and plan.kernels != pinned.kernels:
+            warn_once(f"the job began with {pinned.kernels} and goes on with {plan.kernels}, which may round otherwise")
+        return self._llm, pinned or plan
+
+    def load_for_redo(self, pinned: PinnedPlan) -> PinnedPlan:
+        """`pinned`, unless the caller asks for something else. Then the cache is chosen anew."""
+        if not self.plan_differences(pinned, redo=True):
+            return self.load(pinned)[1]
+        kept: dict[str, Any] = {"backend": pinned.backend} | (
+            {"context": pinned.context} if pinned.context_was_given else {}
+        )
+        self.options = kept | self.options
+        return self.load(None)[1]
+
+    def prompts_without_weights(self) -> Prompts:
+        if self._llm:
+            return self._llm.engine.prompts
+        from jaxinfer.loaders.open import describe
+        from jaxinfer.runtime.planner import Options
+
+        config = describe(self.source, quantize=self.options.get("quantize")).config
+        context = Options(context=self.options.get("context")).checked(config).context or config.context
+        return Prompts(self.template, config.vocab_size, context, sampling_defaults(self.source))
+
+    @property
+    def _layers(self) -> int:
+        from jaxinfer.loaders.open import describe
+
+        return describe(self.source).config.layers
+
+    def _asked(self) -> dict[str, Any]:
+        given = vars(_pin(self._llm, False)) if self._llm else self.options
+        asked = {name: given[name] for name in PLAN_OPTIONS if name in given}
+        asked = {name: value.strip().lower() if isinstance(value, str) else value for name, value in asked.items()}
+        asked = {name: value for name, value in asked.items() if value != "auto"}
+        return asked | ({"kv_cache": cache_format(asked["kv_cache"]).name} if "kv_cache" in asked else {})
+
+    def _new_llm(self, pinned: PinnedPlan | None) -> "LLM":
+        from jaxinfer.llm import LLM
+
+        source: Any = self.source
+        if pinned is None:
+            return LLM(source, **self.options)
+        forced = {name: getattr(pinned, name) for name in PLAN_OPTIONS if name != "context" or pinned.context_was_given}
+        if 0 < pinned.device_context < pinned.context:  # with more memory, long rows would be split elsewhere
+            forced["memory"] = pinned.memory
+        try:
+            return LLM(source, **self.options | forced)
+        except CapacityError as error:
+            raise CapacityError(
+                f"the plan that the job began with does not fit now, so free some memory: {error}"
+            ) from None
+
+
+def faithful_length(pinned: PinnedPlan, llm: "LLM") -> int:
+    """The longest sequence for which this model gives what the pinned plan gives."""
+    plan = llm.plan
+    same_split = pinned.device_context == plan.device_context
+    return min(pinned.context, plan.max_context) if same_split else min(pinned.device_context, plan.device_context)
+
+
+def _pin(llm: "LLM", context_was_given: bool) -> PinnedPlan:
+    plan, backend = llm.plan, llm._target.backend
+    try:
+        version = metadata.version("jaxinfer")
+    except metadata.PackageNotFoundError:
+        version = "from source"
+    return PinnedPlan(
+        backend=backend.name,
+        kv_cache=plan.kv_cache,
+        kv_placement=plan.kv_placement,
+        device_layers=plan.device_layers,
+        context=plan.max_context,
+        context_was_given=context_was_given,
+        device_context=plan.device_context,
+        memory=plan.memory,
+        kernels=f"jaxinfer {version} on {replace(backend, threads=1)}".replace(", 1 threads", ""),
+    )

@@ -1,0 +1,111 @@
+"""The output file: always the job's finished rows up to the first unfinished one, in input order."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from jaxinfer.batch.state import State, state_path, write_all
+from jaxinfer.errors import CapacityError, InputError, warn_once
+
+
+@contextmanager
+def claim(output: Path, inputs: list[Path]) -> Iterator[None]:
+    """Keeps other jobs off this output, and says what to do when the disk fills. A killed job holds no claim."""
+    lock_path = _beside(output, "lock")
+    for path in (output, state_path(output), lock_path, _beside(output, "new")):
+        if path.exists() and any(given.exists() and path.samefile(given) for given in inputs):
+            raise InputError(f"writing {path} would overwrite the input; choose another output")
+    if output.exists() and not output.is_file():
+        raise InputError(f"the output {output} must be a regular file, since a job reads it again to resume")
+    if not output.parent.is_dir():
+        raise InputError(f"the folder of the output {output} does not exist")
+    try:
+        with FileLock(lock_path, timeout=0):
+            yield
+    except Timeout:
+        raise InputError(f"a running job is writing {output}; wait for it, or choose another output") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise CapacityError(
+            f"cannot write {output}: {error.strerror}. Finished rows are kept; free some space and run it again"
+        ) from None
+
+
+def _beside(output: Path, suffix: str) -> Path:
+    return output.with_name(f"{output.name}.{suffix}")
+
+
+class Output:
+    def __init__(self, path: Path, state: State) -> None:
+        self.path, self._state = path, state
+        self._file: BinaryIO | None = None
+        self._next = 0  # the first position that the file lacks
+
+    def open(self) -> None:
+        """Brings the file up to date with the state. Contents that the job did not write are set aside, not lost."""
+        job = self._state.job
+        assert job is not None
+        self._next, agreed = job.positions.start, 0
+        if job.redo:  # the file may hold any mix of old and new rows
+            return self.rewrite()
+        with self.path.open("rb") as file:
+            for line in self._lines():
+                if file.read(len(line)) != line:
+                    self._next -= 1
+                    break
+                agreed += len(line)
+            file.seek(agreed)
+            changed = file.readline().endswith(b"\n")  # else a torn line at most follows
+        if changed:
+            aside = next(path for n in count(1) if not (path := _beside(self.path, f"changed-{n}")).exists())
+            with self.path.open("rb") as file, aside.open("xb") as copy:
+                copy.writelines(file)
+            warn_once(f"{self.path} differs from what the job wrote, so it is restored; what it held is in {aside}")
+        self._file = self.path.open("ab", buffering=0)
+        if self.path.stat().st_size > agreed:
+            self._file.truncate(agreed)
+        self.catch_up()
+
+    def catch_up(self, finished: int | None = None) -> None:
+        """Appends the rows whose turn has come. `finished` is the position that has just finished."""
+        if self._file and finished in (None, self._next):
+            for line in self._lines():
+                write_all(self._file, line)
+
+    def rewrite(self) -> None:
+        """Replaces the whole file in one step."""
+        assert self._state.job is not None
+        self.close()
+        self._next, new = self._state.job.positions.start, _beside(self.path, "new")
+        try:
+            with new.open("wb") as file:
+                file.writelines(self._lines())
+                file.flush()
+                os.fsync(file.fileno())
+            with suppress(OSError):
+                new.chmod(self.path.stat().st_mode)
+            new.replace(self.path)
+        finally:
+            new.unlink(missing_ok=True)
+        self._file = self.path.open("ab", buffering=0)
+
+    def close(self) -> None:
+        if self._file:
+            with self._file as file:
+                self._file = None
+                os.fsync(file.fileno())
+
+    def _lines(self) -> Iterator[bytes]:
+        assert self._state.job is not None
+        for done, output in self._state.rows(range(self._next, self._state.job.positions.stop)):
+            if done.position != self._next:
+                return
+            self._next += 1
+            yield output + b"\n"

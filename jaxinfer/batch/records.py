@@ -1,0 +1,163 @@
+"""What a row's fields mean: its id, its prompt, its settings, and data that is only carried through."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from jaxinfer.batch.json_rows import parse_value
+from jaxinfer.batch.lines import Row
+from jaxinfer.batch.template import RowTemplate, list_names, spelling
+from jaxinfer.engine.prompts import is_conversation
+from jaxinfer.errors import InputError, warn_once
+from jaxinfer.sampling_params import FIELD_NAMES, OTHER_ENGINES_NAMES
+
+MAX_FIELDS = 1024
+MAX_WARNINGS = 20
+_PROMPT_FIELDS = ("id", "prompt", "messages", "system", "tools", "template_args")
+_ALIASES = {"custom_id": "id", "chat_template_kwargs": "template_args"}
+_MEANINGS = {spelling(name): _ALIASES.get(name, name) for name in (*_PROMPT_FIELDS, *_ALIASES, *FIELD_NAMES)}
+_OTHER_NAMES = OTHER_ENGINES_NAMES | {"response_format": "json_schema", "top_logprobs": "logprobs"}
+_MISTAKES = {spelling(theirs): ours for theirs, ours in _OTHER_NAMES.items()} | {"systemprompt": "system"}
+_TEXT_FIELDS = ("id", "prompt", "system", "regex")
+_DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,\d{1,2})")
+
+
+@dataclass(frozen=True)
+class Record:
+    prompt: Any  # text, token ids or None
+    pieces: list[str] | None  # the same text from a template, as `RowTemplate.fill` gives it
+    messages: Any
+    system: str | None
+    tools: Any
+    template_args: dict[str, Any]
+    sampling: dict[str, Any]
+
+
+class Schema:
+    """The fields that `template` uses or that `keep` names are data, whatever they are called."""
+
+    def __init__(self, template: str | None, keep: Iterable[str]) -> None:
+        self.template = None if template is None else RowTemplate(template)
+        names = self.template.names if self.template else []
+        self.text_field = names[0] if names else "prompt"  # what a bare text is called
+        self._data = {spelling(name) for name in keep} | set(map(spelling, names)) - {"id"}
+        self._warned: set[str] = set()
+
+    def is_setting(self, name: str) -> bool:
+        return self._meaning(name) is not None
+
+    def id_of(self, row: Row) -> Any:
+        """None if the row has no usable id."""
+        given = next((value for name, value in row.fields.items() if self._meaning(name) == "id"), None)
+        return given if type(given) in (int, float) or (isinstance(given, str) and given.strip()) else None
+
+    def extras(self, row: Row) -> dict[str, Any]:
+        return {name: value for name, value in row.fields.items() if not self.is_setting(name)}
+
+    def meanings(self, names: Iterable[str]) -> dict[str, str]:
+        """From each field that is set to the name that the row gives it. A misspelt one raises or warns."""
+        found: dict[str, str] = {}
+        for count, name in enumerate(names):
+            if count == MAX_FIELDS:
+                raise InputError(f"a row may have at most {MAX_FIELDS} fields")
+            if meaning := self._meaning(name):
+                if found.setdefault(meaning, name) != name:
+                    raise InputError(f"{found[meaning]!r} and {name!r} both give the {meaning}; remove one")
+            elif spelling(name) not in self._data:
+                self._report_near_miss(name[:60])
+        return found
+
+    def record(self, row: Row) -> Record:
+        """Raises InputError for a row that cannot run."""
+        if row.error:
+            raise InputError(row.error)
+        given = {meaning: row.fields[name] for meaning, name in self.meanings(row.fields).items()}
+        values = {name: _from_text(name, value) for name, value in given.items() if value is not None}
+        if not isinstance(values.get("id", ""), str) and self.id_of(row) is None:
+            raise InputError(f"the id must be text or a number, not {values['id']!r:.60}")
+        for name, kind, wanted in (("system", str, "text"), ("template_args", dict, "an object")):
+            if not isinstance(values.get(name, kind()), kind):
+                raise InputError(f"{name} must be {wanted}, not {values[name]!r:.60}")
+        if isinstance(prompt := values.get("prompt"), dict) or is_conversation(prompt):
+            raise InputError("the prompt must be text or token ids; a conversation goes in messages")
+        sources = [name for name in ("prompt", "messages") if name in values]
+        if self.template and sources:
+            raise InputError(
+                f"the row has {sources[0]}, which the template would replace; to carry it, --keep {sources[0]}"
+            )
+        if len(sources) == 2:
+            raise InputError("the row has both prompt and messages; remove one, or carry one through with --keep")
+        if not sources and not self.template:
+            raise InputError(
+                f"the row has no prompt or messages, only {list_names(row.fields)}; to use another field, give "
+                "--template '{field}'"
+            )
+        pieces = self.template.fill(row.fields) if self.template else None
+        return Record(
+            prompt="".join(pieces) if pieces else values.get("prompt"),
+            pieces=pieces,
+            messages=values.get("messages"),
+            system=values.get("system"),
+            tools=values.get("tools"),
+            template_args=values.get("template_args", {}),
+            sampling={name: value for name, value in values.items() if name in FIELD_NAMES},
+        )
+
+    def _meaning(self, name: str) -> str | None:
+        return None if (key := spelling(name)) in self._data else _MEANINGS.get(key)
+
+    def _report_near_miss(self, name: str) -> None:
+        meant, certain = _near_miss(spelling(name))
+        message = f"unknown field {name!r} (did you mean {meant!r}?)"
+        if certain:
+            raise InputError(f"{message}; if it is data to carry through, give --keep {name!r}")
+        if meant and len(self._warned) < MAX_WARNINGS:
+            self._warned.add(name)
+            warn_once(f"{message} is carried through as data; --keep {name!r} says that this is meant")
+
+
+@lru_cache(maxsize=4096)
+def _near_miss(key: str) -> tuple[str | None, bool]:
+    """The setting that a name resembles, and whether it is too close to be a column of data, as `speed` may be."""
+    if key in _MISTAKES:
+        return _MISTAKES[key], len(key) > 4
+    settings = [known for known, name in _MEANINGS.items() if name not in ("id", "prompt", "messages", "n")]
+    swapped = [known for known in settings if sorted(known) == sorted(key)]
+    if close := swapped or difflib.get_close_matches(key, settings, n=1, cutoff=0.75):
+        ratio = difflib.SequenceMatcher(None, key, close[0]).ratio()
+        if len(close[0]) >= 8 and (swapped or ratio >= 0.85):
+            return _MEANINGS[close[0]], True
+        return _MEANINGS[close[0]], False
+    return None, False
+
+
+def _from_text(name: str, value: Any) -> Any:
+    """A setting as a table's cell spells it. What does not parse is left for the setting's own check."""
+    if not isinstance(value, str) or name in _TEXT_FIELDS:
+        return value
+    text = value.strip()
+    with suppress(InputError, ValueError):
+        if text.startswith(("[", "{")):
+            parsed = parse_value(text)
+            return parsed if name != "stop" or _are_texts(parsed) else value
+        if name not in ("stop", "tool_choice", "choices"):
+            if text.lower() in ("true", "false"):
+                return text.lower() == "true"
+            text = text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
+            if re.fullmatch(r"[1-9]\d{0,2}\.000", text) and name.endswith(("tokens", "budget", "seed", "window", "_k")):
+                return value  # one, or a thousand
+            return int(text) if text.lstrip("+-").isdecimal() else float(text)
+    return value
+
+
+def _are_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def is_openai(fields: Mapping[str, Any]) -> bool:
+    """Whether a row is a line of an OpenAI batch file."""
+    return isinstance(fields.get("body"), dict) and ("url" in fields or "custom_id" in fields)

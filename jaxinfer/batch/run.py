@@ -1,0 +1,195 @@
+"""`run_batch`: a whole job, from its arguments to its summary."""
+
+import datetime
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxinfer.batch import arguments, resume
+from jaxinfer.batch.answers import Answers
+from jaxinfer.batch.dry_run import check_rows
+from jaxinfer.batch.inputs import read_rows
+from jaxinfer.batch.job import Job, PinnedPlan, Redo, shard_positions
+from jaxinfer.batch.model import JobModel, faithful_length
+from jaxinfer.batch.output import Output, claim
+from jaxinfer.batch.processes import wait_for_all
+from jaxinfer.batch.records import Schema
+from jaxinfer.batch.runner import PROBATION_ROWS, AllRowsFail, Runner, progress_bar
+from jaxinfer.batch.settings import Settings
+from jaxinfer.batch.spool import Item, Spool, scratch_database
+from jaxinfer.batch.state import State, state_path
+from jaxinfer.batch.summary import BatchSummary, summarize
+from jaxinfer.engine.prompts import Prompts
+from jaxinfer.errors import InputError
+from jaxinfer.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from jaxinfer.llm import LLM
+
+
+def run_batch(
+    model: "str | os.PathLike[str] | LLM",
+    input: str | os.PathLike[str] | Iterable[str | Mapping[str, Any]],
+    output: str | os.PathLike[str],
+    params: SamplingParams | None = None,
+    *,
+    template: str | None = None,
+    system: str | None = None,
+    raw: bool = False,
+    template_args: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    keep: Sequence[str] = (),
+    limit: int | None = None,
+    shard: str | tuple[int, int] | None = None,
+    redo: str | Sequence[str] | None = None,
+    dry_run: bool = False,
+    keep_going: bool = False,
+    **options: Any,
+) -> BatchSummary:
+    """Answers every row of `input`, a file or a list, into the JSON Lines file `output`. The same call resumes it.
+
+    `options` are those of `LLM`. A row that cannot run gets an error in its own line; a job that cannot run raises.
+    docs/batch.md describes the formats and every argument.
+    """
+    source, limit, statuses = (
+        arguments.checked_input(input),
+        arguments.checked_limit(limit),
+        arguments.checked_redo(redo),
+    )
+    index, count, path = arguments.checked_shard(shard, arguments.checked_output(output))
+    given = Settings.given(params, template, system, raw, template_args, keep)
+    if dry_run and statuses:
+        raise InputError("a dry run checks every row, so it takes no redo")
+    with ExitStack() as stack:
+        database = stack.enter_context(scratch_database())
+
+        def read(settings: Settings) -> Spool:
+            schema = Schema(settings.template, settings.keep)
+            spool = Spool(database, read_rows(source, format, schema), schema)
+            if not spool.count:
+                raise InputError(f"{source if isinstance(source, Path) else 'the input'} has no rows")
+            if spool.is_openai and (settings.template is not None or settings.raw):
+                raise InputError("the input is in OpenAI's batch format, to which template and raw do not apply")
+            return spool
+
+        if dry_run:
+            settings = given.complete()
+            spool, prompts = read(settings), JobModel(model, options, stack).prompts_without_weights()
+            positions = shard_positions(spool.count, index, count)[:limit]
+            with progress_bar(len(positions), 0, options.get("progress")) as bar:
+                return check_rows(Answers(settings, prompts, None, spool.is_openai), spool.items(positions), path, bar)
+
+        stack.enter_context(claim(path, [source] if isinstance(source, Path) else []))
+        state = stack.enter_context(closing(State(state_path(path), database)))
+        job = resume.earlier_job(state, path)
+        if statuses and job is None:
+            raise InputError(f"there is no job at {path} whose rows could be redone; run it first")
+        settings = job.settings.amended(given) if job and statuses else given.complete()
+        spool, job_model = read(settings), JobModel(model, options, stack)
+        if job:
+            job_model.follow(job)
+        writer = stack.enter_context(closing(Output(path, state)))
+        call = _Call(job_model, spool, settings, state, writer, (index, count), limit, options.get("progress"))
+        summary = call.redo(statuses) if statuses else call.start_or_resume(keep_going)
+    if shard is None and count > 1:
+        wait_for_all()
+    return summary
+
+
+@dataclass
+class _Call:
+    model: JobModel
+    spool: Spool
+    settings: Settings
+    state: State
+    output: Output
+    shard: tuple[int, int]
+    limit: int | None
+    progress: bool | None
+
+    def start_or_resume(self, keep_going: bool) -> BatchSummary:
+        state, path = self.state, self.output.path
+        job = state.job and resume.check_resume(state, path, self.model, self.spool, self.settings, self.shard)
+        if job is None:
+            job = self._start()
+        state.begin(job)
+        self.output.open()
+        positions = job.positions[: self.limit]
+        finished = sum(rows for rows, *_ in state.totals(positions).values())
+        if finished == len(positions):
+            return summarize(state, path, job.positions)
+        items = (item for item in self.spool.items(positions) if not state.get(item.position))
+        probation = job.positions[: 0 if keep_going or len(positions) <= PROBATION_ROWS else PROBATION_ROWS]
+        try:
+            return self._run(job, job.plan, 0, items, (len(positions), finished), probation)
+        except AllRowsFail:
+            raise InputError(
+                f"the first {PROBATION_ROWS} rows all failed, so the job has stopped; correct the cause and run it "
+                f"again, or give --keep-going. The first is {summarize(state, path, probation).problems[0]}"
+            ) from None
+
+    def redo(self, statuses: list[str]) -> BatchSummary:
+        state, job = self.state, self.state.job
+        assert job is not None
+        resume.check_redo(state, self.output.path, self.model, self.spool, statuses, self.shard)
+        begun = job.redo
+        continues = bool(
+            begun
+            and (begun.statuses, begun.settings, job.input) == (statuses, self.settings, self.spool.digest)
+            and not self.model.plan_differences(begun.plan)
+        )
+        rounds, positions = job.rounds + (not continues), job.positions[: self.limit]
+
+        def items() -> Iterator[Item]:
+            for item in self.spool.items(positions):
+                if (done := state.get(item.position)) and done.status in statuses and done.round < rounds:
+                    yield item
+
+        state.begin(job)
+        self.output.open()
+        total = sum(1 for _ in items())
+        if total:
+            plan = begun.plan if begun and continues else self.model.load_for_redo(job.plan)
+            job = replace(job, input=self.spool.digest, rounds=rounds, redo=Redo(statuses, self.settings, plan))
+            self._answers(job, plan)  # settings that cannot work are refused before they are stored
+            state.begin(job)
+            summary = self._run(job, plan, rounds, items(), (total, 0), range(0))
+            self.output.rewrite()
+        else:
+            summary = summarize(state, self.output.path, job.positions)
+        state.begin(replace(job, redo=None))
+        return summary
+
+    def _start(self) -> Job:
+        plan = self.model.load(None)[1]
+        date = datetime.date.today().isoformat() if self.model.template.reads_clock else None
+        source, spool = self.model.source, self.spool
+        job = Job(
+            self.model.identity, source.repo, source.revision, spool.digest, spool.count, *self.shard,
+            self.settings, plan, date,
+        )  # fmt: skip
+        self._answers(job, plan)  # settings that cannot work are refused before a file is written
+        if self.output.path.exists():
+            self.output.path.write_bytes(b"")
+        self.state.begin(job)
+        self.output.path.touch()  # last, or a kill could leave it beside the state of a job that was deleted
+        return job
+
+    def _answers(self, job: Job, plan: PinnedPlan) -> Answers:
+        own = self.model.load(plan)[0].engine.prompts
+        prompts = Prompts(own.template, own.vocab_size, plan.context, own.defaults)
+        return Answers(self.settings, prompts, job.date, self.spool.is_openai)
+
+    def _run(
+        self, job: Job, plan: PinnedPlan, round: int, items: Iterable[Item], counts: tuple[int, int], probation: range
+    ) -> BatchSummary:
+        llm = self.model.load(plan)[0]
+        runner = Runner(self._answers(job, plan), self.state, self.output, round, probation, faithful_length(plan, llm))
+        with progress_bar(*counts, self.progress) as bar:
+            runner.run(llm.engine, items, bar)
+        summary = summarize(self.state, self.output.path, job.positions)
+        speed = runner.tokens / runner.seconds if runner.seconds else 0.0
+        return replace(summary, ran=runner.rows, seconds=runner.seconds, tokens_per_second=speed)

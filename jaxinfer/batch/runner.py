@@ -1,0 +1,91 @@
+"""Feeds rows to the engine and saves each as it finishes."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from tqdm import tqdm
+
+from jaxinfer.batch.answers import Answers, Outcome, Work
+from jaxinfer.batch.output import Output
+from jaxinfer.batch.spool import Item
+from jaxinfer.batch.state import State
+from jaxinfer.engine.requests import Request
+from jaxinfer.errors import CapacityError, JaxinferError
+
+if TYPE_CHECKING:
+    from jaxinfer.engine.core import Engine
+
+PROBATION_ROWS = 100
+WINDOW = 256  # sequences that wait their turn, among which the scheduler groups those with a common prefix
+_BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} rows{postfix}, {remaining} left"
+
+
+class AllRowsFail(Exception):
+    """The first rows have all failed."""
+
+
+def progress_bar(total: int, initial: int, progress: bool | None) -> tqdm:
+    hidden = None if progress is None else not progress
+    return tqdm(total=total, initial=initial, disable=hidden, bar_format=_BAR, smoothing=0, leave=False)
+
+
+def length_of(request: Request) -> int:
+    """The most tokens that one of its sequences can reach."""
+    return request.sequences[0].limit
+
+
+class Runner:
+    """`probation` is the positions that must not all fail. Rows that may pass `longest` tokens are left unfinished."""
+
+    def __init__(
+        self, answers: Answers, state: State, output: Output, round: int, probation: range, longest: int
+    ) -> None:
+        self._answers, self._state, self._output = answers, state, output
+        self._round, self._probation, self._longest = round, probation, longest
+        self._live: dict[Request, Work] = {}
+        self._first_left: Work | None = None
+        self.rows, self.tokens, self.seconds = 0, 0, 0.0
+
+    def run(self, engine: "Engine", items: Iterable[Item], bar: tqdm) -> None:
+        self._bar, self._began = bar, time.perf_counter()
+        self._check_probation()
+        with closing(engine.run(self._requests(items), WINDOW)) as ended:
+            for request in ended:
+                engine.check_open()  # a closed engine fails rows through no fault of theirs
+                work = self._live.pop(request)
+                self._save(work.item, self._answers.finished(work))
+        if left := self._first_left:
+            raise CapacityError(
+                f"line {left.item.row.line} may reach {length_of(left.request):,} tokens, and the memory that is free "
+                f"now gives the job's results only up to {self._longest:,}. The shorter rows are finished; free some "
+                "memory and run it again"
+            )
+
+    def _requests(self, items: Iterable[Item]) -> Iterator[Request]:
+        for item in items:
+            try:
+                work = self._answers.start(item)
+            except JaxinferError as error:
+                self._save(item, self._answers.failed(item, str(error)))
+                continue
+            if length_of(work.request) > self._longest:
+                self._first_left = self._first_left or work
+            else:
+                self._live[work.request] = work
+                yield work.request
+
+    def _save(self, item: Item, outcome: Outcome) -> None:
+        self._state.add(item.position, item.digest, self._round, outcome)
+        self._output.catch_up(item.position)
+        self.rows, self.tokens = self.rows + 1, self.tokens + outcome.completion_tokens
+        self.seconds = time.perf_counter() - self._began
+        self._bar.set_postfix_str(f"{self.tokens / self.seconds:,.1f} tokens/s", refresh=False)
+        self._bar.update()
+        if outcome.status == "error" and item.position in self._probation:
+            self._check_probation()
+
+    def _check_probation(self) -> None:
+        if self._state.totals(self._probation)["error"][0] == PROBATION_ROWS:
+            raise AllRowsFail

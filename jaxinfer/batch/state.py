@@ -1,0 +1,165 @@
+"""A job's state on disk: a log that only grows, so that a kill or a full disk can tear only its last line.
+
+The first line names the format and its version. Each other line is the CRC-32 of its rest in hex, a space, and then
+either a job's description as JSON, or a finished row: a JSON list, a tab and the row's line of output. A later entry
+replaces an earlier one, and a line whose CRC is wrong counts for nothing.
+"""
+
+import json
+import os
+import re
+import sqlite3
+import time
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from jaxinfer.batch.answers import Outcome
+from jaxinfer.batch.job import Job
+from jaxinfer.errors import InputError, UnsupportedError
+
+VERSION = 1
+SYNC_SECONDS = 1.0  # a power cut loses at most the rows of about this long; a kill loses none
+_FIRST_LINE = b"jaxinfer batch state, version %d\n"
+_STATUSES = ("ok", "length", "error")
+
+
+class Done(NamedTuple):
+    position: int
+    digest: str
+    round: int  # 0, or the redo that wrote it
+    status: str
+    prompt_tokens: int
+    completion_tokens: int
+
+
+def state_path(output: Path) -> Path:
+    return output.with_name(output.name + ".state")
+
+
+def write_all(file: BinaryIO, data: bytes) -> None:
+    """An unbuffered file may take only a part at a time."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
+
+
+class State:
+    """Its index is in `database`, so that memory does not grow with the rows. Nothing is written before `begin`."""
+
+    def __init__(self, path: Path, database: sqlite3.Connection) -> None:
+        self.path, self._database = path, database
+        self.job: Job | None = None
+        self._file: BinaryIO | None = None
+        self._end, self._synced = 0, 0.0
+        database.execute(f"CREATE TABLE done (position INTEGER PRIMARY KEY, {', '.join(Done._fields[1:])}, at, size)")
+        if path.exists():
+            self._read()
+
+    def close(self) -> None:
+        if self._file:
+            with self._file as file:
+                self._file = None
+                os.fsync(file.fileno())
+
+    def forget(self) -> None:
+        """The next `begin` starts the file anew."""
+        self.job, self._end = None, 0
+        self._database.execute("DELETE FROM done")
+
+    def begin(self, job: Job) -> None:
+        """Records the job, or a change to it."""
+        if self._file is None:
+            self._file = self.path.open("ab", buffering=0)
+            self._file.truncate(self._end)
+        if not self._end:
+            self._write(_FIRST_LINE % VERSION)
+        if job != self.job:
+            self._append(json.dumps(asdict(job)).encode())
+            os.fsync(self._file.fileno())
+            self.job = job
+
+    def add(self, position: int, digest: str, round: int, outcome: Outcome) -> None:
+        done = Done(position, digest, round, outcome.status, outcome.prompt_tokens, outcome.completion_tokens)
+        self._append(json.dumps(done).encode() + b"\t" + outcome.output)
+        self._index(done, len(outcome.output))
+
+    def get(self, position: int) -> Done | None:
+        found = self._database.execute("SELECT * FROM done WHERE position = ?", (position,)).fetchone()
+        return found and Done(*found[:-2])
+
+    def rows(self, positions: range, status: str | None = None) -> Iterator[tuple[Done, bytes]]:
+        """The finished ones in order, each with its line of output."""
+        query = "SELECT * FROM done WHERE position >= ? AND position < ? AND status = ifnull(?, status) ORDER BY 1"
+        if self._end:
+            with self.path.open("rb") as file:
+                for *done, at, size in self._database.execute(query, (positions.start, positions.stop, status)):
+                    file.seek(at)
+                    yield Done(*done), file.read(size)
+
+    def totals(self, positions: range) -> dict[str, tuple[int, int, int]]:
+        """For each status: rows, prompt tokens and completion tokens."""
+        query = (
+            "SELECT status, count(*), sum(prompt_tokens), sum(completion_tokens) FROM done "
+            "WHERE position >= ? AND position < ? GROUP BY status"
+        )
+        found = self._database.execute(query, (positions.start, positions.stop))
+        return dict.fromkeys(_STATUSES, (0, 0, 0)) | {status: tuple(sums) for status, *sums in found}
+
+    def _index(self, done: Done, size: int) -> None:
+        values = (*done, self._end - 1 - size, size)
+        self._database.execute("INSERT OR REPLACE INTO done VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+
+    def _append(self, entry: bytes) -> None:
+        self._write(b"%08x %s\n" % (zlib.crc32(entry), entry))
+
+    def _write(self, line: bytes) -> None:
+        assert self._file is not None
+        write_all(self._file, line)
+        self._end += len(line)
+        if time.monotonic() > self._synced + SYNC_SECONDS:
+            os.fsync(self._file.fileno())
+            self._synced = time.monotonic()
+
+    def _read(self) -> None:
+        if not self.path.is_file():
+            raise InputError(f"{self.path} is not a file, and the job's state belongs there; choose another output")
+        with self.path.open("rb") as file:
+            first = file.readline(100)
+            if first != _FIRST_LINE % VERSION:
+                return self._check_first_line(first)
+            self._end = len(first)
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._end += len(line)
+                    if line[:9] == b"%08x " % zlib.crc32(line[9:-1]):
+                        self._take(line[9:-1])
+
+    def _check_first_line(self, first: bytes) -> None:
+        if match := re.fullmatch(_FIRST_LINE.replace(b"%d", rb"(\d+)"), first):
+            raise UnsupportedError(
+                f"{self.path} has format version {int(match[1])} and this jaxinfer reads version {VERSION}; upgrade it"
+            )
+        if not (_FIRST_LINE % VERSION).startswith(first):  # else the job was killed as it began
+            raise InputError(f"{self.path} is not a job's state, or is damaged; move it away, or choose another output")
+
+    def _take(self, entry: bytes) -> None:
+        head, tab, output = entry.partition(b"\t")
+        try:
+            if not tab:
+                self.job = Job.from_json(json.loads(head))
+                return
+            done = Done(*json.loads(head))
+            if list(map(type, done)) != [int, str, int, str, int, int] or done.status not in _STATUSES:
+                raise ValueError
+            if (
+                self.job is None
+                or done.position not in self.job.positions
+                or not all(0 <= n < 1 << 31 for n in done[4:])
+            ):
+                raise ValueError
+            self._index(done, len(output))
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+            raise InputError(f"{self.path} is damaged; delete it and its output to start the job again") from None

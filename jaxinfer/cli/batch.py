@@ -1,0 +1,108 @@
+"""`jaxinfer batch`: a resumable job."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from jaxinfer.cli.options import JsonFlag, ModelArgument, ModelFlags, PromptFlags, SamplingFlags
+
+if TYPE_CHECKING:
+    from jaxinfer.batch.summary import BatchSummary
+
+SOME_ROWS_FAILED, INTERRUPTED = 3, 130
+SHOWN_PROBLEMS = 5
+
+
+def batch(
+    model: ModelArgument,
+    input: Annotated[str, Argument(help="JSON Lines, OpenAI's batch format, a JSON array, CSV, TSV or plain lines.")],
+    output: Annotated[str, Argument(help="A JSON Lines file. The job's state is kept beside it.")],
+    template: Annotated[str | None, Option(help="Make each prompt from its row, as in 'Summarize: {text}'.")] = None,
+    format: Annotated[str | None, Option(help="jsonl, json, csv, tsv or lines. Default: detected.")] = None,
+    keep: Annotated[list[str] | None, Option(help="This field is data, whatever its name. Repeatable.")] = None,
+    limit: Annotated[int | None, Option(help="Run only the first rows; the full job continues from them.")] = None,
+    shard: Annotated[str | None, Option(metavar="I/N", help="Run one part of the input, from 0/N to N-1/N.")] = None,
+    redo: Annotated[
+        list[str] | None, Option(help="errors, length or both: rerun those rows with new settings.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check every row, without weights.")] = False,
+    keep_going: Annotated[bool, Option("--keep-going", help="Go on even if the first 100 rows all fail.")] = False,
+    as_json: JsonFlag = False,
+    *,
+    prompting: PromptFlags,
+    sampling: SamplingFlags,
+    loading: ModelFlags,
+) -> None:
+    """Answer every row of a file. After any interruption, the same command resumes.
+
+    --max-tokens defaults to 1024 and --seed to 0. The exit status is 3 if the job ran and some rows have errors.
+    """
+    prompting.as_chat(has_template=False)  # refuses contradictory flags
+    try:
+        from jaxinfer.batch.run import run_batch
+        from jaxinfer.sampling_params import SamplingParams
+
+        summary = run_batch(
+            model,
+            input,
+            output,
+            SamplingParams(**sampling.given()),
+            template=template,
+            system=prompting.system,
+            raw=prompting.raw,
+            template_args=prompting.arguments(),
+            format=format,
+            keep=keep or [],
+            limit=limit,
+            shard=shard,
+            redo=redo,
+            dry_run=dry_run,
+            keep_going=keep_going,
+            **loading.given(),
+        )
+    except KeyboardInterrupt:
+        print("Interrupted. Finished rows are kept, and the same command resumes.", file=sys.stderr)
+        raise Exit(INTERRUPTED) from None
+    if dry_run and not as_json:
+        print(_dry_report(summary).encode(errors="backslashreplace").decode())
+        raise Exit(SOME_ROWS_FAILED if summary.errors else 0)
+    report(summary, as_json, dry_run)
+
+
+def report(summary: "BatchSummary", as_json: bool, dry_run: bool = False) -> None:
+    """Prints the summary and sets the exit status."""
+    if as_json:
+        print(json.dumps(asdict(summary)))
+    if not dry_run:
+        print(*_problems(summary, SHOWN_PROBLEMS), _totals(summary), sep="\n", file=sys.stderr)
+    if summary.errors:
+        raise Exit(SOME_ROWS_FAILED)
+
+
+def _problems(summary: "BatchSummary", most: int) -> list[str]:
+    shown = summary.problems[:most]
+    return shown + [f"... and {summary.errors - len(shown):,} more"] * (summary.errors > len(shown))
+
+
+def _totals(summary: "BatchSummary") -> str:
+    parts = [
+        f"{summary.finished:,} of {summary.rows:,} rows in {summary.output}",
+        f"{summary.errors:,} with errors" + " (--redo errors)" * bool(summary.errors),
+        f"{summary.cut_by_length:,} cut by length" + " (--redo length --max-tokens N)" * bool(summary.cut_by_length),
+        f"{summary.prompt_tokens:,} prompt and {summary.completion_tokens:,} generated tokens",
+    ]
+    if summary.ran:
+        parts.append(f"ran {summary.ran:,} rows in {summary.seconds:,.1f} s, {summary.tokens_per_second:,.1f} tokens/s")
+    return " | ".join(parts)
+
+
+def _dry_report(summary: "BatchSummary") -> str:
+    first = [] if summary.first_prompt is None else ["First prompt:", summary.first_prompt, "-" * 40]
+    totals = (
+        f"{summary.rows:,} rows | {summary.errors:,} with errors | {summary.prompt_tokens:,} prompt tokens, "
+        f"{summary.longest_prompt:,} in the longest | at most {summary.completion_tokens:,} generated tokens"
+    )
+    return "\n".join([*first, *_problems(summary, len(summary.problems)), totals])

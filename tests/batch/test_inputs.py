@@ -1,0 +1,180 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxinfer import InputError, JaxinferWarning
+from jaxinfer.batch.inputs import read_rows
+from jaxinfer.batch.lines import Row
+from jaxinfer.batch.records import Schema
+
+PROMPTS = ['Één, "twee"; drie', "two\nlines"]
+ROWS = [{"id": "a", "prompt": PROMPTS[0], "temperature": 0.5}, {"id": "b", "prompt": PROMPTS[1]}]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'id,prompt,temperature\na,"Één, ""twee""; drie",0.5\nb,"two\nlines",\n'
+SEMICOLONS = 'id;prompt;temperature\na;"Één, ""twee""; drie";0,5\nb;"two\nlines";\n'
+TSV = 'id\tprompt\ttemperature\na\tÉén, "twee"; drie\t0.5\nb\t"two\nlines"\n'
+SAME = {
+    "a.jsonl": JSONL,
+    "blank.jsonl": "\n  \n" + JSONL.replace("}\n", "}\n\n").rstrip(),
+    "joined.jsonl": JSONL.replace("}\n", "}\n\ufeff", 1) + "\x1a",
+    "case.JSONL": JSONL.replace('"prompt"', '"Prompt"').replace('"id"', '"ID"'),
+    "jsonl.txt": JSONL,
+    "jsonl.json": JSONL,
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "trailing-comma.json": json.dumps(ROWS)[:-1] + ",]",
+    "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "a.csv": CSV,
+    "semicolons.csv": "sep=;\n" + SEMICOLONS + ";;\n",
+    "title.csv": "Prompt,,\n,,\n\n" + CSV.replace("id,prompt,temperature", "ID , Prompt,TEMPERATURE"),
+    "spaced.csv": 'id, prompt, temperature\na, "Één, ""twee""; drie", 0.5\nb, "two\nlines", \n',
+    "joined.csv": CSV.replace("0.5\n", "0.5\nid,prompt,temperature\n"),
+    "a.tsv": TSV,
+    "excel.txt": TSV,
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, contents, template=None, format=None):
+        (tmp_path / name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+        return list(read_rows(tmp_path / name, format, Schema(template, ())))
+
+    return read
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_every_way_of_saving_gives_the_same_rows(read, name):
+    schema = Schema(None, ())
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+        for newline in ("\n", "\r\n", "\r"):
+            rows = read(name, SAME[name].replace("\n", newline).encode(encoding))
+            found = [(schema.id_of(row), schema.record(row).prompt, schema.record(row).sampling) for row in rows]
+            assert found == [("a", PROMPTS[0], {"temperature": 0.5}), ("b", PROMPTS[1], {})], (encoding, newline)
+            assert not any(map(schema.extras, rows))
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "line", "message"),
+    [
+        ("a.jsonl", '{"prompt":"a"}\n\n{"prompt":"x"\n{"prompt":"b"}', 3, "not valid JSON"),
+        ("a.jsonl", '{"prompt":"a"}\n7\n{"prompt":"b"}', 2, "a row is an object"),
+        ("a.jsonl", '{"prompt":"a"}\n{"prompt":"x","prompt":"y"}\n{"prompt":"b"}', 2, "appears twice"),
+        ("a.jsonl", '{"prompt":"a"}\n' + "[" * 100_000 + '\n{"prompt":"b"}', 2, "nests deeper than 64"),
+        ("a.jsonl", '{"prompt":"a"}\n{"n":' + "9" * 5000 + '}\n{"prompt":"b"}', 2, "digits"),
+        ("a.json", '[\n{"prompt":"a"},\n{"prompt":\noops},\n"b"]', 3, "not valid JSON"),
+        ("a.csv", 'id,prompt\n1,a\n2,"open\n3,b\n', 3, "quote"),
+        ("a.csv", 'id,prompt\n1,a\n2,"open\n3,"b"\n', 3, "quote"),
+        ("a.csv", "id,prompt\n1,a\n2,one, two\n3,b\n", 3, "3 cells and the header has 2"),
+        ("a.csv", "id,prompt\n1,a\n2,café\n3,b\n".encode("cp1252"), 3, "not UTF-8"),
+        ("a.txt", "a\ncafé\nb\n".encode("cp1252"), 2, "not UTF-8"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_row_spoils_no_other(read, name, contents, line, message):
+    before, bad, after = read(name, contents)
+    assert (before.fields["prompt"], before.error, after.fields["prompt"], after.error) == ("a", None, "b", None)
+    assert bad.line == line and message in bad.error
+
+
+def test_a_row_has_a_size_limit(read, monkeypatch):
+    monkeypatch.setattr("jaxinfer.batch.lines.MAX_ROW_CHARACTERS", 1000)
+    large, small = read("a.txt", "x" * 200_000 + "\nb\n")
+    assert "more than" in large.error and small == Row(2, {"prompt": "b"})
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "template", "message"),
+    [
+        ("a.csv", "question,answer\nq,a\n", None, "no column named prompt.*question,answer.*--template"),
+        ("a.csv", "question,answer\nq,a\n", "{text}", "no header with the template's 'text'"),
+        ("a.csv", "prompt,x,x\nq,a,b\n", None, "two columns named 'x'"),
+        ("a.csv", "prompt,temprature\nq,1\n", None, "did you mean 'temperature'"),
+        ("a.csv", b"PK\x03\x04rest", None, "spreadsheet"),
+        ("a.csv", b"\x01\x00\x00\x00\x07", None, "not text"),
+        ("a.csv", "prompt\nx\n".encode("utf-16")[:-1], None, "cut-off UTF-16"),
+        ("a.json", '[{"prompt":"a"},\n{"prompt"', None, "ends inside the row at line 2"),
+        ("a.json", '[{"prompt":"a"}]]', None, "brackets"),
+        ("a.txt", "x\n", "{a} {b}", "plain lines"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_refused(read, name, contents, template, message):
+    with pytest.raises(InputError, match=message):
+        read(name, contents, template)
+
+
+def test_plain_lines_and_a_single_column_stay_text(read):
+    lines = [" one, two; three", "prompt, please", "{not json}", "a\u2028b"]
+    assert [row.fields for row in read("a.txt", "\n".join(lines))] == [{"prompt": line} for line in lines]
+    assert [row.fields["prompt"] for row in read("a.csv", 'prompt\none, two\n"3,4"\n')] == ["one, two", "3,4"]
+    assert read("a.txt", '{"a": 1}\n', "{text}", "lines") == [Row(1, {"text": '{"a": 1}'})]
+
+
+VALUES = st.recursive(st.text('"\\[]{},\n é', max_size=6), lambda inner: st.lists(inner, max_size=3), max_leaves=5)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.lists(st.dictionaries(st.text('a"]', max_size=2), VALUES, max_size=3), min_size=1, max_size=4), st.data())
+def test_an_array_splits_into_its_rows_wherever_its_pieces_end(tmp_path_factory, rows, data):
+    path = tmp_path_factory.getbasetemp() / "array.json"
+    path.write_text(json.dumps(rows, indent=data.draw(st.sampled_from([None, 1]))))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jaxinfer.batch.lines.PIECE", data.draw(st.integers(1, 9)))
+        assert [(row.fields, row.error) for row in read_rows(path, None, Schema(None, ()))] == [(r, None) for r in rows]
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(
+    st.lists(st.sampled_from([*map(str.encode, '[]{}",:;\\\n\r\t\0 1'), b"prompt", b'"prompt"', b"\xff", b"\xfe"])),
+    st.sampled_from(["a.json", "a.csv", "a.txt"]),
+)
+def test_any_bytes_give_rows_or_a_refusal(tmp_path_factory, pieces, name):
+    path = tmp_path_factory.getbasetemp() / name
+    path.write_bytes(b"".join(pieces))
+    try:
+        lines = [row.line for row in read_rows(path, None, Schema(None, ()))]
+    except InputError as error:
+        assert name in str(error)
+    else:
+        assert lines == sorted(lines)
+
+
+@pytest.mark.parametrize(
+    ("cells", "sampling"),
+    [
+        (
+            {"Max Tokens": " 12 ", "topP": "0,25", "ignore-eos": "TRUE"},
+            {"max_tokens": 12, "top_p": 0.25, "ignore_eos": True},
+        ),
+        ({"stop": '["a", "b"]', "logit_bias": '{"1": 2}'}, {"stop": ["a", "b"], "logit_bias": {"1": 2}}),
+        ({"stop": "[1]", "regex": "[1]"}, {"stop": "[1]", "regex": "[1]"}),
+        ({"max_tokens": "1,000", "seed": "1.000"}, {"max_tokens": "1,000", "seed": "1.000"}),  # refused later
+    ],
+)
+def test_cells_become_settings(cells, sampling):
+    assert Schema(None, ()).record(Row(1, {"prompt": "7", **cells})).sampling == sampling
+
+
+@pytest.mark.parametrize("name", ["temprature", "max_token", "max_new_tokens", "repetition_penality", "system_prompt"])
+def test_a_misspelt_setting_is_an_error_unless_it_is_kept(name):
+    row = Row(1, {"prompt": "x", name: 1})
+    with pytest.raises(InputError, match="did you mean"):
+        Schema(None, ()).record(row)
+    assert Schema(None, [name]).record(row).sampling == {}
+
+
+@pytest.mark.parametrize("name", ["speed", "stpo", "top_q", "temp"])
+def test_a_name_that_may_be_data_is_carried_with_a_warning(name, monkeypatch):
+    monkeypatch.setattr("jaxinfer.errors._warned", set())
+    with pytest.warns(JaxinferWarning, match=f"{name}.*did you mean"):
+        Schema(None, ()).record(Row(1, {"prompt": "x", name: 1}))
+
+
+def test_a_template_takes_any_field_and_leaves_json_alone():
+    schema = Schema('{Full Text}/{n} as {"a": 1} {{x}}', ())
+    record = schema.record(Row(1, {"full_text": "{n}", "n": 3}))
+    assert (record.prompt, record.sampling) == ('{n}/3 as {"a": 1} {x}', {})
+    with pytest.raises(InputError, match="needs 'n'"):
+        schema.record(Row(1, {"full_text": "x"}))

@@ -1,0 +1,236 @@
+import datetime
+import errno
+import random
+import shutil
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from jaxinfer import LLM, CapacityError, InputError, JaxinferError, JaxinferWarning, SamplingParams, run_batch
+from jaxinfer.batch.output import claim
+from jaxinfer.batch.runner import Runner
+from jaxinfer.batch.state import write_all
+from tests.tiny_models import write_folder
+
+FIXTURE = Path(__file__).parents[1] / "data" / "batch"
+
+
+class Killed(BaseException):
+    pass
+
+
+def fail_after(patch, count, error):
+    """The job's files take `count` more bytes, and the write that passes them is torn."""
+
+    def write(file, data):
+        nonlocal count
+        write_all(file, data[: max(count, 0)])
+        if (count := count - len(data)) < 0:
+            raise error
+
+    patch.setattr("jaxinfer.batch.state.write_all", write)
+    patch.setattr("jaxinfer.batch.output.write_all", write)
+
+
+def saved(jobs):
+    lines = (jobs.folder / "out.jsonl.state").read_bytes().split(b"\n")[:-1]
+    return [int(line[10:].partition(b",")[0]) for line in lines if b"\t" in line]
+
+
+def test_twenty_kills_lose_and_repeat_nothing(jobs, uneven):
+    jobs.run(uneven, "whole.jsonl")
+    whole, draw, before = (jobs.folder / "whole.jsonl").read_bytes(), random.Random(0), []
+    for kill in range(20):
+        error, raised = [
+            (Killed(), Killed),
+            (KeyboardInterrupt(), KeyboardInterrupt),
+            (OSError(errno.ENOSPC, "Full"), CapacityError),
+        ][kill % 3]
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(raised):
+            fail_after(patch, [10, 200][kill] if kill < 2 else draw.randrange(1100), error)
+            jobs.run(uneven)
+        assert saved(jobs)[: len(before)] == before
+        assert not jobs.output.exists() or whole.startswith(jobs.output.read_bytes())
+        before = saved(jobs)
+    assert len(before) > 10 and before != sorted(before)
+    assert jobs.run(uneven).ran == 30 - len(before)
+    assert jobs.output.read_bytes() == whole and sorted(saved(jobs)) == list(range(30))
+    assert jobs.run(uneven).ran == 0 and not list(jobs.folder.glob("*changed*"))
+
+
+def test_the_full_job_continues_a_limited_one(jobs, uneven):
+    jobs.run(uneven, "whole.jsonl")
+    start = jobs.run(uneven, limit=7)
+    assert (start.finished, start.rows, jobs.read()) == (7, 30, jobs.read("whole.jsonl")[:7])
+    uneven.write_bytes(uneven.read_text().replace("\n", "\r\n").encode("utf-16"))  # the same rows
+    assert jobs.run(uneven).ran == 23
+    assert jobs.output.read_bytes() == (jobs.folder / "whole.jsonl").read_bytes()
+
+
+def test_another_model_input_or_setting_is_refused(jobs, uneven, tiny_folder):
+    jobs.run(uneven, limit=3)
+    before = jobs.output.read_bytes()
+    other = write_folder(jobs.folder / "other", "nanbeige", seed=1)
+    for source, options, message in [
+        (jobs.write([*uneven.read_text().splitlines()[:-1], {"prompt": "new"}], "b.jsonl"), {}, "input is different"),
+        (uneven, {"sampling": {"seed": 1}}, "seed was 0 and is now 1"),
+        (uneven, {"system": "Be brief"}, "system was unset"),
+        (uneven, {"shard": "0/2"}, "shard was 0/1"),
+        (uneven, {"model": other}, "model is different"),
+        (uneven, {"model": tiny_folder, "quantize": "q8_0"}, "quantize was unset"),
+        (uneven, {"model": tiny_folder, "kv_cache": "q4_0"}, "kv_cache was 'f16' and is now 'q4'"),
+        (uneven, {"model": tiny_folder, "context": 256}, "context was 512"),
+        (uneven, {"model": tiny_folder, "chat_template": "{{ messages }}"}, "chat template is different"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            jobs.run(source, **options)
+    assert jobs.output.read_bytes() == before
+    moved = shutil.copytree(tiny_folder, jobs.folder / "moved")
+    assert jobs.run(uneven, model=moved, limit=3, kv_cache="F16", device_layers=99, max_batch=2).finished == 3
+    jobs.output.unlink()
+    assert jobs.run(uneven, sampling={"seed": 1}, limit=2).ran == 2 == len(jobs.read())
+
+
+def test_no_file_but_the_jobs_own_is_overwritten(jobs, uneven):
+    before = uneven.read_bytes()
+    (jobs.folder / "link.jsonl").symlink_to(uneven)
+    (jobs.folder / "x.state").hardlink_to(uneven)
+    for name in ("in.jsonl", "link.jsonl", "x"):
+        with pytest.raises(InputError, match="overwrite the input"):
+            jobs.run(uneven, name)
+    with pytest.raises(InputError, match=r"has no in\.jsonl\.state"):
+        jobs.run(["x"], "in.jsonl")
+    with pytest.raises(InputError, match="not a job's state"):
+        jobs.run(["x"], "x")
+    assert uneven.read_bytes() == before
+
+
+def test_a_running_job_keeps_its_output_to_itself(jobs):
+    (jobs.folder / "link.jsonl").symlink_to(jobs.output)
+    with claim(jobs.output, []):
+        for name in ("out.jsonl", "link.jsonl"):
+            with pytest.raises(InputError, match="a running job"):
+                jobs.run(["x"], name)
+    assert jobs.run(["x"]).finished == 1
+
+
+def test_an_edited_output_is_set_aside_and_a_damaged_row_runs_again(jobs, uneven):
+    jobs.run(uneven)
+    whole, state = jobs.output.read_bytes(), jobs.folder / "out.jsonl.state"
+    jobs.output.write_bytes(edited := whole.replace(b'"r5"', b'"mine"'))
+    state.write_bytes(state.read_bytes().replace(b'"r20"', b'"r02"'))
+    with pytest.warns(JaxinferWarning, match="changed-1"):
+        assert jobs.run(uneven).ran == 1
+    assert (jobs.output.read_bytes(), (jobs.folder / "out.jsonl.changed-1").read_bytes()) == (whole, edited)
+
+
+def test_a_resumed_job_keeps_its_plan_whatever_is_free(jobs, tiny_folder, monkeypatch):
+    """The memory that is free is stood in for by the cache and context that LLM would choose with it."""
+    free, loaded = {"kv_cache": "q8", "context": 512}, {}
+    initialize = LLM.__init__
+
+    def choose(self, model, **options):
+        loaded.update(free | options)
+        initialize(self, model, **free | options | {"progress": False})
+
+    monkeypatch.setattr(LLM, "__init__", choose)
+    rows = ["short", "brief " * 20, "long " * 60, "x" * 600]
+    jobs.run(rows, "whole.jsonl", {"logprobs": 0}, tiny_folder)
+    jobs.run(rows, None, {"logprobs": 0}, tiny_folder, limit=1)
+    free.update(kv_cache="f16", context=192)
+    with pytest.raises(CapacityError, match=r"line 3 may reach.*only up to 192"):
+        jobs.run(rows, None, {"logprobs": 0}, tiny_folder)
+    assert loaded["kv_cache"] == "q8" and sorted(saved(jobs)) == [0, 1, 3]
+    free.update(context=512)
+    jobs.run(rows, None, {"logprobs": 0}, tiny_folder)
+    assert jobs.output.read_bytes() == (jobs.folder / "whole.jsonl").read_bytes()
+
+
+def test_a_resumed_job_keeps_its_hub_revision_and_its_date(jobs, tiny_folder, monkeypatch):
+    class Clock(datetime.date):
+        today = classmethod(lambda _: datetime.date(2001, 2, 3))
+
+    cache, old, new = jobs.folder / "hub" / "models--owner--tiny", "a" * 40, "b" * 40
+    shutil.copytree(tiny_folder, cache / "snapshots" / old)
+    write_folder(cache / "snapshots" / new, "nanbeige", seed=1)
+    (cache / "refs").mkdir()
+    (cache / "refs" / "main").write_text(old)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache.parent))
+    monkeypatch.setattr("jaxinfer.sources.hub_client.list_files", lambda *_: pytest.fail("it is all in the cache"))
+    options = {"model": "owner/tiny", "chat_template": "{{ strftime_now('%F') }}{{ messages[0].content }}"}
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxinfer.batch.run.datetime", type("module", (), {"date": Clock}))
+        jobs.run(["a", "b"], limit=1, **options)
+    (cache / "refs" / "main").write_text(new)
+    with pytest.raises(InputError, match="model is different"):
+        jobs.run(["a", "b"], revision=new, **options)
+    jobs.run(["a", "b"], **options)
+    row = jobs.read()[1]
+    assert row["text"] == jobs.llm.generate("2001-02-03b", SamplingParams(max_tokens=6, seed=row["seed"]))[0].text
+
+
+def test_redo_reruns_only_the_chosen_rows_and_survives_a_kill(jobs):
+    rows = [{"prompt": "a", "choices": ["y"]}, {"prompt": "b", "max_tokens": 2}, "{oops", {"prompt": "d"}]
+    jobs.run(jobs.write(rows), system="Be brief")
+    before, longer = jobs.read(), SamplingParams(max_tokens=9)
+    assert [row["finish_reason"] for row in before] == ["stop", "length", "error", "length"]
+
+    with pytest.raises(InputError, match="line 1 of the input has changed"):
+        jobs.run(jobs.write([{"prompt": "changed"}, *rows[1:]]), redo="errors")
+    source = jobs.write([*rows[:2], {"prompt": "c", "ignore_eos": True}, rows[3]])
+    assert jobs.run(source, redo="errors").ran == 1
+    assert [new == old for new, old in zip(jobs.read(), before, strict=True)] == [True, True, False, True]
+
+    def save_and_die(*arguments, save=Runner._save):
+        save(*arguments)
+        raise Killed
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Runner, "_save", save_and_die)
+        run_batch(jobs.llm, source, jobs.output, longer, redo="errors,length")
+    assert run_batch(jobs.llm, source, jobs.output, longer, redo=["length", "errors"]).ran == 2
+    jobs.run(["a", "b", {"prompt": "c", "ignore_eos": True}, "d"], "long.jsonl", {"max_tokens": 9}, system="Be brief")
+    assert jobs.read() == [before[0], *jobs.read("long.jsonl")[1:]]
+    assert jobs.run(source, system="Be brief").ran == 0 and not list(jobs.folder.glob("*changed*"))
+
+
+@pytest.fixture
+def stored(jobs):
+    """A job that version 1 of the state left unfinished: its third row is done and its second is torn."""
+    shutil.copytree(FIXTURE / "version-1", jobs.folder, dirs_exist_ok=True)
+    return jobs.folder / "out.jsonl.state"
+
+
+@pytest.mark.filterwarnings("ignore:the job began with")
+def test_version_1_resumes(jobs, stored):
+    assert jobs.run(jobs.folder / "in.jsonl").ran == 1
+    assert jobs.output.read_bytes() == (FIXTURE / "version-1" / "finished.jsonl").read_bytes()
+
+
+def test_a_later_version_is_refused(jobs, stored):
+    stored.write_bytes(stored.read_bytes().replace(b"version 1", b"version 2"))
+    with pytest.raises(JaxinferError, match="format version 2"):
+        jobs.run(jobs.folder / "in.jsonl")
+
+
+@pytest.mark.filterwarnings("ignore::jaxinfer.JaxinferWarning")
+def test_no_state_crashes_a_job(jobs, stored):
+    """Entries are changed under a right checksum, so that the change reaches the parser."""
+    first, *entries = stored.read_bytes().split(b"\n")[:-1]
+    draw, refused = random.Random(0), 0
+    values = [b"null", b"-1", b"1e99", b"9" * 30, b"[]", b"{}", b'"x"', b"true", b"[" * 5000, b"\xff", b"\t"]
+    for _ in range(80):
+        changed, place = [entry[9:] for entry in entries], draw.choice([0, 0, 1, 2])
+        words = changed[place].split(b" ")
+        at = draw.randrange(len(words))
+        words[at] = draw.choice(values) + words[at][len(words[at].rstrip(b",]}")) :]
+        changed[place] = b" ".join(words)
+        stored.write_bytes(first + b"\n" + b"".join(b"%08x %s\n" % (zlib.crc32(entry), entry) for entry in changed))
+        jobs.output.write_bytes(b"")
+        refused += 1
+        with suppress(JaxinferError):
+            jobs.run(jobs.folder / "in.jsonl")
+            refused -= 1
+    assert 30 < refused < 80

@@ -1,0 +1,64 @@
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+from jaxinfer.cli import main
+
+
+@pytest.fixture
+def run(tiny_llm, tiny_folder, tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder that has in.csv, on the model that is loaded already."""
+    monkeypatch.setattr("jaxinfer.batch.model.JobModel._new_llm", lambda *_: tiny_llm)
+    monkeypatch.setattr(tiny_llm, "close", lambda: None)
+    monkeypatch.chdir(tmp_path)
+    Path("in.csv").write_text(f"text\ncats\n{'x' * 600}\ndogs\n")
+
+    def run(*flags, source="in.csv", output="out.jsonl"):
+        job = [str(tiny_folder), source, output, "--template", "Summarize: {text}", "--max-tokens", "4"]
+        return main(["batch", *job, *flags]), *capsys.readouterr()
+
+    return run
+
+
+def test_the_status_and_the_summary_tell_of_failed_and_cut_rows(run):
+    assert run("--limit", "1")[0] == 0
+    status, out, err = run("--progress")
+    assert (status, out) == (3, "")
+    assert all(part in err for part in ("line 3: the prompt has", "3 of 3 rows", "1 with errors", "2 cut by length"))
+    assert "1/3 rows" in err and " left" in err and "tokens/s" in err
+    status, out, _ = run("--json", "--redo", "length", "--max-tokens", "5")
+    assert (status, json.loads(out)["ran"], json.loads(out)["completion_tokens"]) == (3, 2, 10)
+    status, _, err = run("--temperature", "0")
+    assert status == 1 and err.startswith("error: cannot resume out.jsonl: temperature was unset and is now 0.0")
+
+
+def test_a_dry_run_shows_the_first_prompt_and_the_totals(run):
+    status, out, _ = run("--dry-run")
+    assert status == 3 and "<|im_start|>user\nSummarize: cats<|im_end|>" in out and "line 3" in out
+    assert "at most 8 generated tokens" in out and not Path("out.jsonl").exists()
+
+
+def test_rows_can_be_piped_in(run, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(b"cats\r\ndogs\r\n"))))
+    assert run(source="-")[0] == 0
+    assert [json.loads(line)["input_text"] for line in Path("out.jsonl").read_bytes().splitlines()] == ["cats", "dogs"]
+
+
+def test_ctrl_c_says_how_to_go_on(run, tiny_llm, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tiny_llm.engine.runner, "forward", interrupt)
+        status, _, err = run()
+    assert status == 130 and "the same command resumes" in err
+    run(), run(output="whole.jsonl")
+    assert Path("out.jsonl").read_bytes() == Path("whole.jsonl").read_bytes()
+
+
+def test_merge_takes_what_a_shell_pattern_matches(run):
+    run("--shard", "0/2", output="part0"), run("--shard", "1/2", output="part1"), run()
+    assert main(["merge", *map(str, Path().glob("part*")), "-o", "merged"]) == 3
+    assert Path("merged").read_bytes() == Path("out.jsonl").read_bytes()
