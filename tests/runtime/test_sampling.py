@@ -188,6 +188,10 @@ def test_greedy_takes_the_lowest_id_of_a_tie(backend):
     assert run(backend, logits, [sampler(RULES["greedy"])] * 2).tokens[:2].tolist() == [77, 0]
 
 
+def test_a_peak_of_exactly_zero_passes_the_strictest_filter():
+    assert sample(np.float32([[-1, 0, -2, -3]]), SamplingParams(seed=0, min_p=1, top_k=0), 0).tolist() == [1]
+
+
 def test_logprobs_are_the_models_own(backend):
     logits = random_logits(8)
     out = run(backend, logits, [with_history(PENALTIES | {"logprobs": 2}, 0, row) for row in logits])

@@ -1,5 +1,7 @@
 #include "sampler.h"
 
+#include <cfloat>
+
 #include "logit_scans.h"
 
 namespace jaxinfer {
@@ -149,7 +151,9 @@ double gather_plausible(Run<const float> logits, float peak, const SamplingRow& 
     least = std::max<double>((1 - reals.top_p) * total / logits.size, reals.min_p);
     if (row.integers.mirostat == 2) least = std::min(total * std::exp2(-reals.mu), 1.0);
   }
-  const float floor = std::nextafter(float(peak + reals.filter_temperature * std::log(least)), -INFINITY);
+  const float bound = peak + reals.filter_temperature * std::log(least);
+  // The float next to zero is a denormal, which compares equal to it here.
+  const float floor = std::min(std::nextafter(bound, -INFINITY), bound - FLT_MIN);
   found.clear();
   scan_above(logits, floor, [&](int32_t token) { found.push_back({logits.data[token], token, 0}); });
   return total;
