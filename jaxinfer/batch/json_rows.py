@@ -51,7 +51,11 @@ def row_from(line: int, value: Any, text_field: str) -> Row:
 
 def json_rows(lines: Lines, text_field: str) -> Iterator[Row]:
     """One row on each line, an array of rows, or indented objects one after another."""
-    first, *more = (line.text.strip() for line in lines.peek(2))
+    while (ahead := lines.peek(2)) and _is_remark(ahead[0].text):
+        lines.whole()
+    if not ahead:
+        return
+    first, *more = (line.text.strip() for line in ahead)
     if first.startswith("[") and not (more and first.endswith("]") and not more[0].startswith(("]", ","))):
         texts = _split(lines, in_array=True)
     elif first == "{" and more and not more[0].startswith("{"):
@@ -59,12 +63,19 @@ def json_rows(lines: Lines, text_field: str) -> Iterator[Row]:
     else:
         texts = ((number, text.strip().removesuffix(",")) for number, text in iter(lines.whole, None) if text.strip())
     for number, text in texts:
+        if _is_remark(text) and "\n" not in text:
+            continue
         try:
             if problem := problem_with(text):
                 raise InputError(problem)
             yield row_from(number, parse_value(text), text_field)
         except InputError as error:
             yield Row(number, {}, str(error))
+
+
+def _is_remark(line: str) -> bool:
+    """A comment, or the fence around a file that was copied from Markdown."""
+    return line.lstrip().startswith(("//", "#", "```"))
 
 
 def _split(lines: Lines, in_array: bool) -> Iterator[tuple[int, str]]:
@@ -105,5 +116,5 @@ def _split(lines: Lines, in_array: bool) -> Iterator[tuple[int, str]]:
     if depth:
         where = f"the row at line {start}" if pieces else "its array"
         raise InputError(f"{lines.name} ends inside {where}: it is cut off, or a bracket is missing")
-    if pieces:
+    if pieces and not _is_remark(pieces[0]):
         raise InputError(f"{lines.name} has text after its last row, at line {start}; it is not valid JSON")

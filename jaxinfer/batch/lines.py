@@ -114,7 +114,7 @@ def _encoding(head: bytes, name: str) -> str:
         if head.startswith(signature):
             raise InputError(f"{name} is {kind}")
     encoding = text_encoding(head)
-    if encoding != "utf-8-sig" or b"\0" not in head:
+    if encoding != "utf-8-sig" or head.count(0) < 2:
         return encoding
     for unmarked, high_bytes, low_bytes in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
         if 2 * high_bytes.count(0) > len(high_bytes) and 0 not in low_bytes[:4]:

@@ -4,7 +4,6 @@ import csv
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import zip_longest
 
 from jaxinfer.batch.lines import MAX_ROW_CHARACTERS, Line, Lines, Row, problem_with
 from jaxinfer.errors import InputError
@@ -49,15 +48,15 @@ def table_rows(lines: Lines, header: Header) -> Iterator[Row]:
         pass
     while line := lines.whole():
         cells, error = _cells(line, lines, header)
-        if not error and (not "".join(cells).strip() or [cell.strip() for cell in cells] == header.names):
+        if not error and ("".join(cells).strip() in ("", "```") or [cell.strip() for cell in cells] == header.names):
             continue
         if "".join(cells[len(names) :]).strip():
             error = (
                 f"the row has {len(cells)} cells and the header has {len(names)}; put double quotes around a cell "
                 f"that contains {header.delimiter!r}"
             )
-        columns = zip_longest(names, header.names, cells[: len(names)], fillvalue="")
-        fields = {name: cell for name, written, cell in columns if cells and (written or cell)}
+        columns = zip(names, header.names, cells, strict=False)
+        fields = {name: cell for name, written, cell in columns if written or cell}
         yield Row(line.number, fields, problem_with("".join(cells)) or error)
 
 

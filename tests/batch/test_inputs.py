@@ -25,6 +25,9 @@ SAME = {
     "array.json": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2),
     "trailing-comma.json": json.dumps(ROWS)[:-1] + ",]",
+    "fenced.json": f"// exported\n```json\n{json.dumps(ROWS, indent=2)}\n```\n",
+    "remarks.jsonl": f"# two rows\n{JSONL}// end\n",
+    "fenced.csv": f"```csv\n{CSV}```\n",
     "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "a.csv": CSV,
     "semicolons.csv": "sep=;\n" + SEMICOLONS + ";;\n",
@@ -106,7 +109,7 @@ def test_a_file_that_cannot_be_read_is_refused(read, name, contents, template, m
 
 
 def test_plain_lines_and_a_single_column_stay_text(read):
-    lines = [" one, two; three", "prompt, please", "{not json}", "a\u2028b"]
+    lines = [" one, two; three", "prompt, please", "{not json}", "a\u2028b", "a\0b"]
     assert [row.fields for row in read("a.txt", "\n".join(lines))] == [{"prompt": line} for line in lines]
     assert [row.fields["prompt"] for row in read("a.csv", 'prompt\none, two\n"3,4"\n')] == ["one, two", "3,4"]
     assert read("a.txt", '{"a": 1}\n', "{text}", "lines") == [Row(1, {"text": '{"a": 1}'})]
