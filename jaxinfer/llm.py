@@ -119,7 +119,7 @@ class LLM:
 
     def stream(
         self,
-        prompt: Prompt | Messages,
+        prompt_or_messages: Prompt | Messages,
         params: SamplingParams | None = None,
         *,
         tools: Sequence[Any] | None = None,
@@ -132,11 +132,11 @@ class LLM:
         """
         self.engine.check_open()
         (settings,), prompts = _params_for(params, 1, tool_choice), self.engine.prompts
-        if is_conversation(prompt):
-            return self._chunks(prompts.chat(prompt, settings, tools, template_args, stream=True))
+        if is_conversation(prompt_or_messages):
+            return self._chunks(prompts.chat(prompt_or_messages, settings, tools, template_args, stream=True))
         if tools or template_args:
             raise InputError("tools and template_args apply to chat messages, and this prompt is text or token ids")
-        return self._chunks(prompts.completion(prompt, settings, stream=True))
+        return self._chunks(prompts.completion(prompt_or_messages, settings, stream=True))
 
     def score(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> list[Score]:
         """How likely each continuation is after its context. Both are text or token ids."""
@@ -161,9 +161,9 @@ class LLM:
 
     def logits(self, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """Float32 [tokens, vocabulary]: row i predicts the token after the i-th, exactly as in `generate`."""
-        if isinstance(token_ids, str) or not _listed(token_ids, "token_ids")[:1]:
+        if isinstance(token_ids, str) or not (listed := _listed(token_ids, "token_ids")):
             raise InputError("logits takes one or more token ids; `llm.tokenizer.encode` makes them from text")
-        ids = self.engine.prompts.token_ids(token_ids)
+        ids = self.engine.prompts.token_ids(listed)
         self.engine.prompts.check_length(len(ids))
         (task,) = self.engine.run([Reading(ids, range(len(ids)), logits=True)])
         if task.error:

@@ -266,3 +266,13 @@ def test_close_returns_the_arrays_and_ends_streams(tiny_folder, capsys):
     for call in (lambda: llm.generate("a"), lambda: llm.stream("a"), lambda: llm.logits([1])):
         with pytest.raises(InputError, match="closed"):
             call()
+
+
+def test_logits_reads_an_iterator_once(tiny_llm):
+    np.testing.assert_array_equal(tiny_llm.logits(iter([1, 2, 3])), tiny_llm.logits([1, 2, 3]))
+
+
+def test_stream_takes_its_documented_keyword(tiny_llm):
+    params = SamplingParams(max_tokens=2, temperature=0)
+    *_, last = tiny_llm.stream(prompt_or_messages="a", params=params)
+    assert last.result.tokens == tiny_llm.generate("a", params)[0].tokens

@@ -1,5 +1,6 @@
 """The decoder that every family shares: a scan over layers inside a scan over passes."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -55,35 +56,11 @@ class Decoder(nnx.Module):
     ) -> tuple[Any, ...]:
         """Appends integer tokens [B, T] to the cache, and returns float32 logits [B, T, V] and the new cache.
 
-        Row b has `lengths[b]` tokens, and its logits after them are zero. Tokens that the cache has no room for are not
-        stored: their logits are NaN and `cache.overflowed[b]` turns true. `return_hidden` adds a third result, the
-        stream after each pass and its norm, as [passes, B, T, D].
+        Row b has `lengths[b]` tokens, and its logits after them are zero. A row stops at an id outside the vocabulary,
+        or where the cache has no room, which turns `cache.overflowed[b]` true: the rest is not stored, and its logits
+        are NaN. `return_hidden` adds a third result, the stream after each pass and its norm, as [passes, B, T, D].
         """
-        tokens = jnp.asarray(tokens)
-        rows = len(cache.lengths)
-        if tokens.ndim != 2 or len(tokens) != rows or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
-            raise InputError(f"tokens is {tokens.dtype} {tokens.shape}; this cache takes integers [{rows}, T >= 1]")
-        steps = tokens.shape[1]
-        wanted = jnp.full(rows, steps, jnp.int32) if lengths is None else jnp.asarray(lengths, jnp.int32).clip(0, steps)
-        if wanted.shape != (rows,):
-            raise InputError(f"lengths has shape {wanted.shape}; it needs one entry for each of the {rows} rows")
-        counts = jnp.minimum(wanted, cache.context - cache.lengths)
-        batch = cache.batch(counts)
-        sequences = batch.sequences(tokens.size)
-        flat = tokens[sequences, jnp.minimum(jnp.arange(tokens.size) - batch.starts[sequences], steps - 1)]
-        passes, pool = self.run_passes(self.embed(flat, batch.count), cache.pool, batch)
-
-        def by_row(ragged: jax.Array) -> jax.Array:
-            step = jnp.arange(steps)
-            filler = jnp.where(step < wanted[:, None], jnp.nan, 0)[..., None]
-            gathered = jnp.take(ragged, batch.starts[:-1, None] + step, axis=-2, mode="clip")
-            return jnp.where((step < counts[:, None])[..., None], gathered, filler)
-
-        logits = by_row(self.logits(passes[-1], batch.count))
-        cache = cache.replace(
-            pool=pool, lengths=cache.lengths + counts, overflowed=cache.overflowed | (counts < wanted)
-        )
-        return (logits, cache, by_row(passes)) if return_hidden else (logits, cache)
+        return _every_position(self, *checked_rows(tokens, cache, lengths), cache, bool(return_hidden))
 
     def forward(self, tokens: jax.Array, pool: PagePool, batch: RaggedBatch) -> tuple[jax.Array, PagePool]:
         """Ragged tokens [T] to the final, normed stream [T, D], which `logits` takes."""
@@ -129,3 +106,62 @@ class Decoder(nnx.Module):
     def logits(self, hidden: jax.Array, count: jax.Array | int) -> jax.Array:
         """The first `count` rows of the final stream [R, D] to float32 [R, V]; the other rows are unspecified."""
         return linear(hidden, (self.token_embd if self.output is None else self.output,), 0, count, self.backend)[0]
+
+
+def checked_rows(tokens: Any, cache: Cache, lengths: Any) -> tuple[jax.Array, jax.Array]:
+    """A caller's tokens as integers [B, T], and each row's length as int32 [B]. Traced lengths are clipped."""
+    if not isinstance(cache, Cache):
+        raise InputError(f"cache is a {type(cache).__name__}; it must come from `model.init_cache` or an earlier call")
+    rows = len(cache.lengths)
+    try:
+        tokens = jnp.asarray(tokens)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"tokens must be integers [{rows}, T]; pad uneven rows, and pass their lengths") from None
+    if tokens.ndim != 2 or len(tokens) != rows or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise InputError(f"tokens is {tokens.dtype} {tokens.shape}; this cache takes integers [{rows}, T >= 1]")
+    steps = tokens.shape[1]
+    wanted = jnp.full(rows, steps, jnp.int32) if lengths is None else jnp.asarray(lengths, jnp.int32)
+    if wanted.shape != (rows,):
+        raise InputError(f"lengths has shape {wanted.shape}; it needs one entry for each of the {rows} rows")
+    if not isinstance(wanted, jax.core.Tracer) and not all(0 <= length <= steps for length in wanted.tolist()):
+        raise InputError(f"lengths counts this call's tokens in each row, so it must be from 0 to {steps}")
+    return tokens, wanted.clip(0, steps)
+
+
+def _append(model: Decoder, tokens: jax.Array, wanted: jax.Array, cache: Cache) -> tuple[jax.Array, RaggedBatch, Cache]:
+    """The ragged stream after each pass, its layout, and the new cache."""
+    steps = tokens.shape[1]
+    ids = tokens.astype(jnp.int32)
+    # An unknown id's NaN would spread to the earlier tokens of its page, since a weight of zero does not cancel it.
+    known = jnp.where((ids >= 0) & (ids < model.config.vocab_size), steps, jnp.arange(steps, dtype=jnp.int32)).min(-1)
+    usable = jnp.minimum(wanted, known)
+    counts = jnp.minimum(usable, cache.context - cache.lengths)
+    batch = cache.batch(counts)
+    sequences = batch.sequences(ids.size)
+    flat = ids[sequences, jnp.minimum(jnp.arange(ids.size) - batch.starts[sequences], steps - 1)]
+    passes, pool = model.run_passes(model.embed(flat, batch.count), cache.pool, batch)
+    overflowed = cache.overflowed | (counts < usable)
+    return passes, batch, cache.replace(pool=pool, lengths=cache.lengths + counts, overflowed=overflowed)
+
+
+@partial(jax.jit, static_argnums=4)  # or a call outside `jax.jit` would compile its scans every time
+def _every_position(model: Decoder, tokens: jax.Array, wanted: jax.Array, cache: Cache, hidden: bool) -> Any:
+    passes, batch, cache = _append(model, tokens, wanted, cache)
+
+    def by_row(ragged: jax.Array) -> jax.Array:
+        step = jnp.arange(tokens.shape[1])
+        filler = jnp.where(step < wanted[:, None], jnp.nan, 0)[..., None]
+        gathered = jnp.take(ragged, batch.starts[:-1, None] + step, axis=-2, mode="clip")
+        return jnp.where((step < jnp.diff(batch.starts)[:, None])[..., None], gathered, filler)
+
+    logits = by_row(model.logits(passes[-1], batch.count))
+    return (logits, cache, by_row(passes)) if hidden else (logits, cache)
+
+
+@jax.jit
+def last_logits(model: Decoder, tokens: jax.Array, wanted: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+    """The model's call with only the logits of each row's last token, [B, V]. A row without one gives NaN."""
+    passes, batch, cache = _append(model, tokens, wanted, cache)
+    logits = model.logits(passes[-1][jnp.maximum(batch.starts[1:] - 1, 0)], len(tokens))
+    whole = (wanted > 0) & (jnp.diff(batch.starts) == wanted)
+    return jnp.where(whole[:, None], logits, jnp.nan), cache

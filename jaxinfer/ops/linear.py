@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxinfer.errors import InputError
 from jaxinfer.ops.dispatch import Backend, choose_backend
@@ -36,9 +37,16 @@ def linear(
     return kernels.linear(x, weights, jnp.int32(layer), jnp.int32(count), norm, residual, gated)
 
 
+def check_index(name: str, index: jax.Array | int, owner: str, size: int) -> None:
+    """XLA would clamp an index that is out of range. A traced one cannot be checked."""
+    if not isinstance(index, jax.core.Tracer) and not (np.ndim(index) == 0 and np.asarray(index).item() in range(size)):
+        raise InputError(f"{name}={index} is outside the {owner}'s {size} {name}s")
+
+
 def _check_layer(weight: StackedWeight, layer: jax.Array | int) -> None:
-    if isinstance(layer, int) and not 0 <= layer < weight.layers:
-        raise InputError(f"layer={layer} is outside the weight's {weight.layers} layers")
+    if not isinstance(weight, StackedWeight):
+        raise InputError(f"weight is a {type(weight).__name__}; it must come from `ops.pack` or from a model")
+    check_index("layer", layer, "weight", weight.layers)
 
 
 def matmul(
@@ -46,9 +54,10 @@ def matmul(
 ) -> jax.Array:
     """x [..., K] times the transpose of one layer's [N, K] matrix, plus its bias if it has one: float32 [..., N]."""
     _check_layer(weight, layer)
+    x = jnp.asarray(x, jnp.float32)
     if x.ndim == 0 or x.size == 0:
         raise InputError(f"x has shape {x.shape}; it needs at least one row of {weight.columns} values")
-    rows = jnp.asarray(x, jnp.float32).reshape(-1, x.shape[-1])
+    rows = x.reshape(-1, x.shape[-1])
     (product,) = linear(rows, (weight,), layer, len(rows), choose_backend(backend))
     return product.reshape(*x.shape[:-1], weight.rows)
 

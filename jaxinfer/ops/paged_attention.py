@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxinfer.config import stored_head_dim
 from jaxinfer.errors import InputError
 from jaxinfer.ops.dispatch import Backend, choose_backend
+from jaxinfer.ops.linear import check_index
 from jaxinfer.ops.ragged import RaggedBatch
 from jaxinfer.quant.kv import PagePool
 
@@ -55,5 +56,6 @@ def attention(
 
     With a `window`, a query sees that many positions, its own included.
     """
+    check_index("slot", slot, "pool", pool.keys.shape[1])
     out, _, pool = partial_attention(q, (k, v), pool, batch, slot, window, choose_backend(backend))
     return out, pool

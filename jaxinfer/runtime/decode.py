@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxinfer.errors import InputError
 from jaxinfer.models.cache import Cache
-from jaxinfer.models.decoder import Decoder
+from jaxinfer.models.decoder import Decoder, checked_rows, last_logits
 from jaxinfer.runtime.sampling import sample
 from jaxinfer.runtime.sampling_batch import penalty_window
 from jaxinfer.sampling_params import SamplingParams
@@ -35,7 +35,8 @@ def decode(
     Its last token is not in the cache, so pass that in to go on. `steps` defaults to `max_tokens`, and `defaults` is
     as for `sample`. Under `jax.jit`, `params` and `steps` are constants.
     """
-    tokens, rows = jnp.asarray(tokens), len(cache.lengths)
+    tokens, counts = checked_rows(tokens, cache, lengths)
+    rows = len(tokens)
     each = [params] * rows if isinstance(params, SamplingParams) else params
     if not isinstance(each, Sequence) or len(each) != rows or not all(isinstance(p, SamplingParams) for p in each):
         raise InputError(f"params must be a SamplingParams, or a list with one for each of the cache's {rows} rows")
@@ -44,16 +45,13 @@ def decode(
         raise InputError("decode needs a fixed number of steps; pass steps=, at least 1, or set max_tokens")
     if any(p.stop or p.n > 1 for p in each):
         raise InputError("decode knows no text and draws one choice, so `stop` and `n` need LLM.generate")
-    if tokens.ndim != 2:
-        raise InputError(f"tokens has shape {tokens.shape}; decode takes a prompt of integers [{rows}, T >= 1]")
-    counts = jnp.full(rows, tokens.shape[1]) if lengths is None else jnp.clip(jnp.asarray(lengths), 0, tokens.shape[1])
     limits = jnp.asarray([p.max_tokens or steps for p in each])
     enders = [[*p.stop_token_ids, *(() if p.ignore_eos else eos_ids), NO_TOKEN] for p in each]
     end_tokens = jnp.asarray([ids + [NO_TOKEN] * (max(map(len, enders)) - len(ids)) for ids in enders])
     row = jnp.arange(rows)
 
     past = cache.lengths
-    logits, cache = model(tokens, cache, counts)
+    logits, cache = last_logits(model, tokens, counts, cache)
     prompt_lengths, history = cache.lengths, None
     if any(penalty_window(p.resolved(defaults)) for p in each):  # they see this call's tokens only
         places = past[:, None] + jnp.arange(tokens.shape[1])
@@ -71,6 +69,6 @@ def decode(
         drawn, history = draw(logits[:, 0], cache, history, live)
         return (drawn, history, cache), drawn
 
-    first, history = draw(logits[row, counts - 1], cache, history, counts > 0)
+    first, history = draw(logits, cache, history, counts > 0)
     (_, _, cache), rest = lax.scan(step, (first, history, cache), jnp.arange(1, steps))
     return jnp.concatenate([first[:, None], rest.T], axis=1), cache

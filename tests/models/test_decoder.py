@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
-from jaxinfer import InputError, load_model
+from jaxinfer import InputError, load_model, ops
 from jaxinfer.cpu import library
 from tests.models.plain_model import plain_forward
 from tests.ops.backends import needs_kernels
@@ -79,6 +79,23 @@ def test_overflow_is_flagged_and_harms_no_other_row(looped):
     np.testing.assert_array_equal(logits[:, :100], roomy[:, :100])
 
 
+def test_an_unknown_id_ends_its_row_and_harms_no_earlier_token(looped):
+    lengths, padded = np.array([140, 0, 77]), TOKENS.copy()
+    padded[0, 100], padded[2, 70:] = looped.config.vocab_size, -1
+    clean = np.asarray(call(looped, TOKENS, looped.init_cache(3, 200), lengths)[0])
+    logits, cache = call(looped, padded, looped.init_cache(3, 200), lengths)
+    assert cache.lengths.tolist() == [100, 0, 70] and not cache.overflowed.any()
+    want = clean.copy()
+    want[0, 100:] = want[2, 70:77] = np.nan
+    np.testing.assert_array_equal(logits, want)
+
+
+def test_a_call_outside_jit_is_traced_once(looped, monkeypatch):
+    first, _ = looped(TOKENS[:1, :1], looped.init_cache(1, 140))
+    monkeypatch.setattr(type(looped), "run_passes", lambda *_: pytest.fail("traced again"))
+    np.testing.assert_array_equal(looped(TOKENS[:1, :1], looped.init_cache(1, 140))[0], first)
+
+
 def test_the_reference_has_gradients_and_maps(tiny_folder):
     model = load_model(tiny_folder, backend="xla")
     cache = model.init_cache(1, 70)
@@ -120,6 +137,13 @@ def test_mistakes_are_named(looped):
         (lambda: looped(TOKENS, cache), r"integers \[2, T"),
         (lambda: looped(np.ones((2, 3)), cache), "float32"),
         (lambda: looped(TOKENS[:2], cache, np.ones(3)), "each of the 2 rows"),
+        (lambda: looped(TOKENS[:2], cache, [141, 1]), "from 0 to 140"),
+        (lambda: looped([[1, 2], [3]], cache), "pad uneven rows"),
+        (lambda: looped(cache, TOKENS[:2]), "init_cache"),
+        (lambda: ops.matmul([[1.0]], looped.token_embd), "rows of 256 values"),
+        (lambda: ops.matmul(np.ones(4), np.ones((4, 4))), "ops.pack"),
+        (lambda: ops.dequantize(looped.token_embd, np.int64(-1)), "layer=-1 is outside"),
+        (lambda: ops.attention(*[None] * 3, cache.pool, None, jnp.int32(99)), "slot=99 is outside"),
         (lambda: looped.init_cache(0), "batch=0"),
         (lambda: looped.init_cache(1, 513), "limit of 512"),
         (lambda: looped.init_cache(1, 64, "q5"), "choose one of f16, q8, q4, q3"),

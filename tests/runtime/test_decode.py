@@ -51,6 +51,13 @@ def test_decode_gives_generates_tokens_and_stops_rows(model, tiny_llm):
     assert cache.overflowed.tolist() == [False, True] and (tokens[1] >= 0).sum() == 4
 
 
+def test_decode_computes_no_logits_for_the_rest_of_the_prompt(model):
+    run = partial(jaxinfer.decode, params=SEEDED)
+    program = jax.jit(run).lower(model, PROMPTS, model.init_cache(2, 128)).as_text()
+    vocab = model.config.vocab_size
+    assert f"<2x{vocab}xf32>" in program and f"<{PROMPTS.size}x{vocab}xf32>" not in program
+
+
 def test_decode_names_what_it_lacks(model):
     with pytest.raises(InputError, match="steps="):
         jaxinfer.decode(model, PROMPTS, model.init_cache(2, 64), SamplingParams(seed=0))
