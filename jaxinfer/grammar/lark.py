@@ -9,12 +9,18 @@ from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.reply import ReplyFormat, ToolFormat
 
 MAX_CALLS = 16  # in one forced reply
+MAX_REFERENCE_LEVELS = 1024  # llguidance follows references by recursion, and a stack overflow ends the process
+MAX_XML_VALUES = 4096  # alternatives, over all parameters of all tools
 # Enough for one line or for indentation. Without a bound, a model can fill its whole reply with blank space.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
 _COMBINERS = {"allOf", "anyOf", "oneOf", "$ref"}
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-_XML_MARKUP = r"/(?s:.*)(<\/parameter>|<parameter=|<\/function>)(?s:.*)/"
+_TEXT_KEYWORDS = {"minLength", "maxLength", "pattern", "format"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
+# With `.*` for "any bytes", llguidance tries every length up to maxLength before it sees that markup rules text out.
+_ANY_BYTES = "(/a/ | ~/a/)"
+_XML_MARKUP = rf"({_ANY_BYTES} /<\/parameter>|<parameter=|<\/function>/ {_ANY_BYTES})"
 
 
 def answer_rules(params: SamplingParams, reply: ReplyFormat, is_control: Callable[[int], bool]) -> str | None:
@@ -53,6 +59,7 @@ class _Rules:
     def __init__(self, is_control: Callable[[int], bool]) -> None:
         self.lines: list[str] = []
         self._is_control = is_control
+        self._xml_values = 0
 
     def _define(self, kind: str, body: str) -> str:
         name = f"{kind}_{len(self.lines)}"
@@ -61,6 +68,11 @@ class _Rules:
 
     def json(self, schema: Any) -> str:
         schema = _closed(schema) if isinstance(schema, dict) else {}
+        if (levels := _reference_levels(schema)) > MAX_REFERENCE_LEVELS:
+            raise InputError(
+                f"the schema's references could nest {levels:,} levels deep, and the limit is "
+                f"{MAX_REFERENCE_LEVELS:,}; use fewer definitions"
+            )
         return self._define("json", "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}))
 
     def calls(self, tools: tuple[dict[str, Any], ...], reply: ReplyFormat, several: bool) -> str:
@@ -103,6 +115,9 @@ class _Rules:
 
     def _xml_value(self, schema: Any, root: dict[str, Any], depth: int = 0) -> str:
         """A value with its closing tag. Strings stand bare, and everything else is JSON."""
+        self._xml_values += 1
+        if self._xml_values > MAX_XML_VALUES:
+            raise InputError(f"the tools' parameters have more than {MAX_XML_VALUES:,} forms; offer fewer or simpler")
         close = _literal("\n</parameter>\n")
         schema = schema if isinstance(schema, dict) else {}
         if (options := _alternatives(schema, root)) and depth < 8:
@@ -110,7 +125,7 @@ class _Rules:
         if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list) and values:
             texts = (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values)
             return " | ".join(_literal(f"{text}\n</parameter>\n") for text in texts)
-        if schema.get("type") == "string":
+        if schema.get("type") == "string" or schema.keys() <= _TEXT_KEYWORDS | _ANNOTATIONS:
             shortest, longest = schema.get("minLength", 0), schema.get("maxLength", "")
             text = f"/(?s:.){{{_escaped(str(shortest))},{_escaped(str(longest))}}}/ & ~{_XML_MARKUP}"
             if isinstance(pattern := schema.get("pattern"), str):
@@ -125,8 +140,9 @@ def _alternatives(schema: dict[str, Any], root: dict[str, Any]) -> list[Any]:
     """The simpler schemas that `schema` is a choice of or a name for, if any."""
     if isinstance(kinds := schema.get("type"), list):
         return [{**schema, "type": kind} for kind in kinds]
-    for key in ("anyOf", "oneOf"):
-        if isinstance(options := schema.get(key), list) and "properties" not in schema:
+    for key in ("anyOf", "oneOf", "allOf"):
+        options = schema.get(key)
+        if isinstance(options, list) and "properties" not in schema and (key != "allOf" or len(options) == 1):
             rest = {name: value for name, value in schema.items() if name != key}
             return [{**rest, **option} for option in options if isinstance(option, dict)]
     if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#/"):
@@ -158,6 +174,22 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
         if listed and lists_all and "minProperties" not in node:
             node.setdefault("additionalProperties", False)
     return schema
+
+
+def _reference_levels(root: dict[str, Any]) -> int:
+    """A bound on the nesting through references: a path follows each one once, from the deepest place that has it."""
+    deepest: dict[tuple[int, str], int] = {}
+    pending: list[tuple[Any, int, int]] = [(root, 1, 0)]
+    while pending:
+        node, depth, scope = pending.pop()
+        if isinstance(node, list):
+            pending += [(child, depth, scope) for child in node]
+        elif isinstance(node, dict):
+            scope = id(node) if isinstance(node.get("$id", node.get("id")), str) else scope
+            if isinstance(reference := node.get("$ref"), str):
+                deepest[scope, reference] = max(depth, deepest.get((scope, reference), 0))
+            pending += [(child, depth + 1, scope) for child in node.values()]
+    return sum(deepest.values())
 
 
 def _schemas(root: dict[str, Any]) -> Iterator[dict[str, Any]]:

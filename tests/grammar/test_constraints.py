@@ -14,6 +14,7 @@ from jaxinfer.errors import InputError, JaxinferWarning
 from jaxinfer.grammar import masks
 from jaxinfer.grammar.choice import MAX_STEPS, ChoiceSampler
 from jaxinfer.grammar.constraints import Constraints
+from jaxinfer.grammar.lark import MAX_REFERENCE_LEVELS
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.chat import ChatTemplate
 from jaxinfer.text.output import Output
@@ -121,6 +122,55 @@ def test_forced_calls_parse_with_valid_arguments(template, vocabulary, tool_choi
     for name, call in zip(names, output.tool_calls, strict=True):
         schema = BOOKING if name == "book" else {"maxProperties": 0}
         jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
+
+
+def forced_xml(parameter, value):
+    """The arguments of a forced call whose one parameter is written as `value`, or None if that is not allowed."""
+    tools = [{"name": "f", "parameters": {"properties": {"a": parameter}, "$defs": BOOKING["$defs"]}}]
+    reply = Reply("nanbeige", "bytes", tools, {"enable_thinking": False}, tool_choice="f")
+    if not reply.write(f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"):
+        return None
+    reply.output.finish()
+    return json.loads(reply.output.tool_calls[0]["function"]["arguments"])
+
+
+@pytest.mark.parametrize(
+    ("longest", "more"), [(100, {}), (255, {"pattern": "<b", "minLength": 2}), (5000, {}), (5000, {"pattern": "^a"})]
+)
+def test_a_forced_xml_string_may_have_a_long_limit(longest, more):
+    parameter = {"type": "string", "maxLength": longest, **more}
+    assert forced_xml(parameter, "a <b>\né</b>") == {"a": "a <b>\né</b>"}
+    assert forced_xml(parameter, "a <b><parameter=b>") is None
+    assert (forced_xml(parameter, "a <b>" + "c" * 96) is None) == (longest == 100)
+
+
+def test_forced_xml_strings_never_gain_quotes():
+    assert forced_xml({"description": "Anything"}, "Paris") == {"a": "Paris"}
+    assert forced_xml({}, "[1]") == {"a": [1]}
+    room = {"allOf": [{"$ref": "#/$defs/room"}], "description": "As Pydantic 1 writes it"}
+    assert (forced_xml(room, "single"), forced_xml(room, '"single"')) == ({"a": "single"}, None)
+
+
+def test_xml_alternatives_do_not_multiply_without_end():
+    with pytest.raises(InputError, match="4,096 forms"):
+        forced_xml({"type": ["string"] * 30, "anyOf": [{}] * 30, "oneOf": [{}] * 30}, "a")
+
+
+@pytest.mark.parametrize("nesting", [0, 1, 50])
+def test_references_nest_up_to_a_limit_that_the_stack_holds(nesting):
+    def chain(links):
+        definitions = {str(links): DIGIT}
+        for link in range(links):
+            schema = {"$ref": f"#/$defs/{link + 1}"}
+            for _ in range(nesting):
+                schema = {"type": "array", "items": schema}
+            definitions[str(link)] = schema
+        return {"$ref": "#/$defs/0", "$defs": definitions}
+
+    most = (MAX_REFERENCE_LEVELS - 1) // (nesting + 3)
+    assert Reply(json_schema=chain(most)).write("[]" if nesting else "1")
+    with pytest.raises(InputError, match="limit is 1,024"):
+        Reply(json_schema=chain(most + 1))
 
 
 @pytest.mark.parametrize("vocabulary", ["bytes", "nanbeige"])
