@@ -20,6 +20,7 @@ MAX_CHOICES = 1024
 MAX_SCHEMA_BYTES = 1 << 20
 TOOL_MODES = ("auto", "none", "required")
 _INT32_MAX = 2**31 - 1
+_ANSWER_FORMS = ("json_schema", "regex", "choices")
 
 # What an unset value becomes when the model recommends none.
 FALLBACKS = {
@@ -115,19 +116,25 @@ class SamplingParams:
             object.__setattr__(self, spec.name, spec.default if value is None else _checked(spec.name, value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}")
-        given = [name for name in ("json_schema", "regex", "choices") if getattr(self, name) is not None]
+        given = [name for name in _ANSWER_FORMS if getattr(self, name) is not None]
         given += ["tool_choice"] if self.forces_tool_call else []
         if len(given) > 1:
             raise InputError(f"{' and '.join(given)} each fix the form of the answer; set only one")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], base: "SamplingParams | None" = None) -> "SamplingParams":
-        """`base` with the given fields changed. A null changes nothing, and an unknown name is an error."""
+        """`base` with the given fields changed. A null changes nothing, and an unknown name is an error.
+
+        A form for the answer, or a forced tool call, replaces the form that `base` has.
+        """
         if not isinstance(values, Mapping):
             raise InputError(f"sampling settings must be an object of names and values, not {values!r:.60}")
         if unknown := [name for name in values if name not in FIELD_NAMES]:
             raise InputError("; ".join(map(describe_unknown_field, unknown[:5])))
-        return dataclasses.replace(base or cls(), **{name: v for name, v in values.items() if v is not None})
+        changes = {name: value for name, value in values.items() if value is not None}
+        if changes.keys() & _ANSWER_FORMS or changes.get("tool_choice", "auto") not in ("auto", "none"):
+            changes = dict.fromkeys(_ANSWER_FORMS) | changes
+        return dataclasses.replace(base or cls(), **changes)
 
     def to_dict(self) -> dict[str, Any]:
         """The fields that differ from their defaults, which `json.dumps` and `from_dict` both accept."""
@@ -242,10 +249,12 @@ def _json_schema(name: str, value: Any) -> dict[str, Any]:
             value = value.model_json_schema()
         text = value.removeprefix("\ufeff") if isinstance(value, str) else json.dumps(value, allow_nan=False)
         schema = json.loads(text)  # a copy, so that the caller's later changes do not reach it
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:  # the last is deep nesting, or Pydantic's refusal
         raise InputError(f"json_schema is not valid JSON: {error}") from None
     if not isinstance(schema, dict):
         raise InputError(f"json_schema must be a JSON object or a Pydantic class, not {value!r:.60}")
+    if isinstance(schema.get("schema"), dict) and "type" not in schema:  # as a schema, it would allow any JSON
+        raise InputError('json_schema takes the schema itself: pass what this object has under "schema"')
     if len(text) > MAX_SCHEMA_BYTES:
         raise InputError(f"json_schema has {len(text)} characters; the limit is {MAX_SCHEMA_BYTES}")
     return schema

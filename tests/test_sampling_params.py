@@ -1,7 +1,9 @@
 import dataclasses
 import json
+from collections.abc import Callable
 
 import numpy as np
+import pydantic
 import pytest
 
 from jaxinfer.errors import InputError
@@ -34,6 +36,13 @@ def test_a_dict_changes_only_what_it_names():
     }
 
 
+def test_a_dicts_form_of_answer_replaces_the_default_one():
+    base = SamplingParams(regex="a")
+    assert SamplingParams.from_dict({"choices": ["b"]}, base) == SamplingParams(choices=["b"])
+    assert SamplingParams.from_dict({"tool_choice": "required"}, base) == SamplingParams(tool_choice="required")
+    assert SamplingParams.from_dict({"tool_choice": "auto", "choices": None}, base) == base
+
+
 @pytest.mark.parametrize(
     ("wrong", "meant"), [("temprature", "temperature"), ("Top-P", "top_p"), ("max_new_tokens", "max_tokens")]
 )
@@ -62,6 +71,8 @@ def test_every_field_refuses_nonsense(name, value):
         {"logit_bias": {"the": 1}},
         {"min_tokens": 3, "max_tokens": 2},
         {"regex": "a", "choices": ["a"]},
+        {"json_schema": {"name": "as OpenAI wraps it", "schema": {"type": "null"}}},
+        {"json_schema": pydantic.create_model("NotData", call=(Callable, ...))},
     ],
 )
 def test_bad_values_name_their_field(settings):

@@ -13,6 +13,7 @@ from jaxinfer.sources.files import parse_json
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 _MAX_FIELDS = 256
+_MISSPELT = 0.88  # likeness to a known name; llama.cpp's reasoning_format is 0.875 of reasoning_effort
 _SHARED = {"model", "stream", "stream_options", "response_format"}
 _CHAT = {"messages", "tools", "parallel_tool_calls", "top_logprobs", "chat_template_kwargs", "reasoning_effort"}
 _COMPLETION = {"prompt", "echo"}
@@ -25,7 +26,9 @@ _REFUSED = {
     "function_call": "use tool_choice",
     "functions": "use tools",
     "grammar": "use response_format, regex or choices",
+    "guided_grammar": "use response_format, regex or choices",
     "prompt_logprobs": "use /v1/completions with echo and logprobs",
+    "structured_outputs": "use response_format, regex or choices",
     "suffix": "write the model's own fill-in tokens into the prompt",
     "web_search_options": "offer a search tool in tools",
 }
@@ -74,6 +77,8 @@ def chat_call(body: dict[str, Any], defaults: SamplingParams, template_args: Map
     if "messages" not in body:
         raise InputError('messages is required, such as [{"role": "user", "content": "Hi"}]')
     values = _sampling_values(body)
+    if "response_format" in body and body.get("tool_choice", "auto") not in ("auto", "none"):
+        values.pop("json_schema", None)  # the format is for content, and a forced call has none
     if _typed(body, "logprobs", bool, False):
         values["logprobs"] = body.get("top_logprobs", 0)
     elif body.get("top_logprobs"):
@@ -82,7 +87,7 @@ def chat_call(body: dict[str, Any], defaults: SamplingParams, template_args: Map
         values.pop("logprobs", None)
     template_args = dict(template_args or {})
     if effort := _typed(body, "reasoning_effort", str, ""):
-        template_args["enable_thinking"] = effort != "none"
+        template_args["enable_thinking"] = effort.strip().lower() != "none"
     return replace(
         _call(True, [body["messages"]], body, SamplingParams.from_dict(values, defaults)),
         tools=body.get("tools"),
@@ -142,7 +147,7 @@ def _unknown_fields(body: dict[str, Any], own_fields: set[str]) -> list[str]:
         elif name in _CHAT | _COMPLETION:
             if body[name]:
                 raise InputError(f"{name} belongs to /v1/{'chat/' if name in _CHAT else ''}completions")
-        elif difflib.get_close_matches(name[:60].lower(), known, n=1, cutoff=0.85):
+        elif difflib.get_close_matches(name[:60].lower(), known, n=1, cutoff=_MISSPELT):
             raise InputError(describe_unknown_field(name, known))
         else:
             unknown.append(name[:60])

@@ -176,10 +176,10 @@ def _checked_arguments(template_args: Any, template: Template) -> dict[str, Any]
             raise InputError(f"template_args cannot set {key!r}")
         if key in _SWITCHES and not isinstance(value, bool | None):
             raise InputError(f"{key} must be true or false, not {value!r:.40}")
-        if key not in template.variables and key != "date":
-            warn_once(f"this chat template does not use {key!r:.60}, so setting it has no effect")
         if value is not None or key not in _SWITCHES:
             arguments[key] = value.isoformat() if isinstance(value, datetime.date) else forms.plain(value)
+    if unused := sorted(template_args.keys() - template.variables - {"date"}):
+        warn_once(f"this chat template does not use {', '.join(map(repr, unused)):.200}, so setting it has no effect")
     if "tool_call_format" in template.variables and arguments.get("tool_call_format", "xml") not in ("xml", "json"):
         raise InputError(f"tool_call_format must be 'xml' or 'json', not {arguments['tool_call_format']!r:.40}")
     return arguments

@@ -231,8 +231,10 @@ def test_bad_input_is_named(call, message):
 
 
 def test_an_argument_that_the_template_ignores_warns():
-    with pytest.warns(JaxinferWarning, match="enable_thinkin'"):
-        byte_chat("qwen3").prompt([user("a")], template_args={"enable_thinkin": False})
+    with pytest.warns(JaxinferWarning, match="enable_thinkin'") as seen:
+        unused = dict.fromkeys(["enable_thinkin", *(f"x{number}" for number in range(1000))], False)
+        byte_chat("qwen3").prompt([user("a")], template_args=unused)
+    assert len(seen) == 1 and len(str(seen[0].message)) < 300
 
 
 def test_the_reply_format_tells_where_reasoning_stands():
