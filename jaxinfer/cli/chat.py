@@ -35,6 +35,7 @@ def chat(model: ModelArgument, *, prompting: PromptFlags, sampling: SamplingFlag
     params = SamplingParams(**sampling.given())
     if params.n != 1:
         raise InputError("chat shows one answer at a time; use `jaxinfer generate` for --n")
+    sampling.refuse_logprobs("use `jaxinfer generate --json`")
     as_chat = prompting.as_chat(has_template=True)
     from jaxinfer.llm import LLM
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from jaxinfer.cli.options import JsonFlag, ModelArgument, ModelFlags, PromptFlags, SamplingFlags, read_user_text
+from jaxinfer.cli.terminal import Screen
 from jaxinfer.errors import InputError
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ def generate(
     from jaxinfer.sampling_params import SamplingParams
 
     params = SamplingParams(**sampling.given())
+    if not as_json:
+        sampling.refuse_logprobs("add --json")
     prompting.as_chat(has_template=False)  # refuses contradictory flags before the model is loaded
     texts = _read_prompts(prompts or [], file)
     began = time.perf_counter()
@@ -39,13 +42,11 @@ def generate(
         as_chat, arguments = prompting.as_chat(llm.engine.prompts.template.available), prompting.arguments() or None
         if len(texts) == 1 and params.n == 1 and not as_json:
             stream = llm.stream(prompting.messages(texts[0]) if as_chat else texts[0], params, template_args=arguments)
-            results, thought = [], False
+            results, screen = [], Screen()
             for chunk in stream:
-                print(chunk.reasoning or "\n\n" * bool(thought and chunk.text), end="", file=sys.stderr, flush=True)
-                print(chunk.text, end="", flush=True)
-                thought = (thought or bool(chunk.reasoning)) and not chunk.text
+                screen.write(chunk.reasoning, chunk.text)
                 results += [chunk.result] if chunk.result else []
-            print()
+            screen.end_answer()
         else:
             conversations = [prompting.messages(text) for text in texts]
             results = (
@@ -78,8 +79,8 @@ def _print_results(texts: list[str], results: "list[Result]", as_json: bool) -> 
             continue
         for index, choice in enumerate(result.choices, 1):
             label = f"{number}.{index}" if len(result.choices) > 1 else f"{number}"
-            print(f"[{label}] {' '.join(text.split()):.100}")
-            print(f"(error: {result.error})" if choice.finish_reason == "error" else choice.text, end="\n\n")
+            answer = f"(error: {result.error})" if choice.finish_reason == "error" else choice.text
+            Screen().write("", f"[{label}] {' '.join(text.split()):.100}\n{answer}\n\n")
 
 
 def _summary(load_seconds: float, results: "list[Result]") -> str:

@@ -97,6 +97,10 @@ class SamplingFlags(FlagGroup):
             name: json_value(name, values[name]) for name in ("logit_bias", "json_schema") if name in values
         }
 
+    def refuse_logprobs(self, remedy: str) -> None:
+        if self.logprobs is not None or self.prompt_logprobs is not None:
+            raise InputError(f"--logprobs and --prompt-logprobs do not apply here; {remedy}")
+
 
 @dataclass(frozen=True)
 class PromptFlags(FlagGroup):

@@ -4,13 +4,16 @@ import contextlib
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from jaxinfer.cli.options import ModelArgument, ModelFlags, PromptFlags, SamplingFlags
-from jaxinfer.errors import UnsupportedError, warn_once
+from jaxinfer.errors import CapacityError, UnsupportedError, warn_once
 from jaxinfer.server.settings import Settings
+
+if TYPE_CHECKING:
+    from jaxinfer.engine.prompts import Prompts
 
 
 def serve(
@@ -31,6 +34,7 @@ def serve(
     """Serve the OpenAI API. Sampling and template flags are defaults, which a request may override."""
     from jaxinfer.sampling_params import SamplingParams
 
+    sampling.refuse_logprobs("a request asks for them")
     settings = Settings(
         name=alias or (Path(model).resolve().name if Path(model).exists() else model),
         defaults=SamplingParams(**sampling.given()),
@@ -54,12 +58,22 @@ def serve(
         from jaxinfer.server.app import build_app
 
         with LLM(model, **loading.given()) as llm:
+            _check_defaults(llm.engine.prompts, settings)
             llm.generate([0], SamplingParams(max_tokens=3, ignore_eos=True))  # compiles before the first request
             _log_to_stderr()
             socket.listen()
             print(f"serving {settings.name} at {listener.base_url(socket)}", file=sys.stderr, flush=True)
             with contextlib.suppress(KeyboardInterrupt):
                 listener.http_server(build_app(llm.engine, settings)).run([socket])
+
+
+def _check_defaults(prompts: "Prompts", settings: Settings) -> None:
+    """A default that this model cannot follow would fail every request."""
+    if prompts.template.available or settings.template_args:
+        with contextlib.suppress(CapacityError):  # a context too small for a chat still serves completions
+            prompts.chat([{"role": "user", "content": "Hi"}], settings.defaults, None, settings.template_args)
+    else:
+        prompts.completion([0], settings.defaults)
 
 
 def _log_to_stderr() -> None:

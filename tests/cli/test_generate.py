@@ -44,10 +44,17 @@ def test_a_failed_prompt_sets_the_status_and_the_rest_finish(run):
     assert err.startswith("warning: 1 of 2 prompts failed")
 
 
+@pytest.mark.parametrize("prompts", [["a"], ["a", "b"]])
+def test_an_answer_cannot_drive_the_terminal(run, monkeypatch, prompts):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert "x[2J\n" in run(*prompts, "--choices", "x\x1b[2J")[1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["hi", "--top-p", "2"], "error: top_p must be"),
+        (["hi", "--logprobs", "2"], "add --json"),
         (["hi", "--raw", "--system", "x"], "error: --raw skips"),
         (["hi", "--json-schema", "{oops"], "error: --json-schema is not valid JSON"),
         (["hi", "--json-schema", "nowhere.json"], "error: --json-schema takes a JSON object or a file"),

@@ -3,8 +3,10 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import openai
+import pytest
 
 from jaxinfer.cli import main
 
@@ -32,3 +34,19 @@ def test_a_taken_port_shows_before_the_model_is_read(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "missing.gguf", "--port", str(taken.getsockname()[1])]) == 1
     assert "another --host or --port" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--regex", "(a"], "unclosed group"),
+        (["--logit-bias", '{"9999": 1}'], "names token 9999"),
+        (["--template-args", '{"date": "today"}'], "2026-01-31"),
+        (["--prompt-logprobs", "1"], "a request asks"),
+    ],
+)
+def test_a_default_that_cannot_be_followed_stops_the_start(tiny_llm, monkeypatch, capsys, flags, cause):
+    monkeypatch.setattr("jaxinfer.llm.LLM", lambda *_, **__: nullcontext(tiny_llm))
+    monkeypatch.setattr("jaxinfer.cli.serve._log_to_stderr", lambda: pytest.fail("the server starts"))
+    assert main(["serve", "tiny", "--port", "0", *flags]) == 1
+    assert cause in capsys.readouterr().err
