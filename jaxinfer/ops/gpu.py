@@ -20,6 +20,8 @@ from jaxinfer.quant.array import QuantArray, StackedWeight
 from jaxinfer.quant.formats import Q8_0
 from jaxinfer.quant.kv import PagePool
 
+# These end the process's use of the card, so the next process must not run the check again.
+_FATAL = "CUDA_ERROR_ILLEGAL", "CUDA_ERROR_MISALIGNED", "CUDA_ERROR_LAUNCH_FAILED"
 _SLOWER = "so the XLA reference runs in its place, which is many times slower"
 
 
@@ -40,7 +42,7 @@ def missing_reason() -> str | None:
     """Why the kernels cannot run here."""
     device = _card()
     if device is None:
-        return "JAX sees no GPU; install the driver and `jaxinfer[cuda13]`, or `jaxinfer[cuda12]` for an older driver"
+        return "JAX sees no GPU; install the driver and the cuda13 extra, or cuda12 for an older driver"
     if (_capability(device) or 0) < 80:
         return f"the GPU kernels need an NVIDIA card of compute capability 8.0 or more, not the {device.device_kind}"
     return None
@@ -64,7 +66,8 @@ def _judge(check: Callable[[], gpu_checks.Outcome]) -> dict[str, Any]:
         with ThreadPoolExecutor(1) as thread:
             outcome = thread.submit(check).result()
     except Exception as error:  # a compiler can fail in any way
-        return {"fault": f"does not run ({type(error).__name__}: {str(error).strip()[:300]})", "lasting": False}
+        fault = f"does not run ({type(error).__name__}: {str(error).strip()[:300]})"
+        return {"fault": fault, "lasting": any(name in str(error) for name in _FATAL)}
     fault = None if outcome.passed else f"disagrees with the reference ({outcome.error:.3g} times the allowed error)"
     return {"fault": fault, "lasting": True, "same_bits": outcome.same_bits}
 

@@ -4,14 +4,14 @@ A program has one KV head and a tile of queries, which are (token, head) pairs o
 values are the tensor cores' first operand and are unpacked in registers; queries lie along the narrow side.
 
 The earlier pages are dealt, two at a time, to a fixed number of lanes. Each lane has its own softmax, and they merge in
-order, followed by the exact tokens: the sinks and the query's own page. For a few tokens each lane is a program and a
-second kernel merges; for many, one program walks through the lanes. The bits are the same, and scratch memory does not
-grow with the context.
+order, followed by the exact tokens: the sinks and the query's own page. For a few tokens each lane is a program; for
+many, one program walks through the lanes. A second kernel does what merging is left. The bits are the same either way,
+and scratch memory does not grow with the context.
 """
 
 import math
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,7 @@ class _Inputs(NamedTuple):
 
 class _Plan(NamedTuple):
     rows: int  # queries in a tile
+    own_rows: int  # of their own page, read at once; all 64, in float32, would spill registers
     lanes: int
     window: int | None
     scale: float  # with the factor that makes scores powers of two
@@ -146,103 +147,114 @@ class _Tile:
 
     def exact(self) -> Softmax:
         """The sinks and the queries' own page."""
-        pool, new, state = self.pool, self.refs.new, self.empty()
+        pool, new, state, size = self.pool, self.refs.new, self.empty(), self.plan.own_rows
         q = page_codec.to_f16(self._queries() * self.plan.scale).T
-        if pool.format.quantized:
+
+        def sinks() -> Softmax:
             (keys, held), (values, _) = (gpu_pages.read_sinks(pool, p, self.place, _SINK_ROWS) for p in (KEYS, VALUES))
             positions = iota(keys.shape, 0)
-            state = self._absorb(state, q, keys, values.T, held & (positions < SINK_TOKENS) & self._visible(positions))
-        if new is None:
+            visible = held & (positions < SINK_TOKENS) & self._visible(positions)
+            return self._absorb(self.empty(), q, keys, values.T, visible)
+
+        def own_rows(carry: tuple[jax.Array, Softmax]) -> tuple[jax.Array, Softmax]:
+            assert new is not None
+            place = self.place._replace(first=carry[0] * size, rows=size)
+            planes, quantized = gpu_pages.open_planes(pool), pool.format.quantized
+            keys, values = (gpu_pages.own_rows(planes[p], new[p], p, quantized, place) for p in (KEYS, VALUES))
+            return carry[0] + 1, self._absorb(carry[1], q, keys, values.T, self._visible(start + place.offsets()))
+
+        if new is not None:  # Triton would prefetch for a `fori_loop`, in more shared memory than there is
+            start = self.piece.page * PAGE_TOKENS
+            turns = lax.div(self.piece.end - start + size - 1, size)
+            state = lax.while_loop(lambda carry: carry[0] < turns, own_rows, (jnp.int32(0), state))[1]
+        if not pool.format.quantized:
             return state
-        planes = gpu_pages.open_planes(pool)
-        keys, values = (gpu_pages.own_rows(planes[p], new[p], p, pool.format.quantized, self.place) for p in (0, 1))
-        return self._absorb(
-            state, q, keys, values.T, self._visible(self.piece.page * PAGE_TOKENS + iota(keys.shape, 0))
-        )
+        # In the first page, the sinks are among the own page's tokens.
+        return lax.cond(self.piece.page > 0, lambda: softmax.merge(state, sinks()), lambda: state)
 
 
-def _write_result(
-    paged: Softmax, exact: Softmax, rotated: bool, outputs: tuple[Ref, Ref], index: tuple, exists: jax.Array
-) -> None:
-    dim = outputs[0].shape[2]
-    if rotated:
-        paged = paged._replace(weighted=page_codec.hadamard(paged.weighted.T, dim, unpack.PAGE_UNIT).T)
-    out, log_total = softmax.finish(softmax.merge(paged, exact))
-    channels = iota(out.shape, 0)
-    store(outputs[0], (*index, channels), out, exists & (channels < dim))
-    store(outputs[1], index, log_total, exists)
+def _parts_kernel(plan: _Plan, program: tuple[jax.Array, ...], refs: _Inputs, parts: Softmax) -> None:
+    """The last part is the exact tokens. The others are a lane each, or else the first is all lanes."""
+    tile, part, last = _Tile(plan, refs, program), program[2], parts.total.shape[0] - 1
 
+    def write(state: Softmax) -> None:
+        index, exists = tile.index()
+        store(parts.peak, (part, *index), state.peak, exists)
+        store(parts.total, (part, *index), state.total, exists)
+        store(parts.weighted, (part, *index, iota(state.weighted.shape, 0)), state.weighted, exists)
 
-def _whole_kernel(plan: _Plan, program: tuple[jax.Array, ...], refs: _Inputs, outputs: tuple[Ref, Ref]) -> None:
-    tile = _Tile(plan, refs, program)
+    def write_idle() -> None:
+        index, exists = tile.index()
+        store(parts.total, (part, *index), jnp.full(exists.shape, _IDLE, jnp.float32), exists)
 
-    @pl.when(tile.piece.used)
-    def _() -> None:
+    def one_lane() -> None:
+        steps = tile.lane_steps(part, tile.page_span())
+        lax.cond(steps[0] < steps[1], lambda: write(tile.lane(part, steps, tile.page_queries())), write_idle)
+
+    def all_lanes() -> None:
         span, q = tile.page_span(), tile.page_queries()
 
         def add_lane(lane: jax.Array, state: Softmax) -> Softmax:
             return softmax.merge(state, tile.lane(lane, tile.lane_steps(lane, span), q))
 
-        paged = lax.fori_loop(0, jnp.minimum(lax.div(span[1] + _DEAL - 1, _DEAL), plan.lanes), add_lane, tile.empty())
-        _write_result(paged, tile.exact(), refs.pool.format.quantized, outputs, *tile.index())
+        write(lax.fori_loop(0, jnp.minimum(lax.div(span[1] + _DEAL - 1, _DEAL), plan.lanes), add_lane, tile.empty()))
 
-
-def _lane_kernel(plan: _Plan, program: tuple[jax.Array, ...], refs: _Inputs, parts: Softmax) -> None:
-    tile, lane = _Tile(plan, refs, program), program[2]
-    index, exists = tile.index()
-
-    def write(state: Softmax) -> None:
-        store(parts.peak, (lane, *index), state.peak, exists)
-        store(parts.total, (lane, *index), state.total, exists)
-        store(parts.weighted, (lane, *index, iota(state.weighted.shape, 0)), state.weighted, exists)
-
-    @pl.when(tile.piece.used & (lane < plan.lanes))
-    def _() -> None:
-        steps = tile.lane_steps(lane, tile.page_span())
-        lax.cond(
-            steps[0] < steps[1],
-            lambda: write(tile.lane(lane, steps, tile.page_queries())),
-            lambda: store(parts.total, (lane, *index), jnp.full(exists.shape, _IDLE, jnp.float32), exists),
-        )
-
-    pl.when(tile.piece.used & (lane == plan.lanes))(lambda: write(tile.exact()))
+    pl.when(tile.piece.used & (part < last))(one_lane if last == plan.lanes else all_lanes)
+    pl.when(tile.piece.used & (part == last))(lambda: write(tile.exact()))
 
 
 def _merge_kernel(rotated: bool, program: tuple[jax.Array, ...], refs: tuple, outputs: tuple[Ref, Ref]) -> None:
-    parts, starts = refs
+    (parts, starts), dim = refs, outputs[0].shape[2]
     index = program[0], program[1] + iota((1, 1), 1)
 
     @pl.when(program[0] < starts[starts.shape[0] - 1])
     def _() -> None:
-        totals = [parts.total[(lane, *index)] for lane in range(parts.total.shape[0])]
-        channels = iota((parts.weighted.shape[3], 1), 0)
+        totals = [parts.total[(part, *index)] for part in range(parts.total.shape[0])]
+        channels = iota((power_of_two(dim), 1), 0)
 
-        def read(lane: int, total: jax.Array) -> Softmax:
+        def read(part: int, total: jax.Array) -> Softmax:
             busy = total != _IDLE
-            peak = jnp.where(busy, load(parts.peak, (lane, *index), busy), softmax.NO_PEAK)
-            return Softmax(peak, jnp.where(busy, total, 0.0), load(parts.weighted, (lane, *index, channels), busy))
+            peak = jnp.where(busy, load(parts.peak, (part, *index), busy), softmax.NO_PEAK)
+            return Softmax(peak, jnp.where(busy, total, 0.0), load(parts.weighted, (part, *index, channels), busy))
 
-        *lanes, exact = (read(lane, total) for lane, total in enumerate(totals))
-        paged = reduce(softmax.merge, lanes, softmax.empty(len(channels), 1))
-        _write_result(paged, exact, rotated, outputs, index, index[1] >= 0)
+        *lanes, exact = (read(part, total) for part, total in enumerate(totals))
+        paged = reduce(softmax.merge, lanes)
+        if rotated:
+            paged = paged._replace(weighted=page_codec.hadamard(paged.weighted.T, dim, unpack.PAGE_UNIT).T)
+        out, log_total = softmax.finish(softmax.merge(paged, exact))
+        store(outputs[0], (*index, channels), out, channels < dim)
+        outputs[1][index] = log_total
+
+
+def _floats(*shape: int) -> Any:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def _attend(refs: _Inputs, window: int | None, scale: float, tuning: Tuning) -> tuple[jax.Array, jax.Array]:
     (tokens, heads, dim), pool, sequences = refs.q.shape, refs.pool, len(refs.batch.past)
     group = heads // pool.kv_heads
     rows = tuning.query_rows(group if tokens <= sequences else tokens * group)
-    plan = _Plan(rows, tuning.lanes, window, scale * math.log2(math.e), tuning.interpret)
-    grid = most_pieces(tokens, sequences, group, rows), pool.kv_heads
-    results = jax.ShapeDtypeStruct(refs.q.shape, jnp.float32), jax.ShapeDtypeStruct((tokens, heads), jnp.float32)
-    stages = 5 if pool.format.quantized else 3
-    run = partial(launch, interpret=tuning.interpret, warps=tuning.attention_warps, stages=stages)
-    if tokens > DECODE_TOKENS:
-        return run(f"attend_{pool.format.name}", partial(_whole_kernel, plan), grid, refs, results)
-    shape = plan.lanes + 1, tokens, heads
-    shapes = Softmax(*(jax.ShapeDtypeStruct(s, jnp.float32) for s in (shape, shape, (*shape, power_of_two(dim)))))  # type: ignore[arg-type]
-    parts = run(f"attend_lanes_{pool.format.name}", partial(_lane_kernel, plan), (*grid, plan.lanes + 1), refs, shapes)
-    merge = partial(_merge_kernel, pool.format.quantized)
-    return run("merge_lanes", merge, (tokens, heads), (parts, refs.batch.starts), results, warps=1, stages=1)
+    plan = _Plan(rows, 8 * tuning.attention_warps, tuning.lanes, window, scale * math.log2(math.e), tuning.interpret)
+    shape = 1 + (plan.lanes if tokens <= DECODE_TOKENS else 1), tokens, heads
+    parts = launch(
+        f"attend_{pool.format.name}",
+        partial(_parts_kernel, plan),
+        (most_pieces(tokens, sequences, group, rows), pool.kv_heads, shape[0]),
+        refs,
+        Softmax(_floats(*shape), _floats(*shape), _floats(*shape, power_of_two(dim))),
+        interpret=tuning.interpret,
+        warps=tuning.attention_warps,
+        stages=5 if pool.format.quantized and tokens <= DECODE_TOKENS else 3,
+    )
+    return launch(
+        "merge_parts",
+        partial(_merge_kernel, pool.format.quantized),
+        (tokens, heads),
+        (parts, refs.batch.starts),
+        (_floats(tokens, heads, dim), _floats(tokens, heads)),
+        interpret=tuning.interpret,
+        warps=1,
+    )
 
 
 def attention(

@@ -73,7 +73,7 @@ def _bank_product(
 def _kernel(plan: _Plan, program: tuple[jax.Array, ...], refs: _Inputs, outputs: list[Ref]) -> None:
     tile = plan.tile
     shape = tile.rows, tile.tokens
-    token, count = program[0] * tile.tokens, refs.count[0]
+    token, count = program[0] * tile.tokens, jnp.minimum(refs.count[0], outputs[0].shape[1])
     tokens = token + iota(shape, 1)
     layer = jnp.clip(refs.layer[0], 0, refs.weights[0].layers - 1)
 
@@ -135,7 +135,7 @@ def linear(
     splits = 1 if gated else tuning.splits(sum(weight.rows for weight in weights), steps_for(columns))
     plan = _Plan(tile, splits, splits > 1 and tokens <= DECODE_TOKENS, gated, tuning.interpret)
     token_tiles, parts = -(-tokens // tile.tokens), splits if plan.spread else 1
-    layers, counts = layer.reshape(1), jnp.minimum(count, tokens).reshape(1)
+    layers, counts = layer.reshape(1), count.reshape(1)
     types = {_operand_type(bank) for bank in banks}
     operands, unscale = gpu_rows.operands(x, norm, layers, counts, token_tiles * tile.tokens, types, tuning)
     tables = tuple(map(_slot_table, weights))

@@ -25,6 +25,12 @@ class Place(NamedTuple):
     piece: Piece
     slot: jax.Array
     head: jax.Array  # a KV head
+    first: jax.Array | int = 0  # the page's rows from here
+    rows: int = PAGE_TOKENS
+
+    def offsets(self) -> jax.Array:
+        """Those rows' places in the page, [rows, 1]."""
+        return self.first + iota((self.rows, 1), 0)
 
 
 def read_slot(slot: Ref, plane: Ref) -> jax.Array:
@@ -39,9 +45,8 @@ def open_planes(pool: PagePool) -> tuple[jax.Array, jax.Array]:
 
 
 def _open_page(plane: Ref, part: int, quantized: bool, place: Place, dim: int) -> tuple[tuple[Ref, ...], jax.Array]:
-    """The index of that page in one of `open_planes`, as [64, padded D], and which of it exists."""
-    shape = PAGE_TOKENS, power_of_two(dim)
-    tokens, channels = iota(shape, 0), iota(shape, 1)
+    """The index of that page in one of `open_planes`, as [rows, padded D], and which of it exists."""
+    tokens, channels = place.offsets(), iota((1, power_of_two(dim)), 1)
     if quantized:
         tail = place.batch.tails[place.piece.sequence]
         index, held = jnp.clip(tail, 0, plane.shape[0] - 1), (tail >= 0) & (tail < plane.shape[0])
@@ -52,10 +57,9 @@ def _open_page(plane: Ref, part: int, quantized: bool, place: Place, dim: int) -
 
 
 def _new_rows(new: Ref, place: Place) -> tuple[jax.Array, jax.Array]:
-    """The new rows of the piece's page as f16 [64, padded D] with zeros around them, and which rows they are."""
+    """The new rows of the piece's page as f16 [rows, padded D] with zeros around them, and which rows they are."""
     piece, dim = place.piece, new.shape[2]
-    shape = PAGE_TOKENS, power_of_two(dim)
-    positions, channels = piece.page * PAGE_TOKENS + iota(shape, 0), iota(shape, 1)
+    positions, channels = piece.page * PAGE_TOKENS + place.offsets(), iota((1, power_of_two(dim)), 1)
     is_new = (positions >= piece.begin) & (positions < piece.end)
     return page_codec.to_f16(
         load(new, (positions + piece.shift, place.head, channels), is_new & (channels < dim))
@@ -63,7 +67,7 @@ def _new_rows(new: Ref, place: Place) -> tuple[jax.Array, jax.Array]:
 
 
 def own_rows(plane: Ref, new: Ref, part: int, quantized: bool, place: Place) -> jax.Array:
-    """The keys or values of the piece's page, old rows and new together: f16 [64, padded D].
+    """The keys or values of the piece's page, old rows and new together: f16 [rows, padded D].
 
     After the new rows, values are zero and keys are anything.
     """
@@ -71,7 +75,7 @@ def own_rows(plane: Ref, new: Ref, part: int, quantized: bool, place: Place) -> 
     rows, is_new = _new_rows(new, place)
     old = place.piece.begin & PAGE_TOKENS - 1
     # A mask along the keys' last axis would make every load a narrow one.
-    is_read = old > 0 if part == KEYS else iota(rows.shape, 0) < old
+    is_read = old > place.first if part == KEYS else place.offsets() < old
     return jnp.where(is_new, rows, load(plane, index, exists & is_read))
 
 
@@ -86,7 +90,6 @@ def read_sinks(pool: PagePool, part: int, place: Place, rows: int) -> tuple[jax.
     shape = rows, power_of_two(dim) // 2
     tokens, pairs = iota(shape, 0), iota(shape, 1)
     page, held = page_id(place.batch, place.piece.sequence, jnp.int32(0), pool.pages)
-    held &= place.piece.page > 0
     index = page, place.slot, place.head, *_sink_index(part, tokens, pairs, dim)
     return page_codec.split_words(load(pool.keys, index, held & (tokens < SINK_TOKENS) & (pairs < dim // 2))), held
 

@@ -45,7 +45,7 @@ def operands(
 
     def kernel(program: tuple[jax.Array, ...], inputs: tuple[Ref, ...], outputs: tuple[dict[str, Ref], Ref]) -> None:
         (row,), (x, norm, layer, count) = program, inputs
-        values = _read_row(x, norm, layer, row, row < count[0])
+        values = _read_row(x, norm, layer, row, row < jnp.minimum(count[0], x.shape[0]))
         magnitudes = lax.bitcast_convert_type(values, jnp.int32) & 0x7FFFFFFF
         exponent = jnp.maximum((magnitudes.reshape(-1).max() >> 23) - 127 - _PEAK_EXPONENT, -100)
         scaled, columns = in_dot_order(values * exact_exp2(-exponent)), _columns(padded)

@@ -1,4 +1,4 @@
-"""NVIDIA cards, as their makers' data sheets describe them."""
+"""The nominal figures of some NVIDIA cards."""
 
 from dataclasses import dataclass
 
@@ -45,10 +45,10 @@ class Card:
           core_count: {self.cores}  fpus_per_core: {64 if self.sm == 80 else 128}  clock_rate_ghz: {self.clock_ghz}
           block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
           memory_bandwidth: {int(self.bandwidth)}  l2_cache_size: {int(self.l2_mib * 2**20)}
-          device_memory_size: {self.memory_gib << 30}
+          device_memory_size: {self.memory_gib << 30}  driver_version: "13.0.0"  runtime_version: "13.0.0"
           cuda_compute_capability {{ major: {self.sm // 10} minor: {self.sm % 10} {features} }}
         }}
-        platform_name: "CUDA"  dnn_version_info {{ major: 9 minor: 8 }}
+        platform_name: "CUDA"  dnn_version_info {{ major: 9 minor: 8 }}  runtime_version {{ major: 13 }}
         device_description_str: "NVIDIA {self.name}"
         """
 

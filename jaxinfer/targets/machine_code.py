@@ -21,7 +21,7 @@ class Kernel:
     spilled_bytes: int
     shared_bytes: int
     threads: int
-    loops: tuple[Counter[str], ...]  # the opcodes of each innermost loop that uses the tensor cores
+    loops: tuple[Counter[str], ...]  # the opcodes of each innermost loop that prefetches for the tensor cores
     listing: str
 
 
@@ -53,7 +53,7 @@ def inner_loops(listing: str) -> tuple[Counter[str], ...]:
         target = re.search(r"0x([0-9a-f]+)\s*$", operands) if opcode.startswith("BRA") else None
         if target and (start := int(target[1], 16)) < address:
             opcodes = Counter(name for at, name, _ in code if start <= at <= address)
-            if tensor_instructions(opcodes):
+            if tensor_instructions(opcodes) and count(opcodes, "LDGSTS"):
                 loops[start, address] = opcodes
     return tuple(
         opcodes

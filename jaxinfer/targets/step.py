@@ -16,7 +16,7 @@ from jaxinfer.runtime.programs import Programs
 from jaxinfer.targets.cards import Card
 from jaxinfer.targets.compiler import Compiled, described_device
 
-KERNEL_NAMES = ("matmul", "scale_rows", "rms_norm", "attend", "merge_lanes", "pack", "append")
+KERNEL_NAMES = ("matmul", "scale_rows", "rms_norm", "attend", "merge_parts", "pack", "append")
 _HLO_TYPES = {"int32": "s32", "float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 _RESULT = re.compile(r"^\s*(?:ROOT )?%?(\S+) = (\w+)\[([\d,]+)\]\S* ([\w-]+)\(", re.MULTILINE)
 _NO_NEW_BUFFER = {"parameter", "get-tuple-element", "bitcast", "custom-call"}  # a kernel's aliased result included
@@ -34,7 +34,7 @@ def card_programs(card: Card, config: ModelConfig, tensors: Mapping[str, TensorI
 
 
 def host_round_trips(compiled: Compiled) -> list[str]:
-    """The instructions at which the host would wait for the card: it decides branches and open-ended loops."""
+    """Where the host may have to wait for the card: it decides any branch or open loop outside a CUDA graph."""
     found = []
     for line in compiled.hlo.splitlines():
         open_ended = " while(" in line and "known_trip_count" not in line

@@ -1,5 +1,7 @@
 """The back ends that the shared op suite runs on, and the precision that each works at."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -8,11 +10,19 @@ from jaxinfer.cpu import library
 BACKENDS = ["xla", "interpret", *(f"cpu:{name}" for name in (library.instruction_sets() if library.load() else []))]
 needs_kernels = pytest.mark.skipif(library.load() is None, reason="the C++ kernels are not built")
 
+# The interpreter takes seconds to compile each shape, so by default it runs the cases whose names match one of these.
+QUICK_INTERPRETED = "lossless", "batch[interpret-Q4_K", "fused", "rope", "transforms", "chunks[interpret-q4"
+RUNS_SLOW_TESTS = bool(os.environ.get("JAXINFER_SLOW_TESTS"))
+SLOW_REASON = "slow in the interpreter; set JAXINFER_SLOW_TESTS=1"
+slow = pytest.mark.skipif(not RUNS_SLOW_TESTS, reason=SLOW_REASON)
+
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """A back end's name, with the CPU kernels switched to each instruction set that this processor has."""
     name, _, instruction_set = request.param.partition(":")
+    if name == "interpret" and not RUNS_SLOW_TESTS and not any(part in request.node.name for part in QUICK_INTERPRETED):
+        pytest.skip(SLOW_REASON)
     if not instruction_set:
         yield name
         return

@@ -1,0 +1,120 @@
+"""The check before a kernel's first use on a card. The interpreter stands in for the card."""
+
+import json
+import warnings
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+from jaxinfer import errors, ops
+from jaxinfer.errors import JaxinferWarning, UnsupportedError
+from jaxinfer.ops import gpu, gpu_checks, gpu_records, gpu_tuner
+from jaxinfer.ops.dispatch import Backend, choose_backend
+from jaxinfer.ops.gpu_checks import Outcome
+from jaxinfer.pallas import gpu_matmul
+from jaxinfer.pallas.tiles import Tile, Tuning
+from jaxinfer.quant.formats import Q4_0
+from tests.ops.test_attention import Sequences
+from tests.ops.test_matmul import activations, assert_product, random_rows
+
+CARD = Backend("interpret", tuning=Tuning(interpret=True, device="test card"))
+
+
+@pytest.fixture(autouse=True)
+def _new_process(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXINFER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(errors, "_warned", set())
+    gpu._is_trusted.cache_clear()
+
+
+def present(monkeypatch, kind, capability):
+    client = SimpleNamespace(platform_version="cuda 13000")
+    device = SimpleNamespace(device_kind=kind, compute_capability=capability, core_count=30, client=client)
+    monkeypatch.setattr(gpu, "_card", lambda: device)
+
+
+def test_a_wrong_kernel_is_caught_inside_a_trace_and_stays_caught(monkeypatch):
+    def wrong(x, weights, layer, count, norm, residual, gated, tuning):
+        return (1.01 * gpu.REFERENCE.linear(x, weights, layer, count, norm, residual, gated)[0],)
+
+    monkeypatch.setattr(gpu_matmul, "linear", wrong)
+    raw, values = random_rows(Q4_0, 20, 64)
+    x, weight = activations(2, 64), ops.pack(raw, "Q4_0", backend=CARD)
+    with pytest.warns(JaxinferWarning, match="Q4_0 matmul kernel disagrees with the reference"):
+        got = jax.jit(partial(ops.matmul, backend=CARD))(x, weight)
+    assert_product(np.asarray(got), x, values, "xla", Q4_0)
+    errors._warned.clear()
+    with pytest.warns(JaxinferWarning, match="disagrees"):
+        assert not gpu._is_trusted("Q4_0 matmul kernel", pytest.fail, (), CARD.tuning)
+
+
+def test_a_pass_is_kept_and_a_crash_or_a_damaged_record_is_not():
+    def crash(tuning):
+        raise RuntimeError("ptxas is missing")
+
+    with pytest.warns(JaxinferWarning, match="does not run .*ptxas is missing.*many times slower"):
+        assert not gpu._is_trusted("kernel", crash, (), CARD.tuning)
+    with warnings.catch_warnings(action="error"):
+        assert gpu._is_trusted("kernel", lambda _: Outcome(0.5, True), (), CARD.tuning)
+        assert gpu._is_trusted("kernel", pytest.fail, (), CARD.tuning)
+    gpu_records.record_path("kernel", CARD.tuning).write_text("[1")
+    with pytest.warns(JaxinferWarning, match="depend on the batch"):
+        assert gpu._is_trusted("kernel", lambda _: Outcome(0.5, False), (), CARD.tuning)
+    with pytest.warns(JaxinferWarning, match="other card.*disagrees"):
+        assert not gpu._is_trusted("kernel", lambda _: Outcome(np.nan, True), (), Tuning(device="other card"))
+
+
+def test_a_check_that_took_down_the_card_is_not_run_again():
+    def crash(tuning):
+        raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
+
+    for check in crash, pytest.fail:
+        errors._warned.clear()
+        with pytest.warns(JaxinferWarning, match="ILLEGAL_ADDRESS"):
+            assert not gpu._is_trusted("kernel", check, (), CARD.tuning)
+
+
+def test_attention_falls_back_for_a_failed_check_and_for_large_heads(monkeypatch):
+    monkeypatch.setattr(gpu_checks, "check_attention", lambda *_: Outcome(2.0, True))
+    monkeypatch.setattr(gpu, "REFERENCE", SimpleNamespace(attention=lambda *_: "reference"))
+    for dim, message in (32, "attention kernel .* disagrees"), (256, "heads of up to 128"):
+        batch = Sequences("xla", "f16", [4], dim=dim)
+        with pytest.warns(JaxinferWarning, match=message):
+            assert gpu._attention(CARD.tuning, batch.q[0], None, batch.pool, None) == "reference"
+
+
+@pytest.mark.parametrize(("kind", "capability"), [("GeForce RTX 2070", "7.5"), ("Radeon RX 7900", "gfx1100")])
+def test_other_cards_are_named(monkeypatch, kind, capability):
+    present(monkeypatch, kind, capability)
+    with pytest.raises(UnsupportedError, match=kind):
+        choose_backend("gpu")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with pytest.warns(JaxinferWarning, match=f"XLA reference.*{kind}"):
+        assert choose_backend("auto").name == "xla"
+
+
+def test_the_tuner_keeps_the_fastest_tile_that_gives_the_same_bits(monkeypatch):
+    present(monkeypatch, "GeForce RTX 5060", "12.0")
+    table = choose_backend("gpu").tuning
+
+    def through_layers(weight, tokens, tuning):
+        tile = tuning.decode if tokens == 1 else tuning.prefill
+        if tile.stages == 7:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: shared memory")
+        call = partial(np.float32, tile.rows)  # other rows give other bits, and would be the fastest
+        call.seconds = tile.rows / tile.stages
+        return call
+
+    monkeypatch.setattr(gpu_tuner, "through_layers", through_layers)
+    monkeypatch.setattr(gpu_tuner, "best_seconds", lambda call: call.seconds)
+    tuned = gpu_tuner.tune(table, 1, 8, 256, 512)
+    assert tuned == replace(
+        table, decode=Tile(64, 16, 4, 6), prefill=table.prefill._replace(stages=table.prefill.stages + 2)
+    )
+    assert choose_backend("gpu").tuning == tuned
+    gpu_records.record_path("tiles", table.device).write_text(json.dumps({"decode": [1]}))
+    assert choose_backend("gpu").tuning == table

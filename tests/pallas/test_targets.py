@@ -1,0 +1,73 @@
+"""Lowering for a card, and the readers of the compiler's output. scripts/gpu_compile_report.py really compiles."""
+
+import re
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+from jaxinfer.config import CACHE_FORMATS, ModelConfig
+from jaxinfer.errors import InputError
+from jaxinfer.ops import RaggedBatch
+from jaxinfer.pallas import gpu_attention
+from jaxinfer.pallas.tiles import Tuning
+from jaxinfer.quant.kv import abstract_pool
+from jaxinfer.targets import compiler, machine_code, step
+from jaxinfer.targets.cards import CARDS, find_card
+
+LISTING = """
+    /*0000*/  LDG.E R1, desc[UR4][R2.64] ;
+    /*0010*/  LDGSTS.E.BYPASS.128 [R3], desc[UR4][R2.64] ;
+    /*0020*/  @!P0 LDG.E.U16 R1, desc[UR4][R2.64] ;
+    /*0030*/  HMMA.16816.F32 R20, R28, R38, R20 ;
+    /*0040*/  @P1 BRA 0x10 ;
+    /*0050*/  BRA.U UP0, 0x0 ;
+    /*0060*/  BRA 0x60 ;
+"""
+HLO = """
+  %p = s32[512,1024]{1,0} parameter(0)
+  %copy.1 = s32[1024,512]{0,1} copy(%p)
+  %other = f32[512,1024]{1,0} fusion(%p)
+  %w.1 = (s32[]) while(%t), condition=%c, body=%b, backend_config={"known_trip_count":{"n":"22"}}
+  %w.2 = (s32[]) while(%t), condition=%c, body=%b, metadata={op_name="open loop"}
+  %c.1 = (s32[]) conditional(%i, %a, %b), metadata={op_name="branch"}
+"""
+
+
+def test_only_the_innermost_loop_is_counted():
+    (loop,) = machine_code.inner_loops(LISTING)
+    assert (loop.total(), machine_code.tensor_instructions(loop)) == (4, 1)
+    assert machine_code.load_widths(loop) == {128: 1, 16: 1}
+
+
+def test_copies_and_trips_to_the_host_are_found():
+    compiled = compiler.Compiled(CARDS["h100"], None, HLO, "", ())
+    assert step.large_copies(compiled, jax.ShapeDtypeStruct((512, 1024), np.int32)) == ["copy.1 (copy, s32[1024,512])"]
+    assert step.host_round_trips(compiled) == ["open loop", "branch"]
+
+
+def test_cards_are_found_by_their_usual_names():
+    assert find_card("NVIDIA GeForce RTX 5060") is find_card("5060") is CARDS["rtx5060"]
+    assert find_card("RTX A2000") is CARDS["a2000"]
+    with pytest.raises(InputError, match="choose one of"):
+        find_card("RTX 2070")
+
+
+@pytest.mark.skipif(bool(compiler.missing_reason()), reason="the CUDA compiler is not installed")
+def test_a_pool_beyond_32_bit_offsets_is_updated_in_place():
+    """Pallas takes 64-bit offsets above 4 GiB. Below, it counts elements in 31 bits, so none may be a single byte."""
+    config = ModelConfig("test", 1, 1, 1, 64, 8, 8, 64, 1, 0, ())
+    pool = abstract_pool(config, CACHE_FORMATS["f16"], 1100, 1)
+    assert pool.keys.size > 2**31
+    assert (
+        min(p.dtype.itemsize for f in CACHE_FORMATS.values() for p in jax.tree.leaves(abstract_pool(config, f, 1, 1)))
+        > 1
+    )
+    x, batch = np.zeros((1, 8, 64), np.float32), RaggedBatch(*(np.zeros(s, np.int32) for s in (2, 1, (1, 8), 1)))
+    attention = partial(gpu_attention.attention, window=None, scale=1.0, tuning=Tuning())
+    compiled = compiler.compile_for(CARDS["a100"], attention, x, (x, x), pool, batch, np.int32(0), donate=[2])
+    assert not step.large_copies(compiled, pool) and compiled.memory.temp_size_in_bytes < 2**20
+    page_bytes = 2 * pool.keys.size // pool.pages
+    (append,) = (ptx for ptx in compiled.ptx if ".entry append" in ptx)
+    assert re.search(rf"(mul|mad)\.wide\.[su]32.*{page_bytes}|shl\.b64.*, {page_bytes.bit_length() - 1};", append)
