@@ -72,7 +72,7 @@ class Decoder(nnx.Module):
 
     def angles(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
         """RoPE's cos and sin, float32 [T, head / 2]. Half precision would lose the slow frequencies."""
-        turns = positions.astype(jnp.float32)[:, None] * np.float32(self.config.rope_frequencies)
+        turns = positions.astype(jnp.float32)[:, None] * np.array(self.config.rope_frequencies, np.float32)
         return jnp.cos(turns) * self.config.rope_magnitude, jnp.sin(turns) * self.config.rope_magnitude
 
     def end_pass(self, x: jax.Array, index: jax.Array, count: jax.Array) -> jax.Array:

@@ -54,7 +54,7 @@ def _quantize_rows(x: jax.Array, counted: jax.Array, bits: int) -> tuple[jax.Arr
     def total(terms: jax.Array) -> jax.Array:
         return jnp.where(counted, terms, 0).sum(-1, keepdims=True)
 
-    def levels(scale: jax.Array, center: jax.Array) -> jax.Array:
+    def levels(scale: jax.Array | np.ndarray, center: jax.Array) -> jax.Array:
         steps = (x - center) / jnp.where(scale > 0, scale, jnp.inf)
         return jnp.clip(jnp.round(steps + top / 2), 0, top) - top / 2
 
@@ -63,7 +63,7 @@ def _quantize_rows(x: jax.Array, counted: jax.Array, bits: int) -> tuple[jax.Arr
     low = jnp.where(counted, x, jnp.inf).min(-1, keepdims=True)
     high = jnp.where(counted, x, -jnp.inf).max(-1, keepdims=True)
     # Each clipped range proposes codes, and a least-squares line through them gives the range that is kept.
-    ratios = np.float32(CLIP_RATIOS[bits]).reshape(-1, *[1] * x.ndim)
+    ratios = np.array(CLIP_RATIOS[bits], np.float32).reshape(-1, *[1] * x.ndim)
     proposed = levels(ratios * (high - low) / top, mean + ratios * ((high + low) / 2 - mean))
     level_mean = total(proposed) / count
     covariance = total(proposed * (x - mean))

@@ -177,6 +177,26 @@ def test_codec_is_unbiased_and_beats_plain_rounding_despite_a_key_bias_and_huge_
         assert (got * given).sum() / (given * given).sum() == pytest.approx(1, abs=0.02 if bits == 2 else 0.003)
 
 
+def test_a_key_bias_leaves_q4_attention_about_as_close_to_f16(backend):
+    def error(bias):
+        results = []
+        for cache_name in "q4", "f16":
+            sequences = Sequences(backend, cache_name, [200, 0, 64, 1, 129])
+            sequences.k[0] += np.isin(np.arange(32), [3, 20, 21]) * bias
+            results.append(sequences.finish(160, most=160)[0][64:])
+        return np.linalg.norm(results[0] - results[1]) / np.linalg.norm(results[1])
+
+    assert error(500) < 1.2 * error(0) < 0.2
+
+
+@pytest.mark.parametrize(("cache_name", "most"), [("f16", 180_224), ("q8", 95_744), ("q4", 50_688), ("q3", 38_500)])
+def test_a_nanbeige_token_takes_the_stated_bytes_and_no_more_than_in_llama_cpp(cache_name, most):
+    config = ModelConfig("nanbeige", 1, 1, 1, 22, 48, 8, 128, 1, 0, (), num_loops=2)
+    format = CACHE_FORMATS[cache_name]
+    planes = jax.tree.leaves(abstract_pool(config, format, pages=1, tails=0))
+    assert sum(plane.size * plane.dtype.itemsize for plane in planes) / 64 == format.bytes_per_token(config) <= most
+
+
 def test_values_beyond_f16_stay_finite(backend):
     sequences = Sequences(backend, "q4", [200, 0, 64, 1, 129])
     sequences.k[0][10] = sequences.v[0][70] = 1e9
