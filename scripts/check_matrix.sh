@@ -5,6 +5,9 @@
 #   vnni         the AVX-VNNI and AVX-512 kernels on emulated instructions, under AddressSanitizer and UBSan
 #   neon         the Arm kernels under QEMU (Debian: g++-aarch64-linux-gnu and qemu-user)
 #   no-compiler  an install without a C++ compiler, which must work and say that it is slow
+#   interpret    the whole op suite on the interpreted GPU kernels
+#   eval         the evaluation back end through the real harness
+#   batch        batch jobs under random kills, and their memory
 #   pythons      a fresh install and the tests on each interpreter in $PYTHONS
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -17,7 +20,7 @@ build_comparison() {
   cmake --build "$work/$step" --parallel 2 >/dev/null
 }
 
-[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler pythons
+[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret eval batch pythons
 for step in "$@"; do
   echo "== $step"
   case $step in
@@ -46,6 +49,15 @@ import jaxinfer
 model = jaxinfer.load_model('$root/tests/data/golden/qwen2-q4_0.gguf')
 print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       grep -q "kernels were not built" "$work/said"
+      ;;
+    interpret) JAXINFER_SLOW_TESTS=1 pytest -q -n 2 -k "interpret or gpu_check" "$root/tests" ;;
+    eval)
+      python3 -m venv "$work/eval"
+      (cd "$root" && "$work/eval/bin/pip" install --quiet -e ".[dev,eval]" && "$work/eval/bin/pytest" -q tests/test_harness.py)
+      ;;
+    batch)
+      python "$root/scripts/check_batch.py" kills
+      python "$root/scripts/check_batch.py" memory
       ;;
     pythons)
       for python in ${PYTHONS:-python3.11 python3.12 python3.13}; do

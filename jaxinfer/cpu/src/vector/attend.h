@@ -36,7 +36,7 @@ struct Softmax {
     if (begin > 0 || end < kPageTokens)
       for (int t = 0; t < kPageTokens; t += kLanes) {
         const Ints token = lane_numbers() + t;
-        store(scores + t, (token >= begin) & (token < end) ? load<Floats>(scores + t) : all(-__builtin_inff()));
+        store(scores + t, ((token >= begin) & (token < end)) ? load<Floats>(scores + t) : all(-__builtin_inff()));
       }
     Floats highest = load<Floats>(scores), sum = {};
     UNROLLED_FOR (int t = kLanes; t < kPageTokens; t += kLanes) highest = max(highest, load<Floats>(scores + t));
