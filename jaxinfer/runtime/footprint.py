@@ -71,7 +71,8 @@ class Footprint:
         """The stream's copies, and the larger of a layer's attention and its feed-forward network."""
         config = self.config
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        floats = (3 + config.num_loops) * config.width + max(3 * queries + 2 * keys, 2 * config.ffn_width)
+        attention = (3 if self.on_cpu else 5) * queries + 2 * keys  # a GPU keeps two partial results as well
+        floats = (3 + config.num_loops) * config.width + max(attention, 2 * config.ffn_width)
         if sizes.host_pages or sizes.host_layers:  # separate programs cannot reuse each other's buffers
             floats += queries + 2 * keys
         return 4 * tokens * floats

@@ -78,8 +78,8 @@ class OffloadRunner(Runner):
         return False
 
     def close(self) -> None:
+        del self.split, self.pages  # first, so that the collection at the end of `Runner.close` frees them too
         super().close()
-        del self.split, self.pages
 
     def _stays_on_device(self, end: int) -> bool:
         return not self.sizes.always_uses_host and not self._outgrows_device(end)

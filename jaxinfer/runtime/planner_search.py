@@ -112,7 +112,8 @@ class Planner:
 
         pages = pages_beside(0)
         if self.pages_stay_on_host or (self.may_spill and pages < sizes.table_pages):
-            return pages_beside(sizes.rows * sizes.table_pages)  # streaming host pages takes room too
+            sequences = sizes.rows if self.pages_stay_on_host else 1
+            return pages_beside(sequences * sizes.table_pages)  # streaming host pages takes room too
         return pages
 
     def _host_room(self, sizes: Sizes) -> int:
