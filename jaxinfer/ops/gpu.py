@@ -42,7 +42,7 @@ def missing_reason() -> str | None:
     """Why the kernels cannot run here."""
     device = _card()
     if device is None:
-        return "JAX sees no GPU; install the driver and the cuda13 extra, or cuda12 for an older driver"
+        return "JAX sees no GPU; install the driver and `jax[cuda13]`, or `jax[cuda12]` for an older driver"
     if (_capability(device) or 0) < 80:
         return f"the GPU kernels need an NVIDIA card of compute capability 8.0 or more, not the {device.device_kind}"
     return None
@@ -55,7 +55,7 @@ def card_tuning() -> Tuning:
     tuning = replace(tuning_for(_capability(device) or 80, device.core_count), device=gpu_records.describe(device))
     tuned = gpu_records.read("tiles", tuning.device) or {}
     try:
-        return replace(tuning, **{name: Tile(*map(int, tuned[name])) for name in ("decode", "prefill")})
+        return replace(tuning, decode=Tile(*map(int, tuned["decode"])), prefill=Tile(*map(int, tuned["prefill"])))
     except (KeyError, TypeError, ValueError):
         return tuning
 
@@ -68,8 +68,8 @@ def _judge(check: Callable[[], gpu_checks.Outcome]) -> dict[str, Any]:
     except Exception as error:  # a compiler can fail in any way
         fault = f"does not run ({type(error).__name__}: {str(error).strip()[:300]})"
         return {"fault": fault, "lasting": any(name in str(error) for name in _FATAL)}
-    fault = None if outcome.passed else f"disagrees with the reference ({outcome.error:.3g} times the allowed error)"
-    return {"fault": fault, "lasting": True, "same_bits": outcome.same_bits}
+    fault = f"disagrees with the reference ({outcome.error:.3g} times the allowed error)"
+    return {"fault": None if outcome.passed else fault, "lasting": True, "same_bits": outcome.same_bits}
 
 
 @cache

@@ -74,7 +74,6 @@ def _kernel(plan: _Plan, program: tuple[jax.Array, ...], refs: _Inputs, outputs:
     tile = plan.tile
     shape = tile.rows, tile.tokens
     token, count = program[0] * tile.tokens, jnp.minimum(refs.count[0], outputs[0].shape[1])
-    tokens = token + iota(shape, 1)
     layer = jnp.clip(refs.layer[0], 0, refs.weights[0].layers - 1)
 
     def product(index: int, row: jax.Array) -> jax.Array:
@@ -86,16 +85,17 @@ def _kernel(plan: _Plan, program: tuple[jax.Array, ...], refs: _Inputs, outputs:
         ]
         chosen = sum(bank * (slot >= 0).astype(jnp.int32) for bank, slot in enumerate(slots))
         # The factor is a power of two, so it makes no difference whether this product fuses with the next sum.
-        result = lax.switch(chosen, branches) * refs.unscale[tokens]
+        result = lax.switch(chosen, branches) * refs.unscale[token + iota(shape, 1)]
         if weight.bias is None or plan.spread:
             return result
         rows = row + iota(shape, 0)
         return result + load(weight.bias, (layer, rows), rows < weight.rows)
 
     def write(index: int, row: jax.Array) -> None:
-        result, rows = product(index, row), row + iota(shape, 0)
+        result = product(index, row)
         if plan.gated:
             result = result * product(1, row) / (1 + jnp.exp(-result))
+        rows, tokens = row + iota(shape, 0), token + iota(shape, 1)
         inside = (rows < refs.weights[index].rows) & (tokens < count)
         if refs.residual is not None:
             result += load(refs.residual, (tokens, rows), inside)

@@ -78,5 +78,6 @@ def rms_norm(x: jax.Array, norm: Norm, layer: jax.Array, count: jax.Array, *, tu
             store(output, (row, columns), _read_row(source, norm, layer, row, row >= 0), columns < x.shape[-1])
 
     inputs = rows, norm, layer.reshape(1), count.reshape(1)
-    options = {"interpret": tuning.interpret, "warps": _warps(x.shape[-1])}
-    return launch("rms_norm", kernel, (len(rows),), inputs, rows, **options).reshape(x.shape)
+    warps = _warps(x.shape[-1])
+    normed = launch("rms_norm", kernel, (len(rows),), inputs, rows, interpret=tuning.interpret, warps=warps)
+    return normed.reshape(x.shape)

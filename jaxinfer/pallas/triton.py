@@ -34,7 +34,7 @@ def launch(
 
     def body(*refs: Ref) -> None:
         program = tuple(pl.program_id(axis) for axis in range(len(grid)))
-        kernel(program, input_tree.unflatten(refs[:reads]), output_tree.unflatten(refs[-writes:]))
+        kernel(program, jax.tree.unflatten(input_tree, refs[:reads]), jax.tree.unflatten(output_tree, refs[-writes:]))
 
     call = pl.pallas_call(
         body,
@@ -46,7 +46,7 @@ def launch(
         compiler_params=pltriton.CompilerParams(num_warps=warps, num_stages=stages),
     )
     with jax.enable_x64(False):
-        return output_tree.unflatten(call(*input_leaves, *(output_leaves if in_place else ())))
+        return jax.tree.unflatten(output_tree, call(*input_leaves, *(output_leaves if in_place else ())))
 
 
 def load(ref: Ref, index: tuple[Any, ...], mask: jax.Array) -> jax.Array:

@@ -84,7 +84,7 @@ class GpuTiles:
         values = jnp.asarray(codes - OFFSETS[format], jnp.float32)
         scales = rows[len(widths) :]
 
-        def parts(words: jax.Array, dtype: type) -> jax.Array:
+        def parts(words: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
             return lax.bitcast_convert_type(words, dtype).reshape(len(words), -1)
 
         def spread(factors: jax.Array, columns: int) -> jax.Array:
@@ -95,7 +95,7 @@ class GpuTiles:
         if format not in (Q4_K, Q5_K):
             return spread(parts(scales[0], jnp.float16), GROUP) * values
         packed, factors = parts(scales[0], jnp.uint8), parts(scales[2], jnp.float16)
-        minimums = ((scales[1][..., None] >> np.arange(0, 32, 4, np.int32)) & 15).reshape(
+        minimums = ((scales[1][..., None] >> np.arange(0, 32, 4, dtype=np.int32)) & 15).reshape(
             packed.shape
         ) | packed >> 6 << 4
         scaled = spread(factors[:, ::2], 256) * spread(packed & 63, GROUP) * values
