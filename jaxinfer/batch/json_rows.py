@@ -52,7 +52,8 @@ def row_from(line: int, value: Any, text_field: str) -> Row:
 def json_rows(lines: Lines, text_field: str) -> Iterator[Row]:
     """One row on each line, an array of rows, or indented objects one after another."""
     while (ahead := lines.peek(2)) and _is_remark(ahead[0].text):
-        lines.whole()
+        while (line := lines.whole()) and line.number < ahead[0].number:
+            pass
     if not ahead:
         return
     first, *more = (line.text.strip() for line in ahead)

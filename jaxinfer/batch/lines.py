@@ -5,7 +5,6 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -61,10 +60,15 @@ class Lines(Iterator[Line]):
         self._ahead.extendleft(reversed(lines))
 
     def peek(self, count: int) -> list[Line]:
-        """The next lines that are not blank, which stay unread."""
-        lines = list(islice((line for line in self if line.text.strip()), count))
-        self.put_back(lines)
-        return lines
+        """The next lines that are not blank. They stay unread, as do the blank ones, which a cell may contain."""
+        passed: list[Line] = []
+        filled: list[Line] = []
+        while len(filled) < count and (line := next(self, None)):
+            passed.append(line)
+            if line.text.strip():
+                filled.append(line)
+        self.put_back(passed)
+        return filled
 
     def whole(self) -> Line | None:
         """The next line in one piece. One that passes the limit is cut just beyond it."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from jaxinfer.batch.lines import MAX_ROW_CHARACTERS, Line, Lines, Row, problem_with
-from jaxinfer.errors import InputError
+from jaxinfer.errors import InputError, warn_once
 
 HEADER_LINES = 30  # how far down a header may be
 DELIMITERS = ",;\t|"
@@ -22,18 +22,25 @@ class Header:
 
 
 def find_header(lines: Lines, has_wanted: Callable[[list[str]], bool]) -> Header | None:
-    """The first that has several columns, since a title may well be the wanted column's name."""
-    found = []
-    for number, text in lines.peek(HEADER_LINES):
+    """The first whose columns fit the row below it, else the first: a title or a row may have the wanted name too."""
+    found, ahead = [], lines.peek(HEADER_LINES + 1)
+    for place, (number, text) in enumerate(ahead[:HEADER_LINES]):
         for delimiter in DELIMITERS:
             with suppress(csv.Error):
                 names = [name.strip() for name in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))]
                 if has_wanted(names):
                     spaced = text.count(f"{delimiter} ") >= len(names) - 1 > 0
-                    found.append(Header(number, names, delimiter if len(names) > 1 else _NO_DELIMITER, spaced))
-    return min(
-        found, key=lambda header: (sum(map(bool, header.names)) < 2, header.line, -len(header.names)), default=None
-    )
+                    header = Header(number, names, delimiter if len(names) > 1 else _NO_DELIMITER, spaced)
+                    found.append((not _fits(header, ahead[place + 1 :]), header))
+    return min(found, key=lambda pair: (pair[0], pair[1].line, -len(pair[1].names)))[1] if found else None
+
+
+def _fits(header: Header, below: list[Line]) -> bool:
+    rows = csv.reader((line.text for line in below), delimiter=header.delimiter, skipinitialspace=header.spaced)
+    try:
+        return sum(map(bool, header.names)) > 1 and 1 < len(next(rows, [])) <= len(header.names)
+    except csv.Error:
+        return False
 
 
 def table_rows(lines: Lines, header: Header) -> Iterator[Row]:
@@ -71,7 +78,7 @@ def _cells(first: Line, lines: Lines, header: Header) -> tuple[list[str], str | 
             yield line.text
 
     try:
-        return next(csv.reader(texts(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)), None
+        cells = next(csv.reader(texts(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True))
     except csv.Error:
         lines.put_back(taken)
         if header.delimiter == "\t":  # many programs write TSV with no quoting at all
@@ -79,3 +86,10 @@ def _cells(first: Line, lines: Lines, header: Header) -> tuple[list[str], str | 
         return [], problem_with(first.text) or (
             'the row has a quote that is not closed where its cell ends; write a quote inside a quoted cell as ""'
         )
+    widths = {line.text.lstrip("\t").count("\t") + 1 for line in taken if line.text.strip()}
+    if header.delimiter == "\t" and widths == {len(header.names)}:
+        warn_once(
+            f"a quote makes one row of lines {first.number} to {taken[-1].number} of {lines.name}, though each looks "
+            'like a row; if they are rows, put that cell in quotes and write its own quote as ""'
+        )
+    return cells, None

@@ -21,9 +21,13 @@ class RowTemplate:
     def __init__(self, text: str) -> None:
         self.names: list[str] = []
         self._literals = [""]
+        depth = 0  # of braces that were not doubled, whose ends are not doubled either
         for place, piece in enumerate(_MARKUP.split(text)):
-            if place % 2 == 0 or piece in ("{{", "}}"):
-                self._literals[-1] += piece[0] if place % 2 else piece
+            if place % 2 == 0 or (piece == "}}" and depth > 1):
+                self._literals[-1] += piece
+                depth = max(0, depth + piece.count("{") - piece.count("}"))
+            elif piece in ("{{", "}}"):
+                self._literals[-1] += piece[0]
             else:
                 self.names.append(piece[1:-1].strip())
                 self._literals.append("")

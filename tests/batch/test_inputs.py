@@ -32,6 +32,7 @@ SAME = {
     "a.csv": CSV,
     "semicolons.csv": "sep=;\n" + SEMICOLONS + ";;\n",
     "title.csv": "Prompt,,\n,,\n\n" + CSV.replace("id,prompt,temperature", "ID , Prompt,TEMPERATURE"),
+    "long-title.csv": "Prompt, answer and notes\n\n" + SEMICOLONS,
     "spaced.csv": 'id, prompt, temperature\na, "Één, ""twee""; drie", 0.5\nb, "two\nlines", \n',
     "joined.csv": CSV.replace("0.5\n", "0.5\nid,prompt,temperature\n"),
     "a.tsv": TSV,
@@ -115,6 +116,25 @@ def test_plain_lines_and_a_single_column_stay_text(read):
     assert read("a.txt", '{"a": 1}\n', "{text}", "lines") == [Row(1, {"text": '{"a": 1}'})]
 
 
+@pytest.mark.parametrize(
+    ("name", "contents", "prompts"),
+    [
+        ("a.csv", 'id,prompt\n1,"a\n\n \nb"\n', ["a\n\n \nb"]),
+        ("a.csv", "prompt\na\nfix this; prompt\nb\n", ["a", "fix this; prompt", "b"]),
+        ("a.csv", 'prompt\na\n"Dear sir,\nbe kind, prompt\nbye"\n', ["a", "Dear sir,\nbe kind, prompt\nbye"]),
+        ("a.csv", "id,prompt,x\n1,a\n2,prompt,y\n3,b,z\n", ["a", "prompt", "b"]),
+        ("a.tsv", 'id\tprompt\n1\t"def f():\n\tpass"\n', ["def f():\n\tpass"]),
+    ],
+)
+def test_no_cell_is_changed_or_taken_for_structure(read, name, contents, prompts):
+    assert [(row.fields["prompt"], row.error) for row in read(name, contents)] == [(p, None) for p in prompts]
+
+
+def test_a_stray_quote_that_joins_rows_is_reported(read):
+    with pytest.warns(JaxinferWarning, match="one row of lines 2 to 4"):
+        read("a.tsv", 'id\tprompt\n1\t"Twas\n2\ta\n3\tof 5"\n')
+
+
 VALUES = st.recursive(st.text('"\\[]{},\n é', max_size=6), lambda inner: st.lists(inner, max_size=3), max_leaves=5)
 
 
@@ -173,6 +193,11 @@ def test_a_name_that_may_be_data_is_carried_with_a_warning(name, monkeypatch):
     monkeypatch.setattr("jaxinfer.errors._warned", set())
     with pytest.warns(JaxinferWarning, match=f"{name}.*did you mean"):
         Schema(None, ()).record(Row(1, {"prompt": "x", name: 1}))
+
+
+@pytest.mark.parametrize("template", ['{"a": {"b": {"c": 1}}} {x} {{y}}', '{{"a": {{"b": {{"c": 1}}}}}} {x} {{y}}'])
+def test_nested_json_in_a_template_keeps_its_braces(template):
+    assert Schema(template, ()).record(Row(1, {"x": "z"})).prompt == '{"a": {"b": {"c": 1}}} z {y}'
 
 
 def test_a_template_takes_any_field_and_leaves_json_alone():
