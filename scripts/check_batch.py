@@ -107,6 +107,7 @@ def main() -> int:
     parser.add_argument("--rows", type=int, nargs="+", help="default: 2000 for kills, 1000 100000 for memory")
     parser.add_argument("--seed", type=int, default=0, help="of the moments of the kills")
     args = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # in a shell's background, jobs would inherit ignoring it
     with tempfile.TemporaryDirectory() as name:
         model = args.model or tiny_model(Path(name))
         if args.check == "kills":

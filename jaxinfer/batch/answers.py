@@ -65,7 +65,7 @@ class Answers:
     def start(self, item: Item) -> Work:
         """Raises a JaxinferError for a row that cannot run."""
         defaults = replace(self._params, seed=row_seed(self._params.seed or 0, item))
-        if self.openai:
+        if self._is_call(item):
             return self._start_call(item, defaults)
         record = self.schema.record(item.row)
         params = SamplingParams.from_dict(record.sampling | self._overrides, defaults)
@@ -85,11 +85,15 @@ class Answers:
 
     def failed(self, item: Item, error: str) -> Outcome:
         error = f"line {item.row.line}: {error}"
-        if self.openai:
+        if self._is_call(item):
             row = _envelope(item, None, {"code": "invalid_request", "message": error, "line": item.row.line})
         else:
             row = self._row(item, Result([], [Choice()]), error, 0, 0)
         return Outcome("error", 0, 0, _encoded(row))
+
+    def _is_call(self, item: Item) -> bool:
+        """In a file that has OpenAI's rows, so is every row without a prompt of its own, malformed ones included."""
+        return self.openai and not item.row.fields.keys() & {"prompt", "messages"}
 
     def _messages(self, record: Record) -> Any:
         """None if the prompt goes in as it is."""
@@ -166,7 +170,7 @@ class Answers:
         """Nothing in it depends on the clock or on what was cached."""
         item = work.item
         reply = start_reply(call, [work.request], item.row.fields["body"].get("model") or "", self.prompts.tokenizer)
-        body = reply.whole() | {"id": f"{reply.id_prefix}-{item.digest}", "created": 0}
+        body: Json = reply.whole() | {"id": f"{reply.id_prefix}-{item.digest}", "created": 0}
         del body["usage"]["prompt_tokens_details"]
         return _envelope(item, {"status_code": 200, "request_id": f"req_{item.digest}", "body": body}, None)
 

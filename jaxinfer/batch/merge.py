@@ -73,6 +73,7 @@ def _whole_job(jobs: list[Job], names: list[Path]) -> Job:
             f"its {part} is different" for part in ("model", "input") if getattr(job, part) != getattr(first, part)
         ]
         changes += [f"it is one of {job.shards} shards, not {first.shards}"] * (job.shards != first.shards)
+        changes += ["after correcting the input, run --redo errors on every shard"] * (job.input != first.input)
         if changes or job.rows != first.rows:
             raise InputError(f"{name} is not from the same job as {names[0]}: {'; '.join(changes)}")
         before, after = ({**vars(j.plan), "memory": 0, "context_was_given": 0, "date": j.date} for j in (first, job))

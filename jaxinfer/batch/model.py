@@ -115,7 +115,8 @@ class JobModel:
         from jaxinfer.runtime.planner import Options
 
         config = describe(self.source, quantize=self.options.get("quantize")).config
-        context = Options(context=self.options.get("context")).checked(config).context or config.context
+        options = Options(**{name: value for name, value in self.options.items() if name in vars(Options())})
+        context = options.checked(config).context or config.context
         return Prompts(self.template, config.vocab_size, context, sampling_defaults(self.source))
 
     @property

@@ -160,4 +160,4 @@ def _are_texts(value: Any) -> bool:
 
 def is_openai(fields: Mapping[str, Any]) -> bool:
     """Whether a row is a line of an OpenAI batch file."""
-    return isinstance(fields.get("body"), dict) and ("url" in fields or "custom_id" in fields)
+    return isinstance(fields.get("body"), dict) and ("custom_id" in fields or str(fields.get("url")).startswith("/v1/"))

@@ -160,7 +160,7 @@ class _Call:
             self.output.rewrite()
         else:
             summary = summarize(state, self.output.path, job.positions)
-        state.begin(replace(job, redo=None))
+        state.begin(replace(job, input=self.spool.digest, redo=None))
         return summary
 
     def _start(self) -> Job:

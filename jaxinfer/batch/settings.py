@@ -58,7 +58,7 @@ class Settings:
         """For a redo: whatever `new` leaves unset stays as it is."""
         stated = {name: value for name, value in vars(new).items() if value or value == ""}
         changed = {name: value for name, value in new.sampling.items() if value != self.sampling.get(name)}
-        merged = {
+        merged: dict[str, Any] = {
             "sampling": self.sampling | new.sampling,
             "template_args": self.template_args | new.template_args,
             "overrides": changed,

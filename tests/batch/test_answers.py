@@ -96,11 +96,13 @@ def test_openai_rows_are_answered_in_kind(jobs):
         request("chat", "/v1/chat/completions", messages=user("Hi " * 30), seed=1, max_completion_tokens=3, n=2),
         request("text", "/v1/completions", prompt="Hi", seed=1),
         request("vector", "/v1/embeddings", input="Hi"),
+        {"id": "plain", "prompt": "Hi"},
     ]
     jobs.run(jobs.write(rows))
     jobs.run(jobs.write(rows), "again.jsonl")
     assert jobs.output.read_bytes() == (jobs.folder / "again.jsonl").read_bytes()
-    malformed, chat, text, vector = jobs.read()
+    malformed, chat, text, vector, plain = jobs.read()
+    assert (plain["id"], plain["error"]) == ("plain", None) and "text" in plain
     assert (malformed["response"], malformed["error"]["line"]) == (None, 1)
     assert vector["custom_id"] == "vector" and "/v1/embeddings" in vector["error"]["message"]
     assert (chat["custom_id"], chat["error"], chat["response"]["status_code"]) == ("chat", None, 200)
@@ -125,6 +127,8 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(jobs, tiny_folder):
     real = jobs.run(table, template="Summarize: {text}", system="Be brief")
     assert (dry.rows, dry.problems, dry.prompt_tokens) == (3, real.problems, real.prompt_tokens)
     assert (dry.errors, dry.completion_tokens) == (1, 18)
+    with pytest.raises(InputError, match="not a cache format"):
+        jobs.run(["x"], model=model, kv_cache="bogus", dry_run=True)
 
 
 def test_max_tokens_has_a_finite_default(jobs, tmp_path):

@@ -30,6 +30,14 @@ def test_shards_merge_into_the_unsharded_bytes(jobs, uneven):
     assert jobs.run(uneven).ran == 0 and jobs.run(uneven, redo="errors").ran == 2
 
 
+def test_shards_merge_after_the_input_is_corrected(jobs):
+    for rows, redo in (([{"promt": "a"}, "b"], None), (["a", "b"], "errors")):
+        paths = [jobs.run(rows, f"{index}.jsonl", shard=(index, 2), redo=redo).output for index in range(2)]
+    merge_shards(paths, jobs.output)
+    jobs.run(rows, "whole.jsonl")
+    assert jobs.read() == jobs.read("whole.jsonl")
+
+
 def test_there_may_be_more_shards_than_rows(jobs):
     paths = [jobs.run(["x"], f"{index}.jsonl", shard=(index, 2)).output for index in range(2)]
     assert merge_shards(paths, jobs.output).finished == 1 == len(jobs.read())
