@@ -27,6 +27,7 @@ def plan(
     loading: ModelFlags,
 ) -> None:
     """Show what fits, without reading weights. --memory describes a card, which need not be here."""
+    from jaxinfer.engine.startup import speculation_mode
     from jaxinfer.loaders.open import describe
     from jaxinfer.ops.dispatch import BACKENDS, Backend, choose_backend
     from jaxinfer.runtime import budget
@@ -39,6 +40,8 @@ def plan(
 
     if bandwidth is not None and not 0 < bandwidth < math.inf:
         raise InputError(f"--bandwidth {bandwidth} must be a positive number of GB/s")
+    if speculation_mode(loading.speculate) == "draft":
+        warn_once("this plan leaves out the draft model, which takes its share of the memory first")
     described = describe(model, quantize=loading.quantize, revision=loading.revision)
     config, tensors = described.config, described.tensors
     names = {field.name for field in dataclasses.fields(Options)}
@@ -46,7 +49,7 @@ def plan(
     kind = (loading.backend or "auto").strip().lower()
     if options.memory is not None and kind in BACKENDS and kind not in ("cpu", "xla", "interpret"):
         backend = Backend("gpu" if kind == "auto" else kind)
-        machine = Machine(False, options.memory, budget.free_host_bytes())
+        machine = Machine(False, budget.parse_bytes(options.memory), budget.free_host_bytes())
     else:
         budget.claim_device_memory(options.memory)
         backend = choose_backend(kind, loading.threads)

@@ -52,7 +52,8 @@ def attend_to_older(
 def merge(own: Partial, other: Partial) -> Partial:
     """`own` includes each query's own position, so its sum is never empty."""
     log_total = jnp.logaddexp(own[1], other[1])
-    return sum(out * jnp.exp(log - log_total)[..., None] for out, log in (own, other)), log_total
+    first, second = (out * jnp.exp(log - log_total)[..., None] for out, log in (own, other))
+    return first + second, log_total
 
 
 def positions(batch: RaggedBatch, tokens: int) -> np.ndarray:
@@ -112,7 +113,7 @@ class _Step:
         spilled = (on_host.pages != ABSENT).any(1)
         if np.diff(on_host.starts)[spilled].max(initial=0) > HOST_TOKENS:
             no_tails = on_device.replace(tails=bus.to_device(np.zeros_like(on_host.tails)))
-            for frames, table in pages.blocks(on_host.pages):
+            for frames, table in pages.blocks(np.asarray(on_host.pages)):
                 self.blocks.append((frames, no_tails.replace(pages=bus.to_device(table))))
         elif spilled.any():
             parts = pages.host, on_host.replace(tails=np.zeros_like(on_host.tails))
@@ -130,8 +131,8 @@ class _Step:
             for slot, layer in enumerate(hosted, first_slot):
                 x = self._layer_on_host(layer.for_host, x, slot)
             x = self.bus.to_device(x)
-        for layer in range(len(hosted), self.config.layers):
-            x = self._layer_on_device(self.model.resident.block, layer - len(hosted), x, first_slot + layer)
+        for number in range(len(hosted), self.config.layers):
+            x = self._layer_on_device(self.model.resident.block, number - len(hosted), x, first_slot + number)
         return x
 
     def _layer_on_device(self, block: Block, layer: int, x: jax.Array, slot: int) -> jax.Array:

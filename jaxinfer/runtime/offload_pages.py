@@ -42,13 +42,14 @@ class TieredPages:
         Which pages those are depends on the sequence's own length alone.
         """
         format, columns = self.sizes.format, np.arange(table.shape[1])
-        last = np.where(ends > past, format.pages_for(ends), 0)[:, None]
+        pages_for = np.vectorize(format.pages_for)
+        last = np.where(ends > past, pages_for(ends), 0)[:, None]
         if self.sizes.pages_stay_on_host:
             first = np.where(past < PAGE_TOKENS, 0, format.sink_pages + past // PAGE_TOKENS)[:, None]
         else:
             first = last - self.sizes.device_pages
         resident = (columns >= first) & (columns < last)
-        written = columns < np.where(past > 0, format.pages_for(past), 0)[:, None]
+        written = columns < np.where(past > 0, pages_for(past), 0)[:, None]
         return self.fetch(pool, np.unique(table[resident]), blank=table[resident & ~written])
 
     def fetch(self, pool: PagePool, pages: np.ndarray, blank: np.ndarray) -> PagePool:
@@ -78,7 +79,7 @@ class TieredPages:
         if self.device_frame[page] != ABSENT:
             contents = self.programs["read_page",](pool, self.device_frame[page])
             return [np.asarray(part) for part in self.bus.to_host(contents)]
-        return [plane[self.host_frame[page]].copy() for plane in page_planes(self.host).values()]
+        return [np.array(plane[self.host_frame[page]]) for plane in page_planes(self.host).values()]
 
     def write(self, pool: PagePool, page: int, contents: Page) -> PagePool:
         """Sets a page wherever it is. One that is nowhere yet goes to the host while that has room."""

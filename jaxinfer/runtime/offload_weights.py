@@ -41,7 +41,8 @@ class _Part:
     def __init__(self, whole: Checkpoint, layers: range, outer: Mapping[str, str]) -> None:
         self._whole, self._names = whole, dict(outer)
         for name in whole.tensors:
-            if (layer := layer_of(name)) in layers:
+            layer = layer_of(name)
+            if layer is not None and layer in layers:
                 self._names[name.replace(f"blk.{layer}.", f"blk.{layer - layers.start}.")] = name
             elif layer == 0 and not layers and name.endswith(".weight"):
                 self._names[name] = FINAL_NORM  # a decoder has a block, so a small vector stands in for each role

@@ -123,7 +123,8 @@ class Refusal:
         if not machine.on_cpu or machine.host_bytes:
             counts = reversed(range(self.config.layers + 1))
             if (layers := next((n for n in counts if self._fits(footprint, device_layers=n)), None)) is not None:
-                yield f"device_layers={layers}, which keeps the other {self.config.layers - layers} on the host, slowly"
+                rest = self.config.layers - layers
+                yield f"device_layers={layers}" + f", which keeps the other {rest} on the host, slowly" * (rest > 0)
         yield self._more_memory(footprint)
 
     def _more_memory(self, footprint: Footprint) -> str:

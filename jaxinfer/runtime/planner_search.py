@@ -56,7 +56,7 @@ class Planner:
         names = AUTO_FORMATS if self.options.kv_cache == "auto" else (self.options.kv_cache,)
         formats = [CACHE_FORMATS[name] for name in names]
         places = (False, True) if self.footprint.embedding and not self.machine.on_cpu else (False,)
-        for host_embedding, format in product(places, formats):
+        for format, host_embedding in product(formats, places):
             # Every series of shapes ends in the same one, so max_batch has no say in the format.
             yield from filter(self._holds_target, self._shapes(format, host_embedding))
         # The target does not fit. The step may take half of what the weights leave, and pages get the rest.

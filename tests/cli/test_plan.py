@@ -55,6 +55,10 @@ def test_this_machines_ram_does_not_veto_a_plan_for_another(plan, monkeypatch):
     assert plan(f"{flags} --host-memory 3GiB")[0] == 1
 
 
+def test_a_draft_model_is_not_ignored_silently(plan):
+    assert "leaves out the draft model" in plan("--memory 8GiB --speculate small.gguf")[2]
+
+
 @pytest.mark.parametrize("flags", ["--memory much", "--bandwidth 0", "--host-memory 0", "--backend abacus"])
 def test_a_bad_flag_gets_one_line(plan, flags):
     status, _, err = plan(f"--memory 8GiB {flags}")

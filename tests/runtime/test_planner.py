@@ -75,7 +75,7 @@ def test_llama_3_8b_fits_what_a_desktop_leaves_of_6_gb(tmp_path):
 
 @pytest.mark.parametrize(
     ("gib", "context", "kv_cache"),
-    [(24, None, "f16"), (8, None, "q8"), (5, None, "q4"), (3, None, "q4"), (8, 8192, "f16"), (8, 140_000, "q4")],
+    [(24, None, "f16"), (8, None, "q8"), (5, None, "q4"), (3, None, "q4"), (8, 31_000, "f16"), (8, 140_000, "q4")],
 )
 def test_auto_takes_the_most_accurate_cache_that_fits_but_never_q3(nanbeige, gib, context, kv_cache):
     assert on_card(nanbeige, gib * GIB, context=context).kv_cache == kv_cache
