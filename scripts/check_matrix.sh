@@ -13,7 +13,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-sanitize="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+sanitize="-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
 build_comparison() {
   cmake -S "$root/jaxinfer/cpu/src" -B "$work/$step" -DJAXINFER_TEST_PROGRAM="$root/tests/cpu/compare_builds.cpp" "$@" >/dev/null
