@@ -2,6 +2,7 @@ import math
 import os
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import numpy as np
@@ -68,5 +69,6 @@ def test_indices_outside_the_buffers_are_errors(change, problem):
     pool, x = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), shapes), np.ones((8, 1, 16), np.float32)
     fields = {"starts": [0, 8], "past": [0], "pages": [[0, 1]], "tails": [0], "slot": 0} | change
     *batch, slot = map(np.int32, fields.values())
+    attend = jax.jit(partial(ops.attention, backend="cpu"))  # traced indices get past the checks in Python
     with pytest.raises(Exception, match=problem):
-        jax.block_until_ready(ops.attention(x, x, x, pool, ops.RaggedBatch(*batch), slot, backend="cpu"))
+        jax.block_until_ready(attend(x, x, x, pool, ops.RaggedBatch(*batch), slot))
