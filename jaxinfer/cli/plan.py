@@ -47,7 +47,7 @@ def plan(
     names = {field.name for field in dataclasses.fields(Options)}
     options = Options(**{name: value for name, value in loading.given().items() if name in names}).checked(config)
     kind = (loading.backend or "auto").strip().lower()
-    if options.memory is not None and kind in BACKENDS and kind not in ("cpu", "xla", "interpret"):
+    if options.memory is not None and kind in BACKENDS and kind not in ("cpu", "xla") and not Backend(kind).interpreted:
         backend = Backend("gpu" if kind == "auto" else kind)
         machine = Machine(False, budget.parse_bytes(options.memory), budget.free_host_bytes())
     else:

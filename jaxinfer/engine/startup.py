@@ -106,7 +106,7 @@ def start_speculator(
         return DraftModel(draft.start(progress), token_cost, min(share, 0.25))
     sizes = target.plan._sizes
     # A guess costs a whole step in the reference, and would take another path than decoding does through a host tier.
-    pays = target.backend.name not in ("xla", "interpret") and not (sizes.host_pages or sizes.host_layers)
+    pays = not (target.backend.name == "xla" or target.backend.interpreted or sizes.host_pages or sizes.host_layers)
     return PromptLookup(token_cost) if mode == "lookup" or (mode == "auto" and pays) else None
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib import import_module
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -12,9 +13,17 @@ from jaxinfer.cpu import bindings, library
 from jaxinfer.cpu.threads import available_threads
 from jaxinfer.errors import InputError, UnsupportedError, warn_once
 from jaxinfer.ops.kernels import REFERENCE, Kernels
-from jaxinfer.pallas.tiles import Tuning
 
-BACKENDS = ("auto", "cpu", "gpu", "tpu", "xla", "interpret")
+# The Pallas back ends, and the platform whose module in `ops` provides each.
+_PALLAS = {
+    "gpu": "gpu",
+    "mosaic": "gpu",
+    "tpu": "tpu",
+    "interpret": "gpu",
+    "interpret-mosaic": "gpu",
+    "interpret-tpu": "tpu",
+}
+BACKENDS = ("auto", "cpu", "xla", *_PALLAS)
 MAX_THREADS = 1024
 
 
@@ -24,12 +33,16 @@ class Backend:
 
     name: str
     threads: int = 1
-    tuning: Tuning | None = None  # the GPU kernels' card; without one they are cut for a typical 8 GB card
+    tuning: Any = None  # a `DeviceTuning` of the Pallas kernels; without one they are cut for a typical device
+
+    @property
+    def interpreted(self) -> bool:
+        return self.name.startswith("interpret")
 
     @property
     def platform(self) -> str:
         """The JAX platform whose devices run it."""
-        return self.name if self.name in ("cpu", "gpu", "tpu") else jax.default_backend()
+        return jax.default_backend() if self.interpreted or self.name == "xla" else _PALLAS.get(self.name, "cpu")
 
     @property
     def kernels(self) -> Kernels:
@@ -59,21 +72,20 @@ def choose_backend(backend: str | Backend = "auto", threads: int | None = None) 
         return Backend(name, threads or available_threads())
     if threads is not None:
         warn_once(f"threads={threads} is ignored: it applies to the CPU kernels, and the back end is {name!r}")
-    return Backend(name, tuning=_gpu().card_tuning() if name == "gpu" else None)
+    on_device = name in _PALLAS and not Backend(name).interpreted
+    return Backend(name, tuning=_pallas(name).device_tuning(name) if on_device else None)
 
 
-def _gpu() -> ModuleType:
-    """Importing Pallas would add a sixth to every start on a CPU."""
-    from jaxinfer.ops import gpu
-
-    return gpu
+def _pallas(name: str) -> ModuleType:
+    """Imported late: Pallas would add a sixth to every start on a CPU."""
+    return import_module(f"jaxinfer.ops.{_PALLAS[name]}")
 
 
 def _unavailable(name: str) -> str | None:
-    if name in ("xla", "interpret"):
+    if name == "xla" or Backend(name).interpreted:
         return None
-    if name == "gpu":
-        return _gpu().missing_reason()
+    if name in _PALLAS:
+        return _pallas(name).missing_reason(name)
     if name == "cpu":
         return library.missing_reason()
     return f"this version has no {name} kernels; backend='xla' runs on any device"
@@ -83,8 +95,8 @@ def _unavailable(name: str) -> str | None:
 def _kernels(backend: Backend) -> Kernels:
     if backend.name == "xla":
         return REFERENCE
-    if backend.name in ("gpu", "interpret"):
-        return _gpu().kernels(backend.tuning or Tuning(interpret=backend.name == "interpret"), forward_only)
+    if backend.name in _PALLAS:
+        return _pallas(backend.name).kernels(backend.name, backend.tuning, forward_only)
     ops = bindings.linear, bindings.attention, bindings.rms_norm, bindings.rope, bindings.embed
     return Kernels("cpu", bindings.repack, *(forward_only(partial(op, threads=backend.threads)) for op in ops))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxinfer.config import PAGE_TOKENS, CacheFormat, ModelConfig
 from jaxinfer.ops import attention_reference, matmul_reference
+from jaxinfer.ops.first_use import Outcome
 from jaxinfer.ops.ragged import RaggedBatch
 from jaxinfer.pallas import gpu_attention, gpu_matmul
 from jaxinfer.pallas.tiles import DECODE_TOKENS, Tuning
@@ -22,15 +23,6 @@ from jaxinfer.quant.kv import PagePool, abstract_pool
 _F16_LIMIT = 4 * 2.0**-11  # a few roundings of each operand
 _BF16_LIMIT = 2.0**-8
 _PACKING_LIMIT = 1.05  # of the reference's own error in quantizing a page
-
-
-class Outcome(NamedTuple):
-    error: float  # as a share of what is allowed: NaN or more than 1 is a failure
-    same_bits: bool  # in a small batch as in a large one
-
-    @property
-    def passed(self) -> bool:
-        return self.error <= 1
 
 
 def _distance(got: jax.Array, want: jax.Array) -> float:

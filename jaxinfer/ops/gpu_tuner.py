@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxinfer.ops import gpu_records
+from jaxinfer.ops import device_records
 from jaxinfer.ops.gpu_checks import random_weight
 from jaxinfer.pallas import gpu_matmul
 from jaxinfer.pallas.tiles import Tile, Tuning
@@ -79,5 +79,5 @@ def tune(tuning: Tuning, layers: int, rows: int, columns: int, chunk: int) -> Tu
     weights = [weight_stack(format, layers, rows, columns) for format in (Q4_K, Q6_K)]
     decode, prefill = _fastest("decode", 1, weights, tuning), _fastest("prefill", chunk, weights, tuning)
     if tuning.device is not None:
-        gpu_records.write({"decode": decode, "prefill": prefill}, "tiles", tuning.device)
+        device_records.write({"decode": decode, "prefill": prefill}, "tiles", tuning.device)
     return replace(tuning, decode=decode, prefill=prefill)

@@ -37,7 +37,7 @@ class Bus:
 
 
 def _host_backend(backend: Backend) -> Backend:
-    if backend.platform == "cpu" and backend.name != "interpret":
+    if backend.platform == "cpu" and not backend.interpreted:
         return backend
     try:
         return choose_backend("cpu")

@@ -12,9 +12,9 @@ import pytest
 
 from jaxinfer import errors, ops
 from jaxinfer.errors import JaxinferWarning, UnsupportedError
-from jaxinfer.ops import gpu, gpu_checks, gpu_records, gpu_tuner
+from jaxinfer.ops import device_records, first_use, gpu, gpu_checks, gpu_tuner
 from jaxinfer.ops.dispatch import Backend, choose_backend
-from jaxinfer.ops.gpu_checks import Outcome
+from jaxinfer.ops.first_use import Outcome
 from jaxinfer.pallas import gpu_matmul
 from jaxinfer.pallas.tiles import Tile, Tuning
 from jaxinfer.quant.formats import Q4_0
@@ -28,7 +28,7 @@ CARD = Backend("interpret", tuning=Tuning(interpret=True, device="test card"))
 def _new_process(monkeypatch, tmp_path):
     monkeypatch.setenv("JAXINFER_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(errors, "_warned", set())
-    gpu._is_trusted.cache_clear()
+    first_use.is_trusted.cache_clear()
 
 
 def present(monkeypatch, kind, capability):
@@ -49,7 +49,7 @@ def test_a_wrong_kernel_is_caught_inside_a_trace_and_stays_caught(monkeypatch):
     assert_product(np.asarray(got), x, values, "xla", Q4_0)
     errors._warned.clear()
     with pytest.warns(JaxinferWarning, match="disagrees"):
-        assert not gpu._is_trusted("Q4_0 matmul kernel", pytest.fail, (), CARD.tuning)
+        assert not first_use.is_trusted("Q4_0 matmul kernel", pytest.fail, (), CARD.tuning)
 
 
 def test_a_pass_is_kept_and_a_crash_or_a_damaged_record_is_not():
@@ -57,15 +57,15 @@ def test_a_pass_is_kept_and_a_crash_or_a_damaged_record_is_not():
         raise RuntimeError("ptxas is missing")
 
     with pytest.warns(JaxinferWarning, match="does not run .*ptxas is missing.*many times slower"):
-        assert not gpu._is_trusted("kernel", crash, (), CARD.tuning)
+        assert not first_use.is_trusted("kernel", crash, (), CARD.tuning)
     with warnings.catch_warnings(action="error"):
-        assert gpu._is_trusted("kernel", lambda _: Outcome(0.5, True), (), CARD.tuning)
-        assert gpu._is_trusted("kernel", pytest.fail, (), CARD.tuning)
-    gpu_records.record_path("kernel", CARD.tuning).write_text("[1")
+        assert first_use.is_trusted("kernel", lambda _: Outcome(0.5, True), (), CARD.tuning)
+        assert first_use.is_trusted("kernel", pytest.fail, (), CARD.tuning)
+    device_records.record_path("kernel", CARD.tuning).write_text("[1")
     with pytest.warns(JaxinferWarning, match="depend on the batch"):
-        assert gpu._is_trusted("kernel", lambda _: Outcome(0.5, False), (), CARD.tuning)
+        assert first_use.is_trusted("kernel", lambda _: Outcome(0.5, False), (), CARD.tuning)
     with pytest.warns(JaxinferWarning, match="other card.*disagrees"):
-        assert not gpu._is_trusted("kernel", lambda _: Outcome(np.nan, True), (), Tuning(device="other card"))
+        assert not first_use.is_trusted("kernel", lambda _: Outcome(np.nan, True), (), Tuning(device="other card"))
 
 
 def test_a_check_that_took_down_the_card_is_not_run_again():
@@ -75,7 +75,7 @@ def test_a_check_that_took_down_the_card_is_not_run_again():
     for check in crash, pytest.fail:
         errors._warned.clear()
         with pytest.warns(JaxinferWarning, match="ILLEGAL_ADDRESS"):
-            assert not gpu._is_trusted("kernel", check, (), CARD.tuning)
+            assert not first_use.is_trusted("kernel", check, (), CARD.tuning)
 
 
 def test_attention_falls_back_for_a_failed_check_and_for_large_heads(monkeypatch):
@@ -116,5 +116,5 @@ def test_the_tuner_keeps_the_fastest_tile_that_gives_the_same_bits(monkeypatch):
         table, decode=Tile(64, 16, 4, 6), prefill=table.prefill._replace(stages=table.prefill.stages + 2)
     )
     assert choose_backend("gpu").tuning == tuned
-    gpu_records.record_path("tiles", table.device).write_text(json.dumps({"decode": [1]}))
+    device_records.record_path("tiles", table.device).write_text(json.dumps({"decode": [1]}))
     assert choose_backend("gpu").tuning == table

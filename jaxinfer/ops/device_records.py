@@ -1,6 +1,6 @@
-"""What has been found out about a card, kept between runs: the kernels' verdicts and the tuner's tiles.
+"""What has been found out about a device, kept between runs: the kernels' verdicts and the tuner's tiles.
 
-Each record's name covers the card, its driver, JAX and the kernels' source, so no record outlives what it describes.
+Each record's name covers the device, its driver, JAX and the kernels' source, so no record outlives what it describes.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from jaxinfer.paths import cache_folder
 @cache
 def _source_digest() -> str:
     package = Path(__file__).parents[1]
-    paths = [path for pattern in ("pallas/*.py", "ops/gpu*.py", "quant/*.py") for path in package.glob(pattern)]
+    paths = [path for pattern in ("pallas/*.py", "ops/*.py", "quant/*.py") for path in package.glob(pattern)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
 
 
@@ -30,7 +30,7 @@ def describe(device: jax.Device) -> str:
 def record_path(*subject: object) -> Path | None:
     root = cache_folder()
     name = hashlib.sha256(repr((_source_digest(), subject)).encode()).hexdigest()[:32]
-    return root and root / "gpu" / f"{name}.json"
+    return root and root / "kernels" / f"{name}.json"
 
 
 def read(*subject: object) -> dict[str, Any] | None:
@@ -53,4 +53,4 @@ def write(record: dict[str, Any], *subject: object) -> None:
         draft.write_text(json.dumps(record))
         draft.replace(path)
     except OSError:
-        warn_once(f"cannot write to {path.parent}, so every start checks the GPU kernels again; set JAXINFER_CACHE_DIR")
+        warn_once(f"cannot write to {path.parent}, so every start checks the kernels again; set JAXINFER_CACHE_DIR")
