@@ -9,9 +9,9 @@ from typing import Any
 from jaxinfer.batch.json_rows import json_rows, row_from
 from jaxinfer.batch.lines import Lines, Row, open_lines, problem_with
 from jaxinfer.batch.records import Schema
-from jaxinfer.batch.tables import find_header, table_rows
+from jaxinfer.batch.tables import find_header, is_regular, table_rows
 from jaxinfer.batch.template import spelling
-from jaxinfer.errors import InputError
+from jaxinfer.errors import InputError, warn_once
 from jaxinfer.text.messages import plain
 
 FORMATS = {"jsonl": "json", "ndjson": "json", "json": "json", "csv": "table", "tsv": "table", "lines": "lines"}
@@ -48,8 +48,16 @@ def _guess(lines: Lines, schema: Schema) -> str:
     if start.startswith(('{"', '[{"', '["', '[[{"')):
         return "json"
     header = find_header(lines, partial(_has_wanted, schema))
-    is_first = header and header.line == lines.peek(1)[0].number
-    return "table" if header and len(header.names) > 1 and (is_first or header.delimiter == "\t") else "lines"
+    if header is None:
+        return "lines"
+    has_columns, where = len(header.names) > 1, f"line {header.line} of {lines.name}"
+    if has_columns and (header.line == lines.peek(1)[0].number or header.delimiter == "\t"):
+        return "table"
+    if has_columns and is_regular(lines, header):
+        warn_once(f"{where} is taken for a table's header, below a title; if each line is a row, give --format lines")
+        return "table"
+    warn_once(f"{where} may be a table's header, but each line is taken for a row; if it is one, give --format csv")
+    return "lines"
 
 
 def _has_wanted(schema: Schema, names: list[str]) -> bool:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jaxinfer.batch.lines import MAX_ROW_CHARACTERS, Lines, Row, problem_with
+from jaxinfer.batch.lines import MAX_ROW_CHARACTERS, Line, Lines, Row, problem_with
 from jaxinfer.errors import InputError, ModelError
 from jaxinfer.sources.files import MAX_JSON_DEPTH, check_depth
 
@@ -51,13 +51,13 @@ def row_from(line: int, value: Any, text_field: str) -> Row:
 
 def json_rows(lines: Lines, text_field: str) -> Iterator[Row]:
     """One row on each line, an array of rows, or indented objects one after another."""
-    while (ahead := lines.peek(2)) and _is_remark(ahead[0].text):
+    while (ahead := lines.peek(3)) and _is_remark(ahead[0].text):
         while (line := lines.whole()) and line.number < ahead[0].number:
             pass
     if not ahead:
         return
     first, *more = (line.text.strip() for line in ahead)
-    if first.startswith("[") and not (more and first.endswith("]") and not more[0].startswith(("]", ","))):
+    if first.startswith("[") and not _has_a_row_per_line(ahead):
         texts = _split(lines, in_array=True)
     elif first == "{" and more and not more[0].startswith("{"):
         texts = _split(lines, in_array=False)
@@ -72,6 +72,22 @@ def json_rows(lines: Lines, text_field: str) -> Iterator[Row]:
             yield row_from(number, parse_value(text), text_field)
         except InputError as error:
             yield Row(number, {}, str(error))
+
+
+def _has_a_row_per_line(ahead: list[Line]) -> bool:
+    """Whether a file that starts with "[" is JSON Lines, whose first row is a conversation or is broken."""
+    first, *more = (line.text.strip() for line in ahead)
+    if not more or ahead[0].number == ahead[1].number:
+        return False
+    if first.endswith("]"):
+        return not more[0].startswith(("]", ","))
+    try:
+        parse_value(more[0])
+    except InputError:
+        return False
+    if len(more) == 1:
+        return not first.endswith(",")  # else an array that is cut off
+    return ahead[1].number < ahead[2].number and not more[1].startswith(("]", "}", ","))
 
 
 def _is_remark(line: str) -> bool:

@@ -35,12 +35,23 @@ def find_header(lines: Lines, has_wanted: Callable[[list[str]], bool]) -> Header
     return min(found, key=lambda pair: (pair[0], pair[1].line, -len(pair[1].names)))[1] if found else None
 
 
+def is_regular(lines: Lines, header: Header) -> bool:
+    """Whether most rows just below the header are as wide as it is, which lines of prose seldom are."""
+    widths = _widths(header, [line for line in lines.peek(2 * HEADER_LINES) if line.number > header.line])
+    return 2 * widths.count(len(header.names)) > len(widths)
+
+
 def _fits(header: Header, below: list[Line]) -> bool:
+    return sum(map(bool, header.names)) > 1 and any(1 < n <= len(header.names) for n in _widths(header, below)[:1])
+
+
+def _widths(header: Header, below: list[Line]) -> list[int]:
     rows = csv.reader((line.text for line in below), delimiter=header.delimiter, skipinitialspace=header.spaced)
-    try:
-        return sum(map(bool, header.names)) > 1 and 1 < len(next(rows, [])) <= len(header.names)
-    except csv.Error:
-        return False
+    widths = []
+    with suppress(csv.Error):
+        for cells in rows:
+            widths.append(len(cells))
+    return widths
 
 
 def table_rows(lines: Lines, header: Header) -> Iterator[Row]:

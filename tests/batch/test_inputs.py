@@ -83,6 +83,31 @@ def test_a_bad_row_spoils_no_other(read, name, contents, line, message):
     assert bad.line == line and message in bad.error
 
 
+@pytest.mark.parametrize("first", ["[", "[oops", '[{"role": "user", "content": "x"}', '[{"role": "user",'])
+@pytest.mark.parametrize("rest", ['{"prompt":"a"}\n{"prompt":"b"}\n', '"a"\n\n"b"\n"c"'])
+def test_json_lines_may_start_with_a_broken_bracket(read, first, rest):
+    bad, *rows = read("a.jsonl", f"{first}\n{rest}")
+    assert bad.line == 1 and "not valid JSON" in bad.error
+    assert [(row.fields, row.error) for row in rows[:2]] == [({"prompt": "a"}, None), ({"prompt": "b"}, None)]
+
+
+@pytest.mark.parametrize("contents", ['[\n"a"\n,"b"\n]', '["a",\n"b"\n]', '["a", {"prompt":\n"b"\n}]'])
+def test_an_array_with_a_whole_value_on_its_second_line_stays_an_array(read, contents):
+    assert [row.fields for row in read("a.jsonl", contents)] == [{"prompt": "a"}, {"prompt": "b"}]
+
+
+@pytest.mark.parametrize("table", [CSV, SEMICOLONS])
+def test_a_titled_table_is_found_under_any_name(read, table):
+    with pytest.warns(JaxinferWarning, match="line 3 of .* is taken for a table's header.*--format lines"):
+        assert [row.fields["prompt"] for row in read("a.txt", f"Questions, March\n\n{table}")] == PROMPTS
+
+
+@pytest.mark.parametrize("lines", [["Hi", "Text, or pictures?", "Yes, both", "No", "Why"], ["text", "a", "b"]])
+def test_lines_that_may_be_a_table_are_reported(read, lines):
+    with pytest.warns(JaxinferWarning, match="may be a table's header.*--format csv"):
+        assert [row.fields["text"] for row in read("a.txt", "\n".join(lines), "{text}")] == lines
+
+
 def test_a_row_has_a_size_limit(read, monkeypatch):
     monkeypatch.setattr("jaxinfer.batch.lines.MAX_ROW_CHARACTERS", 1000)
     large, small = read("a.txt", "x" * 200_000 + "\nb\n")
@@ -100,6 +125,7 @@ def test_a_row_has_a_size_limit(read, monkeypatch):
         ("a.csv", b"\x01\x00\x00\x00\x07", None, "not text"),
         ("a.csv", "prompt\nx\n".encode("utf-16")[:-1], None, "cut-off UTF-16"),
         ("a.json", '[{"prompt":"a"},\n{"prompt"', None, "ends inside the row at line 2"),
+        ("a.json", '[{"prompt":"a"},\n{"prompt":"b"}', None, "ends inside the row at line 2"),
         ("a.json", '[{"prompt":"a"}]]', None, "brackets"),
         ("a.txt", "x\n", "{a} {b}", "plain lines"),
     ],
@@ -109,6 +135,7 @@ def test_a_file_that_cannot_be_read_is_refused(read, name, contents, template, m
         read(name, contents, template)
 
 
+@pytest.mark.filterwarnings("ignore:.*may be a table")
 def test_plain_lines_and_a_single_column_stay_text(read):
     lines = [" one, two; three", "prompt, please", "{not json}", "a\u2028b", "a\0b"]
     assert [row.fields for row in read("a.txt", "\n".join(lines))] == [{"prompt": line} for line in lines]
