@@ -1,7 +1,8 @@
 """Checks every row as the job would, without weights and without writing anything."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -9,7 +10,21 @@ from jaxinfer.batch.answers import Answers
 from jaxinfer.batch.runner import length_of
 from jaxinfer.batch.spool import Item
 from jaxinfer.batch.summary import MAX_PROBLEMS, BatchSummary
-from jaxinfer.errors import JaxinferError
+from jaxinfer.errors import JaxinferError, UnsupportedError, warn_once
+
+
+def check_backend(options: Mapping[str, Any]) -> None:
+    """A device that is missing only warns, since rows are often checked on one machine and run on another."""
+    from jaxinfer.ops.dispatch import choose_backend
+    from jaxinfer.runtime.budget import claim_device_memory
+
+    if options.get("backend") is None and options.get("threads") is None:
+        return
+    claim_device_memory(options.get("memory"))  # only the first use of a card can, and the job may follow this
+    try:
+        choose_backend(options.get("backend") or "auto", options.get("threads"))
+    except UnsupportedError as error:
+        warn_once(f"the job would be refused on this machine: {error}")
 
 
 def check_rows(answers: Answers, items: Iterable[Item], output: Path, bar: tqdm) -> BatchSummary:

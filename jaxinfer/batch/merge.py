@@ -10,7 +10,7 @@ from pathlib import Path
 from jaxinfer.batch.answers import Outcome
 from jaxinfer.batch.arguments import checked_output
 from jaxinfer.batch.job import Job
-from jaxinfer.batch.output import Output, claim
+from jaxinfer.batch.output import Output, check_output, claim
 from jaxinfer.batch.settings import describe_changes
 from jaxinfer.batch.spool import scratch_database
 from jaxinfer.batch.state import State, state_path
@@ -30,8 +30,9 @@ def merge_shards(shards: Iterable[PathLike], output: PathLike) -> BatchSummary:
     paths = [each for each in paths if each.suffix not in (".state", ".lock") or each.with_suffix("") not in paths]
     if not paths:
         raise InputError("there are no shards to merge")
+    check_output(path, [*paths, *map(state_path, paths)])
     with ExitStack() as stack:
-        stack.enter_context(claim(path, [*paths, *map(state_path, paths)]))
+        stack.enter_context(claim(path))
         parts = sorted(
             ((_finished_job(state), state) for state in _states(paths, stack)), key=lambda part: part[0].shard
         )

@@ -14,19 +14,22 @@ from jaxinfer.batch.state import State, state_path, write_all
 from jaxinfer.errors import CapacityError, InputError, warn_once
 
 
-@contextmanager
-def claim(output: Path, inputs: list[Path]) -> Iterator[None]:
-    """Keeps other jobs off this output, and says what to do when the disk fills. A killed job holds no claim."""
-    lock_path = _beside(output, "lock")
-    for path in (output, state_path(output), lock_path, _beside(output, "new")):
+def check_output(output: Path, inputs: list[Path]) -> None:
+    """Refuses a path that no job could write. It writes nothing itself."""
+    for path in (output, state_path(output), _beside(output, "lock"), _beside(output, "new")):
         if path.exists() and any(given.exists() and path.samefile(given) for given in inputs):
             raise InputError(f"writing {path} would overwrite the input; choose another output")
     if output.exists() and not output.is_file():
         raise InputError(f"the output {output} must be a regular file, since a job reads it again to resume")
     if not output.parent.is_dir():
         raise InputError(f"the folder of the output {output} does not exist")
+
+
+@contextmanager
+def claim(output: Path) -> Iterator[None]:
+    """Keeps other jobs off this output, and says what to do when the disk fills. A killed job holds no claim."""
     try:
-        with FileLock(lock_path, timeout=0):
+        with FileLock(_beside(output, "lock"), timeout=0):
             yield
     except Timeout:
         raise InputError(f"a running job is writing {output}; wait for it, or choose another output") from None

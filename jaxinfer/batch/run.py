@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from jaxinfer.batch import arguments, resume
 from jaxinfer.batch.answers import Answers
-from jaxinfer.batch.dry_run import check_rows
+from jaxinfer.batch.dry_run import check_backend, check_rows
 from jaxinfer.batch.inputs import read_rows
 from jaxinfer.batch.job import Job, PinnedPlan, Redo, shard_positions
 from jaxinfer.batch.model import JobModel, faithful_length
-from jaxinfer.batch.output import Output, claim
+from jaxinfer.batch.output import Output, check_output, claim
 from jaxinfer.batch.processes import wait_for_all
 from jaxinfer.batch.records import Schema
 from jaxinfer.batch.runner import PROBATION_ROWS, AllRowsFail, Runner, progress_bar
@@ -63,6 +63,7 @@ def run_batch(
     given = Settings.given(params, template, system, raw, template_args, keep)
     if dry_run and statuses:
         raise InputError("a dry run checks every row, so it takes no redo")
+    check_output(path, [source] if isinstance(source, Path) else [])
     with ExitStack() as stack:
         database = stack.enter_context(scratch_database())
 
@@ -78,11 +79,12 @@ def run_batch(
         if dry_run:
             settings = given.complete()
             spool, prompts = read(settings), JobModel(model, options, stack).prompts_without_weights()
+            check_backend(options)
             positions = shard_positions(spool.count, index, count)[:limit]
             with progress_bar(len(positions), 0, options.get("progress")) as bar:
                 return check_rows(Answers(settings, prompts, None, spool.is_openai), spool.items(positions), path, bar)
 
-        stack.enter_context(claim(path, [source] if isinstance(source, Path) else []))
+        stack.enter_context(claim(path))
         state = stack.enter_context(closing(State(state_path(path), database)))
         job = resume.earlier_job(state, path)
         if statuses and job is None:

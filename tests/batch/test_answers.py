@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from jaxinfer import InputError, SamplingParams, run_batch
+from jaxinfer import InputError, JaxinferWarning, SamplingParams, run_batch
 from tests.tiny_models import IM_END, IM_START
 
 PARAMS = SamplingParams(max_tokens=6)
@@ -129,6 +129,21 @@ def test_a_dry_run_needs_no_weights_and_writes_nothing(jobs, tiny_folder):
     assert (dry.errors, dry.completion_tokens) == (1, 18)
     with pytest.raises(InputError, match="not a cache format"):
         jobs.run(["x"], model=model, kv_cache="bogus", dry_run=True)
+
+
+def test_a_dry_run_refuses_what_the_job_would(jobs, tiny_folder, monkeypatch):
+    source = jobs.write(["x"], "in.txt")
+    for options, message in (
+        ({"output": "in.txt"}, "would overwrite the input"),
+        ({"output": "missing/out.jsonl"}, "does not exist"),
+        ({"backend": "cuda"}, "backend='cuda' is not known"),
+        ({"threads": 0}, "threads=0"),
+    ):
+        with pytest.raises(InputError, match=message):
+            jobs.run(source, model=tiny_folder, dry_run=True, **options)
+    monkeypatch.setattr("jaxinfer.cpu.library.missing_reason", lambda: "not built")
+    with pytest.warns(JaxinferWarning, match="would be refused on this machine"):
+        assert jobs.run(source, model=tiny_folder, dry_run=True, backend="cpu").rows == 1
 
 
 def test_max_tokens_has_a_finite_default(jobs, tmp_path):

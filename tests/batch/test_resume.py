@@ -109,7 +109,7 @@ def test_no_file_but_the_jobs_own_is_overwritten(jobs, uneven):
 
 def test_a_running_job_keeps_its_output_to_itself(jobs):
     (jobs.folder / "link.jsonl").symlink_to(jobs.output)
-    with claim(jobs.output, []):
+    with claim(jobs.output):
         for name in ("out.jsonl", "link.jsonl"):
             with pytest.raises(InputError, match="a running job"):
                 jobs.run(["x"], name)
