@@ -30,6 +30,7 @@ class PinnedPlan:
     device_context: int
     memory: int
     kernels: str  # the version and the instruction set, which cannot be asked for again
+    devices: int = 1  # that the model is split over; older states lack it
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,8 @@ def _typed(kind: Any, value: Any) -> Any:
     if isinstance(kind, types.UnionType):  # always with None
         return None if value is None else _typed(typing.get_args(kind)[0], value)
     if isinstance(kind, type) and is_dataclass(kind):
-        return kind(**{field.name: _typed(field.type, value[field.name]) for field in fields(kind)})
+        stored = [field for field in fields(kind) if field.name != "devices" or field.name in value]
+        return kind(**{field.name: _typed(field.type, value[field.name]) for field in stored})
     if type(value) is not (typing.get_origin(kind) or kind):
         raise TypeError
     return value
