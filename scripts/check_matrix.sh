@@ -8,11 +8,13 @@
 #   interpret    the whole op suite on the interpreted GPU kernels
 #   eval         the evaluation back end through the real harness
 #   batch        batch jobs under random kills, and their memory
+#   install      a wheel, an sdist and a git URL of the last commit on each interpreter in $PYTHONS (needs uv)
 #   pythons      a fresh install and the tests on each interpreter in $PYTHONS
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
+pythons=${PYTHONS:-python3.11 python3.12 python3.13}
 sanitize="-O0 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
 build_comparison() {
@@ -20,7 +22,7 @@ build_comparison() {
   cmake --build "$work/$step" --parallel 2 >/dev/null
 }
 
-[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret eval batch pythons
+[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret eval batch install pythons
 for step in "$@"; do
   echo "== $step"
   case $step in
@@ -59,8 +61,9 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       python "$root/scripts/check_batch.py" kills
       python "$root/scripts/check_batch.py" memory
       ;;
+    install) python "$root/scripts/check_install.py" --pythons $pythons ;;
     pythons)
-      for python in ${PYTHONS:-python3.11 python3.12 python3.13}; do
+      for python in $pythons; do
         "$python" -m venv --clear "$work/env"
         (cd "$root" && "$work/env/bin/pip" install --quiet -e ".[dev]" && "$work/env/bin/pytest" -q -n 2)
       done
