@@ -1,0 +1,137 @@
+"""Small cases on which any back end's kernel is compared with the reference, and its decode with its prefill.
+
+The kernel runs on JAX's default device. The reference runs on the CPU, unless JAX was started without one.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.config import PAGE_TOKENS, CacheFormat, ModelConfig
+from jaxinfer.ops.kernels import REFERENCE, Kernels
+from jaxinfer.ops.ragged import RaggedBatch
+from jaxinfer.quant import kv_codec
+from jaxinfer.quant.array import Norm, StackedWeight, abstract_array
+from jaxinfer.quant.blocks import FLOAT_TYPES
+from jaxinfer.quant.formats import Q4_K, Q5_K, Q6_K, Format
+from jaxinfer.quant.kv import PagePool, abstract_pool
+
+_FEW, _MANY = 3, 37  # tokens that every back end treats as decode, and as prefill
+_PACKING_LIMIT = 1.05  # of the reference's own error in quantizing a page
+
+
+class Agreement(NamedTuple):
+    error: float  # as `distance` measures it; infinite if the kernel wrote the cache wrongly
+    same_bits: bool  # in a small batch as in a large one
+
+
+def distance(got: Any, want: Any) -> float:
+    """The worst row's root-mean-square error, over that of all values."""
+    difference = np.asarray(got, np.float64) - np.asarray(want)
+    return float(np.sqrt((difference**2).mean(-1).max() / (np.asarray(want, np.float64) ** 2).mean()))
+
+
+def random_rows(format: Format, rows: int, columns: int, rng: np.random.Generator) -> np.ndarray:
+    """GGUF rows with every bit random, but for finite scales."""
+    if not format.quantized:
+        return (0.05 * rng.standard_normal((rows, columns), np.float32)).astype(FLOAT_TYPES[format]).view(np.uint8)
+    blocks = rng.integers(0, 256, (rows, columns // format.block_values, format.block_bytes), np.uint8)
+    halves = rng.uniform(1e-4, 1e-3, (*blocks.shape[:2], 2 if format in (Q4_K, Q5_K) else 1)).astype(np.float16)
+    start = format.block_bytes - 2 if format == Q6_K else 0
+    blocks[..., start : start + 2 * halves.shape[-1]] = halves.view(np.uint8)
+    return blocks.reshape(rows, -1)
+
+
+def random_weight(format: Format, kernels: Kernels, layers: int, rows: int, columns: int) -> StackedWeight:
+    """In the layout of `kernels`, as NumPy arrays. The values are the same in every layout."""
+    rng, bank = np.random.default_rng(0), abstract_array(format, kernels.layout, layers, rows, columns)
+    planes = [np.zeros(plane.shape, plane.dtype) for plane in bank.planes]
+    for layer in range(layers):
+        kernels.repack(format, random_rows(format, rows, columns, rng), [plane[layer] for plane in planes])
+    return StackedWeight((bank.replace(planes=tuple(planes)),), (tuple(range(layers)),))
+
+
+def host_device() -> jax.Device | None:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return None
+
+
+def run_case(case: Callable[..., Any], op: Callable[..., Any], *arguments: Any) -> Any:
+    """`case(op, *arguments)`, compiled, as NumPy arrays."""
+    return jax.device_get(jax.jit(case, static_argnums=0)(op, *arguments))
+
+
+def run_reference(case: Callable[..., Any], op: Callable[..., Any], *arguments: Any) -> Any:
+    """`run_case` on the CPU. A case is small, so optimizing its program would take far longer than it saves."""
+    host = host_device()
+    options = {"xla_backend_optimization_level": 0} if host else None
+    program = jax.jit(case, static_argnums=0, compiler_options=options)
+    return jax.device_get(program(op, *jax.device_put(arguments, host)))
+
+
+def _project(linear: Callable[..., Any], x: jax.Array, weight: StackedWeight, norm: Norm, residual: jax.Array) -> Any:
+    return linear(x, (weight,), jnp.int32(1), jnp.int32(len(x)), norm, residual, False)[0]
+
+
+def compare_matmul(format: Format, kernels: Kernels) -> Agreement:
+    """Ragged in rows and tokens, and long enough for its sums to be split. It covers the repacking too."""
+    rng, rows, columns = np.random.default_rng(1), 200, 1024
+    x, residual = (0.1 * rng.standard_normal((_MANY, width), np.float32) for width in (columns, rows))
+    norm = Norm(rng.uniform(1, 3, (2, columns)).astype(np.float32), 1e-5)  # type: ignore[arg-type]
+    plain, packed = (random_weight(format, owner, 2, rows, columns) for owner in (REFERENCE, kernels))
+    want = run_reference(_project, REFERENCE.linear, x, plain, norm, residual)
+    many, few = (run_case(_project, kernels.linear, x[:n], packed, norm, residual[:n]) for n in (_MANY, _FEW))
+    error = distance(np.concatenate([many, few]), np.concatenate([want, want[:_FEW]]))
+    return Agreement(error, np.array_equal(many[:_FEW], few))
+
+
+def _packing_errors(
+    pack: Callable[..., Any], pool: PagePool, page: jax.Array, keys: jax.Array, values: jax.Array
+) -> jax.Array:
+    """[the pool's page, the reference's packing] by [keys, values], for the rows [64, Hkv, D]."""
+    stored = kv_codec.PackedPage(*(plane[page, 1] for plane in jax.tree.leaves(pool)[:4]))
+    exact = kv_codec.to_f16(keys.transpose(1, 2, 0)), kv_codec.to_f16(values.swapaxes(0, 1))
+    pages = stored, pack(*exact, jnp.bool_(False), pool.format)
+    rotated = kv_codec.hadamard(keys).transpose(1, 2, 0), kv_codec.hadamard(values).swapaxes(0, 1)
+    pairs = [zip(kv_codec.unpack_page(packed, pool.format), rotated, strict=True) for packed in pages]
+    return jnp.array([[jnp.linalg.norm(got - want) for got, want in pair] for pair in pairs])
+
+
+def _is_well_stored(pool: PagePool, page: int, keys: np.ndarray, values: np.ndarray) -> bool:
+    if pool.format.quantized:
+        ours, theirs = run_reference(_packing_errors, kv_codec.pack_page, pool, page, keys, values)
+        return bool((ours <= _PACKING_LIMIT * theirs).all())
+    exact = keys.transpose(1, 2, 0).astype(np.float16), values.swapaxes(0, 1).astype(np.float16)
+    return all(map(np.array_equal, exact, (pool.keys[page, 1], pool.values[page, 1])))
+
+
+def _attend(attention: Callable[..., Any], q: jax.Array, new: Any, pool: PagePool, batch: RaggedBatch) -> Any:
+    return attention(q, new, pool, batch, jnp.int32(1), None, q.shape[-1] ** -0.5)[::2]
+
+
+def compare_attention(format: CacheFormat, group: int, dim: int, kernels: Kernels) -> Agreement:
+    """A prompt of several pages at once, and then its last tokens again as a decode step would run them."""
+    rng, tokens, heads = np.random.default_rng(0), 4 * PAGE_TOKENS + 9, 2
+    config = ModelConfig("check", 1, 1, 1, 2, heads * group, heads, dim, tokens, 0.0, ())
+    table = rng.permutation(format.pages_for(tokens)).astype(np.int32)
+    empty = jax.tree.map(lambda plane: np.zeros(plane.shape, plane.dtype), abstract_pool(config, format, len(table), 1))
+    q, k, v = (rng.standard_normal((tokens, count, dim), np.float32) for count in (heads * group, heads, heads))
+
+    def arguments(pool: PagePool, begin: int) -> tuple[Any, ...]:
+        fields: list[Any] = [np.asarray(x, np.int32) for x in ([0, tokens - begin], [begin], table[None], [0])]
+        return q[begin:], (k[begin:], v[begin:]), pool, RaggedBatch(*fields)
+
+    many, pool = run_case(_attend, kernels.attention, *arguments(empty, 0))
+    few = run_case(_attend, kernels.attention, *arguments(pool, tokens - _FEW))[0]
+    # The reference reads the kernel's pages, since a tie in rounding may give the two packers different codes.
+    want = run_reference(_attend, REFERENCE.attention, *arguments(pool, tokens - _FEW))[0]
+    second = slice(PAGE_TOKENS, 2 * PAGE_TOKENS)
+    is_stored = _is_well_stored(pool, table[format.sink_pages + 1], k[second], v[second])
+    error = distance(np.concatenate([many[-_FEW:], few]), np.concatenate([want, want])) if is_stored else np.inf
+    return Agreement(error, np.array_equal(many[-_FEW:], few))
