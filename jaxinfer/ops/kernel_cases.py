@@ -4,7 +4,6 @@ The kernel runs on JAX's default device. The reference runs on the CPU, unless J
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
