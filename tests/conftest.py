@@ -1,4 +1,39 @@
+import os
+
 import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        type=lambda name: name.strip().lower(),
+        help="Run the op suite, and all that takes backend='auto', on one back end: gpu, tpu, xla, cpu:avx2, ...",
+    )
+
+
+def pytest_configure(config):
+    """The choice travels in the environment, so that the processes which tests start follow it."""
+    if not (choice := config.getoption("backend")):
+        return
+    name, _, instruction_set = choice.partition(":")
+    if name == "auto" or (instruction_set and name != "cpu"):
+        raise pytest.UsageError(f"--backend {choice}: name one back end; only cpu takes a suffix, its instruction set")
+    os.environ["JAXINFER_BACKEND"] = name
+    if name == "cpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"  # or a test's own arrays would go to an accelerator
+    if instruction_set:
+        os.environ["JAXINFER_CPU_ISA"] = instruction_set
+    from jaxinfer.errors import JaxinferError
+    from jaxinfer.ops.dispatch import choose_backend
+
+    try:
+        config.backend_in_use = choose_backend(name)
+    except JaxinferError as error:
+        raise pytest.UsageError(f"--backend {choice}: {error}") from None
+
+
+def pytest_report_header(config):
+    return f"backend: {config.backend_in_use}" if config.getoption("backend") else None
 
 
 @pytest.fixture(scope="session", autouse=True)

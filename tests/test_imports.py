@@ -11,7 +11,8 @@ PACKAGE = Path(jaxinfer.__file__).parent
 BASE = ["errors config paths", "display results sampling_params", "sources"]
 HOST = [*BASE, "text", "grammar", "scheduling"]
 DEVICE = [*BASE, "sharding", "quant", "pallas cpu", "ops", "models", "loaders", "runtime"]
-TOP = ["engine", "llm protocol", "conversion quality bench batch harness server targets", "cli", "__init__ __main__"]
+USES = "conversion quality bench batch harness server targets"
+TOP = ["engine", "llm protocol", USES, "doctor", "cli", "__init__ __main__"]
 # Where the two sides meet, below the engine.
 CROSSINGS = {"runtime": ("scheduling.plan", "grammar")}
 
