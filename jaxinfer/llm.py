@@ -16,14 +16,17 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxinfer.engine import prefix_file, startup
-from jaxinfer.engine.core import Engine
+from jaxinfer.engine.core import BaseEngine
 from jaxinfer.engine.prompts import Prompts, is_conversation
+from jaxinfer.engine.replicas import Replicas
 from jaxinfer.engine.requests import Reading, Request, Task
 from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelError
 from jaxinfer.loaders.open import describe
+from jaxinfer.loaders.shares import check_count
 from jaxinfer.ops.dispatch import choose_backend
 from jaxinfer.results import Choice, Chunk, Result, Score
 from jaxinfer.runtime.budget import claim_device_memory
+from jaxinfer.runtime.devices import Devices, choose_devices, count_devices
 from jaxinfer.runtime.memory_plan import Plan
 from jaxinfer.runtime.planner import Options
 from jaxinfer.sampling_params import SamplingParams
@@ -62,6 +65,8 @@ class LLM:
         prefix_cache: bool = True,
         speculate: bool | PathLike | None = "auto",
         backend: str = "auto",
+        devices: Devices = None,
+        replicas: int | None = None,
         threads: int | None = None,
         progress: bool | None = None,
     ) -> None:
@@ -69,12 +74,15 @@ class LLM:
             if flag not in (True, False):
                 raise InputError(f"{name}={flag!r:.40} must be True or False")
         mode = startup.speculation_mode(speculate)
+        shares, _ = count_devices(devices, replicas)
         description = describe(model, quantize=quantize, revision=revision)
-        claim_device_memory(memory)
+        check_count(description.config, shares)
+        claim_device_memory(memory, shares)
         options = Options(context, kv_cache, memory, kv_placement, device_layers, max_batch)
         chosen = choose_backend(backend, threads)
+        groups = choose_devices(devices, replicas, chosen.platform)
         target, draft = startup.plan_models(
-            description, quantize, chosen, options, speculate if mode == "draft" else None
+            description, quantize, chosen, options, speculate if mode == "draft" else None, groups
         )
         self.plan: Plan = target.plan
         self.tokenizer = Tokenizer.load(description.source if tokenizer is None else tokenizer)
@@ -85,8 +93,8 @@ class LLM:
             print(f"{description.source.name} on {chosen}: {self.plan}", file=sys.stderr)
         startup.prepare_in_background(self.tokenizer)
         self._target, self._progress = target, progress
-        speculator = startup.start_speculator(mode, target, draft, progress)
-        self.engine = Engine(target.start(progress), prompts, bool(prefix_cache), speculator)
+        self._engines = startup.start_engines(target, draft, mode, prompts, bool(prefix_cache), progress)
+        self.engine: BaseEngine = self._engines[0] if len(groups) == 1 else Replicas(self._engines)
 
     def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
         """Continues one prompt or many, each text or token ids, and returns their results in order.
@@ -176,13 +184,13 @@ class LLM:
         prompts = self.engine.prompts
         ids = prompts.render(text, None, None).ids if is_conversation(text) else prompts.token_ids(text)
         prompts.check_length(len(ids))
-        return prefix_file.save_prefix(self.engine, ids, self._identity, _path(path))
+        return prefix_file.save_prefix(self._engines[0], ids, self._identity, _path(path))
 
     def load_prefix(self, path: PathLike) -> int:
         """Puts a saved prefix into the prefix cache, where prompts that start with it find it. Returns its tokens."""
-        if not self.engine.prefix_cache:
+        if not self._engines[0].prefix_cache:
             raise InputError("load_prefix needs the prefix cache, and this LLM has prefix_cache=False")
-        return prefix_file.load_prefix(self.engine, self._identity, _path(path))
+        return min(prefix_file.load_prefix(engine, self._identity, _path(path)) for engine in self._engines)
 
     def close(self) -> None:
         """Returns the memory of the weights and the cache. Unfinished streams end with an error."""
@@ -203,7 +211,8 @@ class LLM:
         target = self._target
         recipe = f" as {target.quantize.strip().lower()}" if target.quantize else ""
         model = fingerprint(target.description.source) + recipe
-        return {"model": model, "kv_cache": self.plan.kv_cache, "backend": target.backend.name}
+        backend = target.backend.name + (f" x{self.plan.devices}" if self.plan.devices > 1 else "")
+        return {"model": model, "kv_cache": self.plan.kv_cache, "backend": backend}
 
     def _results(self, each: list[SamplingParams], request: Callable[[int], Request]) -> list[Result]:
         def failed(index: int, error: str) -> Result:

@@ -15,7 +15,7 @@ from jaxinfer.batch.job import Job, ModelIdentity, PinnedPlan
 from jaxinfer.batch.settings import describe_changes
 from jaxinfer.config import cache_format
 from jaxinfer.engine.prompts import Prompts
-from jaxinfer.errors import CapacityError, InputError, warn_once
+from jaxinfer.errors import CapacityError, InputError, UnsupportedError, warn_once
 from jaxinfer.sources.fingerprint import fingerprint
 from jaxinfer.sources.resolve import Source, hub_repo, resolve
 from jaxinfer.sources.sampling_defaults import sampling_defaults
@@ -25,7 +25,7 @@ from jaxinfer.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from jaxinfer.llm import LLM
 
-PLAN_OPTIONS = ("backend", "kv_cache", "kv_placement", "device_layers", "context")
+PLAN_OPTIONS = ("backend", "kv_cache", "kv_placement", "device_layers", "context", "devices")
 
 
 class JobModel:
@@ -93,6 +93,11 @@ class JobModel:
         if self._llm is None:
             self._llm = self._stack.enter_context(self._new_llm(pinned))
         self._llm.engine.check_open()
+        if self._llm._target.spans_processes:
+            raise UnsupportedError(
+                "each process of a batch job runs its own rows, so the model cannot be split across processes; choose "
+                "devices from jax.local_devices(), or call generate in every process"
+            )
         plan = _pin(self._llm, "context" in self.options)
         if pinned and plan.kernels != pinned.kernels:
             warn_once(f"the job began with {pinned.kernels} and goes on with {plan.kernels}, which may round otherwise")
@@ -102,7 +107,7 @@ class JobModel:
         """`pinned`, unless the caller asks for something else. Then the cache is chosen anew."""
         if not self.plan_differences(pinned, redo=True):
             return self.load(pinned)[1]
-        kept: dict[str, Any] = {"backend": pinned.backend} | (
+        kept: dict[str, Any] = {"backend": pinned.backend, "devices": pinned.devices} | (
             {"context": pinned.context} if pinned.context_was_given else {}
         )
         self.options = kept | self.options
@@ -130,6 +135,10 @@ class JobModel:
         asked = {name: given[name] for name in PLAN_OPTIONS if name in given}
         asked = {name: value.strip().lower() if isinstance(value, str) else value for name, value in asked.items()}
         asked = {name: value for name, value in asked.items() if value != "auto"}
+        if "devices" in asked and not self._llm:
+            from jaxinfer.runtime.devices import count_devices
+
+            asked["devices"] = count_devices(asked["devices"], self.options.get("replicas"))[0]
         return asked | ({"kv_cache": cache_format(asked["kv_cache"]).name} if "kv_cache" in asked else {})
 
     def _new_llm(self, pinned: PinnedPlan | None) -> "LLM":
@@ -139,6 +148,7 @@ class JobModel:
         if pinned is None:
             return LLM(source, **self.options)
         forced = {name: getattr(pinned, name) for name in PLAN_OPTIONS if name != "context" or pinned.context_was_given}
+        forced["devices"] = self.options.get("devices", pinned.devices)  # a list says which, and has the right length
         if 0 < pinned.device_context < pinned.context:  # with more memory, long rows would be split elsewhere
             forced["memory"] = pinned.memory
         try:
@@ -172,4 +182,5 @@ def _pin(llm: "LLM", context_was_given: bool) -> PinnedPlan:
         device_context=plan.device_context,
         memory=plan.memory,
         kernels=f"jaxinfer {version} on {replace(backend, threads=1)}".replace(", 1 threads", ""),
+        devices=plan.devices,
     )

@@ -15,7 +15,7 @@ from jaxinfer.engine.requests import Request
 from jaxinfer.errors import CapacityError, JaxinferError
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.core import Engine
+    from jaxinfer.engine.core import BaseEngine
 
 PROBATION_ROWS = 100
 WINDOW = 256  # sequences that wait their turn, among which the scheduler groups those with a common prefix
@@ -48,7 +48,7 @@ class Runner:
         self._first_left: Work | None = None
         self.rows, self.tokens, self.seconds = 0, 0, 0.0
 
-    def run(self, engine: "Engine", items: Iterable[Item], bar: tqdm) -> None:
+    def run(self, engine: "BaseEngine", items: Iterable[Item], bar: tqdm) -> None:
         self._bar, self._began = bar, time.perf_counter()
         self._check_probation()
         with closing(engine.run(self._requests(items), WINDOW)) as ended:

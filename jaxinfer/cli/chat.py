@@ -16,7 +16,7 @@ from jaxinfer.results import Result, throughput
 from jaxinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.core import Engine
+    from jaxinfer.engine.core import BaseEngine
     from jaxinfer.engine.requests import Request
 
 HELP = (
@@ -55,7 +55,7 @@ def chat(model: ModelArgument, *, prompting: PromptFlags, sampling: SamplingFlag
 
 
 class Conversation:
-    def __init__(self, engine: "Engine", params: SamplingParams, prompting: PromptFlags, screen: Screen) -> None:
+    def __init__(self, engine: "BaseEngine", params: SamplingParams, prompting: PromptFlags, screen: Screen) -> None:
         self.engine, self.params, self.prompting, self.screen = engine, params, prompting, screen
         self.turns: list[tuple[dict[str, Any], dict[str, Any]]] = []  # question and answer
         self.failed = False

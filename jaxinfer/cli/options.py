@@ -18,6 +18,8 @@ from typer import Argument, Option
 from jaxinfer.errors import InputError, ModelError
 from jaxinfer.sources.files import MAX_TEXT_BYTES, decode_text, parse_json
 
+# `ops.dispatch.BACKENDS`, which `--help` cannot import without loading JAX.
+BACKEND_NAMES = ("auto", "cpu", "xla", "gpu", "mosaic", "tpu", "interpret", "interpret-mosaic", "interpret-tpu")
 ModelArgument = Annotated[str, Argument(help="A GGUF file, a model's folder, owner/repo or owner/repo:Q4_K_M.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print machine-readable output.")]
 
@@ -36,7 +38,7 @@ class WeightFlags(FlagGroup):
     quantize: Annotated[str | None, Option(help="Quantize float weights while loading: q4_k_m, q8_0, ...")] = None
     tokenizer: Annotated[str | None, Option(help="Take the tokenizer and template from another model.")] = None
     revision: Annotated[str | None, Option(help="Pin a hub revision.")] = None
-    backend: Annotated[str | None, Option(help="auto, cpu, gpu, tpu, xla or interpret.")] = None
+    backend: Annotated[str | None, Option(help=f"One of {', '.join(BACKEND_NAMES)}.")] = None
     threads: Annotated[int | None, Option(help="CPU threads. Default: all cores.")] = None
     progress: Annotated[bool | None, Option(help="Show progress bars. Default: on a terminal.")] = None
 
@@ -51,6 +53,8 @@ class ModelFlags(WeightFlags):
     memory: Annotated[str | None, Option(help="Budget per device, such as 8GiB. Default: what is free.")] = None
     kv_placement: Annotated[str | None, Option(help="Where the cache lives: auto, device or host.")] = None
     device_layers: Annotated[int | None, Option(help="How many layers' weights stay on the device.")] = None
+    devices: Annotated[int | None, Option(help="Split the model over this many devices. Default: 1.")] = None
+    replicas: Annotated[int | None, Option(help="Copies of the model that share the prompts. Default: 1.")] = None
     max_batch: Annotated[int | None, Option(help="Most sequences that run at once.")] = None
     prefix_cache: Annotated[bool | None, Option(help="Compute shared prefixes once. Default: on.")] = None
     speculate: Annotated[str | None, Option(help="auto, lookup, off, or a draft model.")] = None

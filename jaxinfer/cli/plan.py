@@ -27,14 +27,15 @@ def plan(
     loading: ModelFlags,
 ) -> None:
     """Show what fits, without reading weights. --memory describes a card, which need not be here."""
-    from jaxinfer.engine.startup import speculation_mode
+    from jaxinfer.engine.startup import probe_groups, speculation_mode
     from jaxinfer.loaders.open import describe
+    from jaxinfer.loaders.shares import check_count
     from jaxinfer.ops.dispatch import BACKENDS, Backend, choose_backend
     from jaxinfer.runtime import budget
+    from jaxinfer.runtime.devices import choose_devices, count_devices
     from jaxinfer.runtime.footprint import Footprint
     from jaxinfer.runtime.planner import Machine, Options, make_plan
     from jaxinfer.runtime.planner_advice import compare_settings
-    from jaxinfer.runtime.planner_options import probe
     from jaxinfer.runtime.planner_search import Planner
     from jaxinfer.sources.files import format_bytes
 
@@ -47,18 +48,22 @@ def plan(
     names = {field.name for field in dataclasses.fields(Options)}
     options = Options(**{name: value for name, value in loading.given().items() if name in names}).checked(config)
     kind = (loading.backend or "auto").strip().lower()
+    devices, replicas = count_devices(loading.devices, loading.replicas)
+    check_count(config, devices)
     if options.memory is not None and kind in BACKENDS and kind not in ("cpu", "xla") and not Backend(kind).interpreted:
         backend = Backend("gpu" if kind == "auto" else kind)
         machine = Machine(False, budget.parse_bytes(options.memory), budget.free_host_bytes())
+        machine = machine.shared_by(devices, replicas)
     else:
-        budget.claim_device_memory(options.memory)
+        budget.claim_device_memory(options.memory, devices)
         backend = choose_backend(kind, loading.threads)
-        machine = probe(backend, options.memory)
+        machine = probe_groups(backend, options.memory, choose_devices(devices, replicas, backend.platform))
     if host_memory is not None:
         machine = dataclasses.replace(machine, host_bytes=budget.parse_bytes(host_memory, "host_memory"))
-    footprint = Footprint(config, tensors, backend, machine.on_cpu)
+        machine = machine.shared_by(devices, replicas)
+    footprint = Footprint(config, tensors, backend, machine.on_cpu, devices)
     planned_for = machine
-    if host_memory is None and options.memory and options.context and not machine.on_cpu:
+    if host_memory is None and options.memory and options.context and not machine.on_cpu and devices == 1:
         # The card may be another machine's, so this one's RAM is a reason to warn and not to refuse.
         roomy = dataclasses.replace(machine, host_bytes=budget.MAX_BYTES)
         if not Planner(footprint, options, machine).plan() and Planner(footprint, options, roomy).plan():
@@ -74,8 +79,13 @@ def plan(
         return
     print(f"{model} on {backend.name}: {chosen}\n\n{_accounts(chosen)}\n\n{_table(settings)}\n")
     print(f"Speeds are estimates: the ceiling for one sequence at {speed:g} GB/s (--bandwidth).")
+    if devices > 1:
+        print(
+            f"Bytes and bandwidth are those of each of the {devices} devices; exchanges between them are not counted."
+        )
     if machine.host_bytes:
-        print(f"The host counts as {format_bytes(machine.host_bytes)} (--host-memory) at {host_speed:g} GB/s.")
+        each = ", for each replica" if replicas > 1 else ""
+        print(f"The host counts as {format_bytes(machine.host_bytes)} (--host-memory) at {host_speed:g} GB/s{each}.")
 
 
 def _columns(rows: Sequence[Sequence[str]]) -> str:

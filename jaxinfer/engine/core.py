@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
@@ -27,17 +28,82 @@ WINDOW = 1024  # sequences that `run` holds at once, beyond those that can run
 T = TypeVar("T", bound=Task)
 
 
-class Engine:
+class BaseEngine(ABC):
     """Any thread may `add`, `cancel` and `step`. Steps take turns, and each advances everybody's tasks."""
 
+    def __init__(self, prompts: Prompts, rows: int) -> None:
+        self.prompts = prompts
+        self.rows = rows  # sequences that can run at once
+        self.closed = False
+        self._turn = threading.Lock()
+
+    @property
+    @abstractmethod
+    def busy(self) -> bool: ...
+
+    @abstractmethod
+    def add(self, task: Task) -> None: ...
+
+    @abstractmethod
+    def cancel(self, task: Task, error: str = "cancelled") -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _step(self) -> list[Task]: ...
+
+    def step(self) -> list[Task]:
+        """Runs one step if there is work, and returns the tasks that have advanced or ended."""
+        with self._turn:
+            return self._step()
+
+    def wait(self, ready: Callable[[], object]) -> None:
+        """Steps until `ready()`, which another thread's steps may bring about too."""
+        while not ready():
+            if self._turn.acquire(timeout=0.01):
+                try:
+                    if not ready():
+                        self._step()
+                finally:
+                    self._turn.release()
+
+    def run(self, tasks: Iterable[T], window: int = WINDOW) -> Generator[T, None, None]:
+        """Yields tasks as they end, taking new ones only as places come free. Closing it cancels the rest."""
+        tasks, live = iter(tasks), dict[T, None]()
+        room = self.rows + window
+        try:
+            while True:
+                while room > 0 and (task := next(tasks, None)) is not None:
+                    live[task] = None
+                    room -= len(task.sequences)
+                    self.add(task)
+                if not live:
+                    return
+                self.wait(lambda: any(task.done for task in live))
+                for task in [task for task in live if task.done]:
+                    del live[task]
+                    room += len(task.sequences)
+                    yield task
+        finally:
+            for task in live:
+                self.cancel(task)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise InputError("this LLM has been closed; create a new one")
+
+
+class Engine(BaseEngine):
+    """One copy of a model, with its cache and scheduler."""
+
     def __init__(self, runner: Runner, prompts: Prompts, prefix_cache: bool, speculator: Speculator | None) -> None:
-        self.runner, self.prompts, self.speculator = runner, prompts, speculator
+        super().__init__(prompts, runner.sizes.rows)
+        self.runner, self.speculator = runner, speculator
         self.prefix_cache = prefix_cache
         self.scheduler = self._new_scheduler()
         self.tasks: dict[Task, None] = {}
-        self.closed = False
         self._inbox: deque[tuple[Task, str | None]] = deque()  # to add, or to end with this error
-        self._turn = threading.Lock()
         self._step_seconds = SLICE_SECONDS
 
     @property
@@ -58,42 +124,6 @@ class Engine:
                 finally:
                     self._turn.release()
 
-    def step(self) -> list[Task]:
-        """Runs one step if there is work, and returns the tasks that have advanced or ended."""
-        with self._turn:
-            return self._step()
-
-    def wait(self, ready: Callable[[], object]) -> None:
-        """Steps until `ready()`, which another thread's steps may bring about too."""
-        while not ready():
-            if self._turn.acquire(timeout=0.01):
-                try:
-                    if not ready():
-                        self._step()
-                finally:
-                    self._turn.release()
-
-    def run(self, tasks: Iterable[T], window: int = WINDOW) -> Generator[T, None, None]:
-        """Yields tasks as they end, taking new ones only as places come free. Closing it cancels the rest."""
-        tasks, live = iter(tasks), dict[T, None]()
-        room = self.runner.sizes.rows + window
-        try:
-            while True:
-                while room > 0 and (task := next(tasks, None)) is not None:
-                    live[task] = None
-                    room -= len(task.sequences)
-                    self.add(task)
-                if not live:
-                    return
-                self.wait(lambda: any(task.done for task in live))
-                for task in [task for task in live if task.done]:
-                    del live[task]
-                    room += len(task.sequences)
-                    yield task
-        finally:
-            for task in live:
-                self.cancel(task)
-
     @contextmanager
     def paused(self) -> Iterator[PageStore]:
         """The pages, with none of them held and no step under way."""
@@ -105,10 +135,6 @@ class Engine:
             except BaseException:
                 self._recover(consistent=True)
                 raise
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise InputError("this LLM has been closed; create a new one")
 
     def close(self) -> None:
         with self._turn:

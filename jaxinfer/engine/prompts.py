@@ -1,7 +1,9 @@
 """From what a user passes to checked requests. It needs no weights and never imports JAX."""
 
 import operator
+import random
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from jaxinfer.engine.requests import Reading, Request
@@ -27,6 +29,7 @@ class Prompts:
         self.template, self.tokenizer = template, template.tokenizer
         self.vocab_size, self.context, self.defaults = vocab_size, context, defaults
         self.constraints = Constraints(self.tokenizer, vocab_size)
+        self.seeds: random.Random | None = None  # where several processes must draw the same ones
 
     def completion(self, prompt: Any, params: SamplingParams, *, stream: bool = False, synthetic: int = 0) -> Request:
         """Text or token ids. The first `synthetic` tokens are not computed but get random pages, for benchmarks."""
@@ -87,6 +90,8 @@ class Prompts:
         self, ids: list[int], params: SamplingParams, reply: ReplyFormat | None, stream: bool, synthetic: int
     ) -> Request:
         self.check_length(len(ids), room=1)
+        if self.seeds and params.seed is None:
+            params = replace(params, seed=self.seeds.getrandbits(31))
         params = params.resolved(self.defaults)
         return Request(ids, params, self.context, self.constraints, reply, stream=stream, synthetic=synthetic)
 

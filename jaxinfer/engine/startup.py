@@ -4,20 +4,30 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import jax
+
+from jaxinfer.engine.core import Engine
 from jaxinfer.engine.draft import DraftModel
+from jaxinfer.engine.lockstep import LockstepEngine
+from jaxinfer.engine.prompts import Prompts
 from jaxinfer.errors import CapacityError, InputError, JaxinferError
 from jaxinfer.loaders.assemble import abstract_model, assemble
 from jaxinfer.loaders.open import Description, describe, open_checkpoint
+from jaxinfer.loaders.shares import Split
 from jaxinfer.ops.dispatch import Backend
-from jaxinfer.ops.storage import default_device
+from jaxinfer.runtime.devices import Group, own_devices, spans_processes
 from jaxinfer.runtime.memory_plan import Plan
+from jaxinfer.runtime.mesh import MeshPrograms, load_shares
+from jaxinfer.runtime.peers import Peers, digest
 from jaxinfer.runtime.planner import Machine, Options, make_plan
 from jaxinfer.runtime.planner_options import probe
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.speculation import PromptLookup, Speculator
+from jaxinfer.sources.fingerprint import fingerprint
 from jaxinfer.text.tokenizer import Tokenizer
 
 DRAFT_CONTEXT, DRAFT_ROWS = 8192, 2
@@ -33,23 +43,42 @@ class PlannedModel:
     quantize: str | None
     backend: Backend
     plan: Plan
+    groups: list[Group]  # one for each replica
 
-    def start(self, progress: bool | None) -> Runner:
-        threads = self.backend.threads if self.backend.name == "cpu" else None
+    @property
+    def spans_processes(self) -> bool:
+        return spans_processes(self.groups[0])
+
+    def start(self, progress: bool | None) -> list[Runner]:
+        """A runner for each replica."""
+        backend, first = self.backend, self.groups[0]
+        threads = backend.threads if backend.name == "cpu" else None
         checkpoint = open_checkpoint(
             self.description.source, quantize=self.quantize, threads=threads, progress=progress
         )
-        sizes, device = self.plan._sizes, default_device(self.backend)
+        config, sizes = checkpoint.config, self.plan._sizes
         if sizes.offloads:
             from jaxinfer.runtime.offload import OffloadRunner
 
-            return OffloadRunner(checkpoint, self.backend, self.plan, progress=progress)
-        programs = Programs(abstract_model(checkpoint.config, checkpoint.tensors, self.backend), sizes, device)
+            return [OffloadRunner(checkpoint, backend, self.plan, progress, device) for (device,) in self.groups]
+        each: list[Programs]
+        if len(first) == 1:
+            shapes = abstract_model(config, checkpoint.tensors, backend)
+            each = [Programs(shapes, sizes, device) for (device,) in self.groups]
+            load = partial(assemble, checkpoint, backend, progress=progress, device=first[0])
+        else:
+            split = Split(config, checkpoint.tensors, len(first))
+            shapes = abstract_model(config, split.tensors, backend, split.devices)
+            each = [MeshPrograms(shapes, sizes, group) for group in self.groups]
+            load = partial(load_shares, checkpoint, split, backend, first, progress)
         with ThreadPoolExecutor(1) as worker:
-            compiling = worker.submit(programs.compile, programs.generation_keys())
-            model = assemble(checkpoint, self.backend, progress=progress, device=device)
-            compiling.result()
-        return Runner(programs, model)
+            compiling = [worker.submit(programs.compile, programs.generation_keys()) for programs in each]
+            models = [load()]
+            for programs in each[1:]:  # a copy between devices spares reading and repacking again
+                models.append(jax.device_put(models[0], jax.tree.map(lambda leaf: leaf.sharding, programs.model)))
+            for job in compiling:
+                job.result()
+        return list(map(Runner, each, models))
 
 
 def speculation_mode(speculate: Any) -> str:
@@ -59,24 +88,33 @@ def speculation_mode(speculate: Any) -> str:
     return _SPECULATION_MODES.get(str(speculate).strip().lower(), "draft")
 
 
+def probe_groups(backend: Backend, memory: int | str | None, groups: list[Group]) -> Machine:
+    """What the tightest of these devices has free, whichever process it belongs to."""
+    first, own = groups[0], own_devices([device for group in groups for device in group])
+    machine = probe(backend, memory, *own, devices=len(first)).shared_by(len(first), len(groups))
+    if spans_processes(first):
+        return replace(machine, device_bytes=int(Peers(first).exchange(machine.device_bytes).min()))
+    return machine
+
+
 def plan_models(
-    target: Description, quantize: str | None, backend: Backend, options: Options, draft: Any
+    target: Description, quantize: str | None, backend: Backend, options: Options, draft: Any, groups: list[Group]
 ) -> tuple[PlannedModel, PlannedModel | None]:
     """The target and, if one is named, its draft model, which takes its share of the memory first."""
-    machine, planned_draft = None, None
+    machine, planned_draft = probe_groups(backend, options.memory, groups), None
     if draft is not None:
         options = options.checked(target.config)
-        machine = probe(backend, options.memory)
-        planned_draft = _plan_draft(draft, target, quantize, backend, options, machine)
-        taken = planned_draft.plan.device_bytes - planned_draft.plan.device["reserve"]
-        machine = replace(machine, device_bytes=machine.device_bytes - taken)
+        description, plan = _plan_draft(draft, target, quantize, backend, options, replace(machine, devices=1))
+        # It is small, so it is not split: it lives whole on each replica's first device.
+        planned_draft = PlannedModel(description, quantize, backend, plan, [(own_devices(g)[0],) for g in groups])
+        machine = replace(machine, device_bytes=machine.device_bytes - plan.device_bytes + plan.device["reserve"])
     plan = make_plan(target.config, target.tensors, backend, options, machine)
-    return PlannedModel(target, quantize, backend, plan), planned_draft
+    return PlannedModel(target, quantize, backend, plan, groups), planned_draft
 
 
 def _plan_draft(
     name: Any, target: Description, quantize: str | None, backend: Backend, options: Options, machine: Machine
-) -> PlannedModel:
+) -> tuple[Description, Plan]:
     try:
         draft = describe(name, quantize=quantize)
     except JaxinferError as error:
@@ -94,20 +132,49 @@ def _plan_draft(
         plan = None
     if plan is None or plan._sizes.offloads:
         raise CapacityError(f"the draft model {draft.source.name} does not fit; choose a smaller one, or 'lookup'")
-    return PlannedModel(draft, quantize, backend, plan)
+    return draft, plan
 
 
-def start_speculator(
+def start_engines(
+    target: PlannedModel,
+    draft: PlannedModel | None,
+    mode: str,
+    prompts: Prompts,
+    prefix_cache: bool,
+    progress: bool | None,
+) -> list[Engine]:
+    """One for each replica."""
+    peers = Peers(target.groups[0]) if target.spans_processes else None
+    if peers:
+        _check_alike(peers, [target, draft] if draft else [target], mode, prefix_cache)
+    pairs = zip(_start_speculators(mode, target, draft, progress), target.start(progress), strict=True)
+    make = partial(LockstepEngine, peers=peers) if peers else Engine
+    return [make(runner, prompts, prefix_cache, speculator) for speculator, runner in pairs]
+
+
+def _check_alike(peers: Peers, models: list[PlannedModel], *options: Any) -> None:
+    loaded = [(fingerprint(model.description.source), model.description.tensors, model.plan) for model in models]
+    kernels = str(replace(models[0].backend, threads=1))  # it names the instruction set
+    digests = peers.exchange(digest(loaded), digest(options), digest(kernels)).T
+    for what, each in zip(("models or memory plans", "options", "kernels"), digests, strict=True):
+        if len(set(each)) > 1:
+            raise InputError(
+                f"the processes that share this model have different {what}; give each the same model and options, "
+                "on the same kind of machine"
+            )
+
+
+def _start_speculators(
     mode: str, target: PlannedModel, draft: PlannedModel | None, progress: bool | None
-) -> Speculator | None:
-    token_cost = 0.2 if target.backend.platform == "cpu" else 0.05
+) -> list[Speculator | None]:
+    plan, token_cost = target.plan, 0.2 if target.backend.platform == "cpu" else 0.05
     if draft is not None:
-        share = draft.plan.device["weights"] / (target.plan.device["weights"] + target.plan.host["weights"])
-        return DraftModel(draft.start(progress), token_cost, min(share, 0.25))
-    sizes = target.plan._sizes
+        share = draft.plan.device["weights"] / (plan.device["weights"] + plan.host["weights"])
+        return [DraftModel(runner, token_cost, min(share, 0.25)) for runner in draft.start(progress)]
     # A guess costs a whole step in the reference, and would take another path than decoding does through a host tier.
-    pays = not (target.backend.name == "xla" or target.backend.interpreted or sizes.host_pages or sizes.host_layers)
-    return PromptLookup(token_cost) if mode == "lookup" or (mode == "auto" and pays) else None
+    slow = target.backend.name == "xla" or target.backend.interpreted
+    pays = not (slow or plan._sizes.host_pages or plan._sizes.host_layers)
+    return [PromptLookup(token_cost) if mode == "lookup" or (mode == "auto" and pays) else None for _ in target.groups]
 
 
 def prepare_in_background(tokenizer: Tokenizer) -> None:

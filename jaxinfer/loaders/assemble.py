@@ -23,6 +23,7 @@ def _build(
     config: ModelConfig,
     tensors: Mapping[str, TensorInfo],
     backend: Backend,
+    shares: int,
     bank: Callable[[QuantArray, Sequence[str]], QuantArray],
     vectors: Callable[[Sequence[str]], Any],
 ) -> Decoder:
@@ -45,16 +46,18 @@ def _build(
     outer = {stem: role([stem]) for stem in stems if not stem.startswith("blk.")}
     roles = [stem.removeprefix("blk.0.") for stem in stems if stem.startswith("blk.0.")]
     layers = {name: role([f"blk.{layer}.{name}" for layer in range(config.layers)]) for name in roles}
-    return Decoder(block=Block(config=config, backend=backend, **layers), **outer)
+    return Decoder(block=Block(config=config, backend=backend, shares=shares, **layers), **outer)
 
 
-def abstract_model(config: ModelConfig, tensors: Mapping[str, TensorInfo], backend: Backend) -> Decoder:
+def abstract_model(
+    config: ModelConfig, tensors: Mapping[str, TensorInfo], backend: Backend, shares: int = 1
+) -> Decoder:
     """The model with shapes for leaves, to plan memory and to compile before any weight is read."""
 
     def vectors(names: Sequence[str]) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((len(names), *tensors[names[0]].shape), np.float32)
 
-    return _build(config, tensors, backend, lambda bank, _: bank, vectors)
+    return _build(config, tensors, backend, shares, lambda bank, _: bank, vectors)
 
 
 def assemble(
@@ -64,8 +67,12 @@ def assemble(
     num_loops: int | None = None,
     progress: bool | None = None,
     device: jax.Device | None = None,
+    shares: int = 1,
 ) -> Decoder:
-    """Reads every tensor straight into its place, one bank at a time. `progress=None` shows a bar on a terminal."""
+    """Reads every tensor straight into its place, one bank at a time. `progress=None` shows a bar on a terminal.
+
+    With `shares` above 1, the checkpoint is one of that many `Share`s.
+    """
     config, tensors = checkpoint.config, checkpoint.tensors
     if num_loops is not None:
         if type(num_loops) is not int or not 1 <= num_loops <= MAX_LOOPS:
@@ -88,4 +95,4 @@ def assemble(
             rows = [chunk.view(np.float32).copy() for name in names for chunk in chunks(name)]
             return jax.device_put(np.concatenate(rows), target)
 
-        return _build(config, tensors, backend, bank, vectors)
+        return _build(config, tensors, backend, shares, bank, vectors)

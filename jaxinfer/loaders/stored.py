@@ -11,21 +11,23 @@ from jaxinfer.models.spec import ModelSpec
 from jaxinfer.sources.files import open_file, read_into
 from jaxinfer.sources.gguf_header import StoredTensor
 
+ALL = slice(None)
+
 
 @dataclass(frozen=True)
 class Located:
     path: Path | None  # None while the weights are not on disk
     tensor: StoredTensor
 
-    def read_rows(self, chunk_rows: int) -> Iterator[np.ndarray]:
+    def read_rows(self, chunk_rows: int, part: slice = ALL) -> Iterator[np.ndarray]:
         """uint8 [rows, row bytes] in one reused buffer. Plain reads, since page faults crawl on network mounts."""
         assert self.path is not None
         row_bytes = self.tensor.type.row_bytes(self.tensor.shape[-1])
-        rows = self.tensor.nbytes // row_bytes
-        buffer = np.empty((min(rows, chunk_rows), row_bytes), np.uint8)
+        rows = range(self.tensor.nbytes // row_bytes)[part]
+        buffer = np.empty((min(len(rows), chunk_rows), row_bytes), np.uint8)
         with open_file(self.path) as file:
-            for first in range(0, rows, chunk_rows):
-                chunk = buffer[: rows - first]
+            for first in rows[::chunk_rows]:
+                chunk = buffer[: rows.stop - first]
                 read_into(file, self.tensor.offset + first * row_bytes, chunk.reshape(-1).data)
                 yield chunk
 

@@ -9,7 +9,7 @@ from jaxinfer.errors import ModelError
 from jaxinfer.loaders.checkpoint import CHUNK_ROW_MULTIPLE, TensorInfo
 from jaxinfer.loaders.gguf import deinterleave_heads
 from jaxinfer.loaders.recipes import Recipe
-from jaxinfer.loaders.stored import StoredModel
+from jaxinfer.loaders.stored import ALL, StoredModel
 from jaxinfer.loaders.widen import to_float32, widen, widened_format
 from jaxinfer.ops.quantize import FLOAT_DTYPES, quantize
 from jaxinfer.quant.formats import F32, FORMATS, Format
@@ -27,7 +27,8 @@ class StreamingCheckpoint:
             name: TensorInfo(self._format_of(name), located.tensor.shape) for name, located in stored.tensors.items()
         }
 
-    def read(self, name: str) -> Iterator[np.ndarray]:
+    def read(self, name: str, part: slice = ALL, columns: slice = ALL) -> Iterator[np.ndarray]:
+        """Of a matrix, only the rows in `part`, which are whole heads, and the `columns`, which are whole blocks."""
         located, info = self.stored.tensors[name], self.tensors[name]
         kind, head_dim = located.tensor.type, self.config.head_dim
         by_head = self.stored.spec.interleaved_in_gguf(name)  # reordering, here or in a writer, needs whole heads
@@ -41,12 +42,15 @@ class StreamingCheckpoint:
         # Widening passes through float32, so its chunks are sized by that.
         row_bytes = (kind if kind.name in FORMATS else F32).row_bytes(info.shape[1])
         step = math.lcm(CHUNK_ROW_MULTIPLE, head_dim if by_head else 1)
-        for rows in located.read_rows(step * max(1, CHUNK_BYTES // (step * row_bytes))):
+        kept, as_read = range(info.shape[1])[columns], FORMATS.get(kind.name, info.format)
+        for rows in located.read_rows(step * max(1, CHUNK_BYTES // (step * row_bytes)), part):
             if interleaved:
                 rows = deinterleave_heads(rows, head_dim)
             if kind.name not in FORMATS:
                 rows = widen(rows, kind)
-            elif kind.name != info.format.name:
+            if len(kept) < info.shape[1]:
+                rows = np.ascontiguousarray(rows[:, as_read.row_bytes(kept.start) : as_read.row_bytes(kept.stop)])
+            if as_read != info.format:
                 rows = self._quantize(name, rows.view(FLOAT_DTYPES[kind.name]), info.format)
             yield rows
 

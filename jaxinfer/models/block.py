@@ -1,8 +1,11 @@
 """One pre-norm transformer layer, as three pure steps over the weights of every layer."""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
+from jaxinfer import sharding
 from jaxinfer.config import ModelConfig
 from jaxinfer.ops.dispatch import Backend
 from jaxinfer.ops.linear import linear
@@ -31,6 +34,7 @@ class Block(nnx.Module):
     attn_k_norm: Norm | None = nnx.data(default=None)
     post_attention_norm: Norm | None = nnx.data(default=None)
     post_ffw_norm: Norm | None = nnx.data(default=None)
+    shares: int = nnx.static(default=1)  # above 1, the weights are one device's share, for use under `shard_map`
 
     @jax.named_scope("project")
     def project(
@@ -58,11 +62,20 @@ class Block(nnx.Module):
         """Adds the attention's and the feed-forward network's outputs to the residual stream x [T, D]."""
 
         def added(stream: jax.Array, inputs: jax.Array, weight: StackedWeight, norm: Norm | None) -> jax.Array:
-            if norm is None:
+            if norm is None and self.shares == 1:
                 return linear(inputs, (weight,), layer, count, self.backend, residual=stream)[0]
             (output,) = linear(inputs, (weight,), layer, count, self.backend)
-            return stream + self.backend.kernels.rms_norm(output, norm, layer, count)
+            output = output if self.shares == 1 else sharding.add_up(output)
+            return stream + (output if norm is None else self.backend.kernels.rms_norm(output, norm, layer, count))
 
-        x = added(x, attended.reshape(len(x), -1), self.attn_output, self.post_attention_norm)
+        x = added(x, self._in_whole_blocks(attended.reshape(len(x), -1)), self.attn_output, self.post_attention_norm)
         (gated,) = linear(x, (self.ffn_gate, self.ffn_up), layer, count, self.backend, norm=self.ffn_norm, gated=True)
         return added(x, gated, self.ffn_down, self.post_ffw_norm)
+
+    def _in_whole_blocks(self, heads: jax.Array) -> jax.Array:
+        """Where a device's heads begin or end inside a block of `attn_output`, zeros stand for its neighbours'."""
+        weight, width = self.attn_output, heads.shape[1]
+        if self.shares == 1 or width == weight.columns:
+            return heads
+        offset = sharding.own_index() * width % max(bank.format.block_values for bank in weight.banks)
+        return lax.dynamic_update_slice_in_dim(jnp.zeros((len(heads), weight.columns), heads.dtype), heads, offset, 1)

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
+from jaxinfer import sharding
 from jaxinfer.config import ModelConfig, cache_format
 from jaxinfer.errors import InputError
 from jaxinfer.models.block import Block
@@ -68,7 +69,13 @@ class Decoder(nnx.Module):
         return passes[-1], pool
 
     def embed(self, tokens: jax.Array, count: jax.Array) -> jax.Array:
-        return self.backend.kernels.embed(tokens.astype(jnp.int32), self.token_embd.banks[0], jnp.int32(count))
+        ids, table = tokens.astype(jnp.int32), self.token_embd.banks[0]
+        if self.block.shares == 1:
+            return self.backend.kernels.embed(ids, table, jnp.int32(count))
+        rows = self.backend.kernels.embed(ids % table.rows, table, jnp.int32(count))
+        own = ids // table.rows == sharding.own_index()
+        known = (ids >= 0) & (ids < self.config.vocab_size)
+        return jnp.where(known[:, None], sharding.add_up(jnp.where(own[:, None], rows, 0)), jnp.nan)
 
     def angles(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
         """RoPE's cos and sin, float32 [T, head / 2]. Half precision would lose the slow frequencies."""
@@ -105,7 +112,8 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: jax.Array, count: jax.Array | int) -> jax.Array:
         """The first `count` rows of the final stream [R, D] to float32 [R, V]; the other rows are unspecified."""
-        return linear(hidden, (self.token_embd if self.output is None else self.output,), 0, count, self.backend)[0]
+        (logits,) = linear(hidden, (self.token_embd if self.output is None else self.output,), 0, count, self.backend)
+        return logits if self.block.shares == 1 else sharding.join_columns(logits)[:, : self.config.vocab_size]
 
 
 def checked_rows(tokens: Any, cache: Cache, lengths: Any) -> tuple[jax.Array, jax.Array]:

@@ -74,12 +74,14 @@ def commits_lazily(platform: str) -> bool:
     return platform == "cpu" and library.load() is not None
 
 
+def pool_zeros(pool: PagePool, platform: str) -> PagePool:
+    """`allocate_pool`, for use inside a program."""
+    zeros = bindings.untouched_zeros if commits_lazily(platform) else jnp.zeros
+    return jax.tree.map(lambda plane: zeros(plane.shape, plane.dtype), pool)
+
+
 def allocate_pool(pool: PagePool, device: jax.Device) -> PagePool:
     """Gives an abstract pool memory, which reads as zeros."""
-    zeros = bindings.untouched_zeros if commits_lazily(device.platform) else jnp.zeros
     shapes = jax.tree.map(lambda plane: jax.ShapeDtypeStruct(plane.shape, plane.dtype), pool)
-    allocate = jax.jit(
-        lambda: jax.tree.map(lambda plane: zeros(plane.shape, plane.dtype), shapes),
-        out_shardings=jax.sharding.make_single_device_sharding(device),
-    )
-    return allocate()
+    sharding = jax.sharding.make_single_device_sharding(device)
+    return jax.jit(lambda: pool_zeros(shapes, device.platform), out_shardings=sharding)()

@@ -14,6 +14,7 @@ from jaxinfer.errors import InputError
 
 MIB, GIB = 1 << 20, 1 << 30
 DRIVER_RESERVE = 512 * MIB  # a card's context, compiled kernels and allocator slack
+EXCHANGE_RESERVE = 512 * MIB  # the collective library's buffers, which lie outside JAX's allocator too
 HOST_HEADROOM = 0.1  # the share of free RAM that a plan leaves to everything else
 MAX_BYTES = 1 << 50
 JAX_MEMORY_SETTINGS = (
@@ -48,6 +49,11 @@ def parse_bytes(size: int | float | str, option: str = "memory") -> int:
     if not 1 <= count <= MAX_BYTES:
         raise InputError(f"{option}={size!r} is not a size; give bytes, or a number and a unit such as '8GiB'")
     return int(count)
+
+
+def reserve_for(devices: int) -> int:
+    """What stays free on each card of a model that is split over `devices`."""
+    return DRIVER_RESERVE + EXCHANGE_RESERVE * (devices > 1)
 
 
 def round_down(count: int, steps: int) -> int:
@@ -108,7 +114,7 @@ def query_cards() -> list[tuple[int, int]]:
         return []
 
 
-def claim_device_memory(memory: int | str | None = None) -> None:
+def claim_device_memory(memory: int | str | None = None, devices: int = 1) -> None:
     """Starts JAX with a card's free memory instead of 75% of its total. The user's own settings win.
 
     It has an effect only before anything else in the process has touched a device.
@@ -116,7 +122,7 @@ def claim_device_memory(memory: int | str | None = None) -> None:
     if any(name in os.environ for name in JAX_MEMORY_SETTINGS) or jax.config.jax_platforms == "cpu":
         return
     wanted = MAX_BYTES if memory is None else parse_bytes(memory)
-    fraction = min(((min(free, wanted) - DRIVER_RESERVE) / total for free, total in query_cards()), default=0)
+    fraction = min(((min(free, wanted) - reserve_for(devices)) / total for free, total in query_cards()), default=0)
     if fraction <= 0:
         return
     os.environ["XLA_CLIENT_MEM_FRACTION"] = f"{fraction:.6f}"

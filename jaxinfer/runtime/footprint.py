@@ -7,10 +7,12 @@ from functools import cache
 
 from jaxinfer.config import ModelConfig
 from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.loaders.shares import Split
 from jaxinfer.ops.dispatch import Backend
 from jaxinfer.quant.array import abstract_array
-from jaxinfer.runtime.budget import DRIVER_RESERVE
+from jaxinfer.runtime.budget import reserve_for
 from jaxinfer.runtime.memory_plan import Sizes
+from jaxinfer.sharding import SHORT_STEP
 
 EMBEDDING = "token_embd.weight"
 STREAM_PAGES = 256  # host pages of one slot that cross to the device together in prefill
@@ -32,8 +34,15 @@ def tensor_bytes(info: TensorInfo, layout: str) -> int:
 
 
 class Footprint:
-    def __init__(self, config: ModelConfig, tensors: Mapping[str, TensorInfo], backend: Backend, on_cpu: bool) -> None:
-        self.config, self.on_cpu = config, on_cpu
+    """For a model that is split over several `devices`, every figure and `config` are one device's."""
+
+    def __init__(
+        self, config: ModelConfig, tensors: Mapping[str, TensorInfo], backend: Backend, on_cpu: bool, devices: int = 1
+    ) -> None:
+        if devices > 1:
+            split = Split(config, tensors, devices)
+            config, tensors = split.config, split.tensors
+        self.config, self.on_cpu, self.devices = config, on_cpu, devices
         layout = backend.kernels.layout
         by_layer: Counter[int | None] = Counter()
         for name, info in tensors.items():
@@ -52,7 +61,7 @@ class Footprint:
             "cache": sizes.device_pages * format.page_bytes(config) + sizes.rows * format.tail_bytes(config),
             "scratch": self._scratch(sizes),
             "logits": self._logits(sizes),
-            "reserve": 0 if self.on_cpu else DRIVER_RESERVE,
+            "reserve": 0 if self.on_cpu else reserve_for(self.devices),
         }
 
     def host(self, sizes: Sizes) -> dict[str, int]:
@@ -75,6 +84,8 @@ class Footprint:
         floats = (3 + config.num_loops) * config.width + max(attention, 2 * config.ffn_width)
         if sizes.host_pages or sizes.host_layers:  # separate programs cannot reuse each other's buffers
             floats += queries + 2 * keys
+        if self.devices > 1:  # the partial sums that `add_up` gathers
+            floats += config.width * (2 if tokens > SHORT_STEP and tokens % self.devices == 0 else self.devices)
         return 4 * tokens * floats
 
     def _scratch(self, sizes: Sizes) -> int:

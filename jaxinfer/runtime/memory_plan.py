@@ -48,7 +48,10 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Plan:
-    """Where a model's memory goes. Bytes are for a full cache; a CPU takes them only as the cache fills."""
+    """Where a model's memory goes. Bytes are for a full cache; a CPU takes them only as the cache fills.
+
+    With several devices, bytes are those of each device, and `max_batch` and `host` those of each replica.
+    """
 
     kv_cache: str
     kv_placement: str
@@ -61,6 +64,8 @@ class Plan:
     device: Mapping[str, int]  # bytes of weights, cache, scratch, logits and reserve
     host: Mapping[str, int]  # bytes of weights and cache that are kept off the device
     _sizes: Sizes = field(repr=False)
+    devices: int = 1  # that each replica is split over
+    replicas: int = 1
 
     @property
     def device_bytes(self) -> int:
@@ -81,6 +86,11 @@ class Plan:
             f"{self.kv_cache} cache, context {self.max_context:,}, batches of up to {self.max_batch}; "
             f"at most {format_bytes(self.device_bytes)} of {format_bytes(self.memory)}"
         )
+        if self.devices * self.replicas > 1:
+            groups = [f"{self.devices} devices"] * (self.devices > 1) + [f"{self.replicas} replicas"] * (
+                self.replicas > 1
+            )
+            text += f" on each of {' in each of '.join(groups)}"
         beyond = f" beyond {self.device_context:,} tokens" if self.device_context else ""
         moved = (
             ["the embedding"] * sizes.host_embedding

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,9 +32,11 @@ def _pad_rows(hidden: jax.Array, length: int) -> jax.Array:
 class OffloadRunner(Runner):
     """A step that needs nothing from the host runs the same programs as in `Runner`."""
 
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, plan: Plan, progress: bool | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, plan: Plan, progress: bool | None = None, device: Any = None
+    ) -> None:
         sizes = plan._sizes
-        self.bus = Bus(default_device(backend), backend)
+        self.bus = Bus(device or default_device(backend), backend)
         self.split = load_split(checkpoint, sizes, self.bus, progress)
         super().__init__(Programs(self.split.resident, sizes, self.bus.device), self.split.resident)
         self.pages = TieredPages(self.programs, self.bus)

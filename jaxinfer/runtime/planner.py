@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from jaxinfer.config import ModelConfig
-from jaxinfer.errors import CapacityError, warn_once
+from jaxinfer.errors import CapacityError, UnsupportedError, warn_once
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.ops.dispatch import Backend
 from jaxinfer.runtime.footprint import Footprint
@@ -25,7 +25,13 @@ def make_plan(
     """Plans for `machine`, by default this one, or refuses with the settings that would fit."""
     options = options.checked(config)
     machine = machine or probe(backend, options.memory)
-    plan = Planner(Footprint(config, tensors, backend, machine.on_cpu), options, machine).plan()
+    footprint = Footprint(config, tensors, backend, machine.on_cpu, machine.devices)
+    if machine.devices > 1 and (options.kv_placement == "host" or options.device_layers not in (None, config.layers)):
+        raise UnsupportedError(
+            "a model that is split over several devices keeps nothing on the host; leave out device_layers and "
+            "kv_placement='host', or use them with devices=1"
+        )
+    plan = Planner(footprint, options, machine).plan()
     if plan is None:
         raise CapacityError(str(Refusal(config, tensors, backend, options, machine)))
     if options.max_batch and plan.max_batch < options.max_batch:

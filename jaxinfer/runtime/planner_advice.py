@@ -4,14 +4,16 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
 from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, ModelConfig
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.loaders.recipes import RECIPES
+from jaxinfer.loaders.shares import device_counts
 from jaxinfer.ops.dispatch import Backend
-from jaxinfer.runtime.budget import DRIVER_RESERVE, MAX_BYTES, MIB
+from jaxinfer.runtime.budget import MAX_BYTES, MIB, reserve_for
 from jaxinfer.runtime.footprint import Footprint
 from jaxinfer.runtime.memory_plan import Plan
 from jaxinfer.runtime.planner_options import Machine, Options
@@ -91,18 +93,20 @@ class Refusal:
         format = CACHE_FORMATS["q4" if options.kv_cache == "auto" else options.kv_cache]
         needs = [f"the weights take {format_bytes(footprint.weights)}"]
         if options.context:
-            pages = format.pages_for(options.context) * format.page_bytes(self.config)
+            pages = format.pages_for(options.context) * format.page_bytes(footprint.config)
             needs.append(f"the {format.name} cache for {options.context:,} tokens {format_bytes(pages)}")
         if not machine.on_cpu:
-            needs.append(f"the driver's reserve {format_bytes(DRIVER_RESERVE)}")
+            needs.append(f"the driver's reserve {format_bytes(reserve_for(machine.devices))}")
         room = format_bytes(machine.device_bytes) + (" of RAM" if machine.on_cpu else " on the device")
+        if (count := machine.devices * machine.replicas) > 1:
+            room += f" (each of {count})"
         if machine.host_bytes and options.kv_placement != "device" and (options.context or not machine.on_cpu):
             room += f" and {format_bytes(machine.host_bytes)} on the host"
         remedies = "".join(f"\n  {remedy}" for remedy in self._remedies(footprint))
         return f"this does not fit in {room}: {', '.join(needs)}, and a step needs room too. What would fit:{remedies}"
 
     def _footprint(self, tensors: Mapping[str, TensorInfo]) -> Footprint:
-        return Footprint(self.config, tensors, self.backend, self.machine.on_cpu)
+        return Footprint(self.config, tensors, self.backend, self.machine.on_cpu, self.machine.devices)
 
     def _fits(self, footprint: Footprint, machine: Machine | None = None, **changes: Any) -> bool:
         plan = Planner(footprint, replace(self.options, **changes), machine or self.machine).plan()
@@ -125,7 +129,15 @@ class Refusal:
             if (layers := next((n for n in counts if self._fits(footprint, device_layers=n)), None)) is not None:
                 rest = self.config.layers - layers
                 yield f"device_layers={layers}" + f", which keeps the other {rest} on the host, slowly" * (rest > 0)
+        if machine.devices > 1 and not machine.on_cpu:
+            yield from islice(self._more_devices(), 1)
         yield self._more_memory(footprint)
+
+    def _more_devices(self) -> Iterator[str]:
+        for count in device_counts(self.config):
+            wider = replace(self, machine=replace(self.machine, devices=count))
+            if count > self.machine.devices and wider._fits(wider._footprint(self.tensors)):
+                yield f"devices={count}"
 
     def _more_memory(self, footprint: Footprint) -> str:
         most = MAX_BYTES // MIB

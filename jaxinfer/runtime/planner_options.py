@@ -1,5 +1,6 @@
 """What a plan is made from: the user's options and the machine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -9,7 +10,6 @@ from jaxinfer.config import ModelConfig, cache_format
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.ops.dispatch import Backend
 from jaxinfer.runtime import budget
-from jaxinfer.runtime.budget import DRIVER_RESERVE
 from jaxinfer.sources.files import format_bytes
 
 PLACEMENTS = ("auto", "device", "host")
@@ -54,21 +54,30 @@ def _whole(name: str, value: int | None, least: int, most: int | None = None, wh
 
 @dataclass(frozen=True)
 class Machine:
-    """The memory that a plan may use."""
+    """The memory that a plan may use: each device's, and each replica's on the host."""
 
     on_cpu: bool
     device_bytes: int  # the driver's reserve included
     host_bytes: int  # beside the device's
+    devices: int = 1  # that each replica is split over
+    replicas: int = 1
+
+    def shared_by(self, devices: int, replicas: int) -> "Machine":
+        """A model that is split over several devices keeps nothing on the host."""
+        return Machine(self.on_cpu, self.device_bytes, self.host_bytes // replicas * (devices == 1), devices, replicas)
 
 
-def probe(backend: Backend, memory: int | str | None = None, device: jax.Device | None = None) -> Machine:
-    """What is free now, within the user's budget."""
+def probe(backend: Backend, memory: int | str | None = None, *own: jax.Device, devices: int = 1) -> Machine:
+    """What is free now on the tightest of this process's devices in `own`, by default its first, within the budget.
+
+    `devices` is how many the model is split over.
+    """
     wanted = None if memory is None else budget.parse_bytes(memory)
-    ram = budget.free_host_bytes()
+    ram, sharers = budget.free_host_bytes(), max(1, len(own))
     if backend.platform == "cpu":
-        free = ram
-    elif (left := budget.free_device_bytes(device or jax.local_devices(backend=backend.platform)[0])) is not None:
-        free = left + DRIVER_RESERVE
+        free = ram // sharers
+    elif left := _free_on(own or jax.local_devices(backend=backend.platform)[:1]):
+        free = min(left) + budget.reserve_for(devices)
     elif wanted is None:
         raise InputError("this device does not report its free memory; state it, for example memory='8GiB'")
     else:
@@ -76,5 +85,9 @@ def probe(backend: Backend, memory: int | str | None = None, device: jax.Device 
     if wanted is not None and wanted > free + budget.MIB:
         warn_once(f"memory={memory!r} is more than is free, so the plan uses {format_bytes(free)}")
     if backend.platform == "cpu":
-        return Machine(True, min(wanted or free, free), max(0, free - (wanted or free)))
+        return Machine(True, min(wanted or free, free), sharers * max(0, free - (wanted or free)))
     return Machine(False, min(wanted, free) if wanted else budget.round_down(free, 64), ram)
+
+
+def _free_on(devices: Sequence[jax.Device]) -> list[int]:
+    return [free for free in map(budget.free_device_bytes, devices) if free is not None]

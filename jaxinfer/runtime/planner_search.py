@@ -49,13 +49,16 @@ class Planner:
             device=self.footprint.device(sizes),
             host=self.footprint.host(sizes),
             _sizes=replace(sizes, table_pages=sizes.format.pages_for(context), idle_pages=self._idle_cap(sizes)),
+            devices=self.machine.devices,
+            replicas=self.machine.replicas,
         )
 
     def _candidates(self) -> Iterator[Sizes]:
         """Cache formats, places for the embedding and shapes of step, the best first. Pools are still to be sized."""
         names = AUTO_FORMATS if self.options.kv_cache == "auto" else (self.options.kv_cache,)
         formats = [CACHE_FORMATS[name] for name in names]
-        places = (False, True) if self.footprint.embedding and not self.machine.on_cpu else (False,)
+        may_move = self.footprint.embedding and not self.machine.on_cpu and self.machine.devices == 1
+        places = (False, True) if may_move else (False,)
         for format, host_embedding in product(formats, places):
             # Every series of shapes ends in the same one, so max_batch has no say in the format.
             yield from filter(self._holds_target, self._shapes(format, host_embedding))

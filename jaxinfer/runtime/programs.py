@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.ops.ragged import RaggedBatch
-from jaxinfer.quant.kv import abstract_pool
+from jaxinfer.ops.storage import allocate_pool
+from jaxinfer.quant.kv import PagePool, abstract_pool
 from jaxinfer.runtime import step
 from jaxinfer.runtime.compile_cache import persistent_cache
 from jaxinfer.runtime.memory_plan import Sizes
@@ -21,16 +22,13 @@ CPU_STEPS, ACCELERATOR_STEPS = 16, 8
 
 Key = tuple[Any, ...]  # a function's name in `step`, then its sizes
 
-_JITTED: dict[str, Any] = {
-    "forward": jax.jit(step.forward, donate_argnums=1),
-    "pick": jax.jit(step.pick),
-    "sample": jax.jit(step.sample),
-    "decode": jax.jit(step.decode, donate_argnums=1, static_argnames=("max_steps", "exits_early")),
-    "logits": jax.jit(step.logits),
-    "score": jax.jit(step.score),
-    "read_page": jax.jit(step.read_page),
-    "write_page": jax.jit(step.write_page, donate_argnums=0),
+JIT_OPTIONS: dict[str, dict[str, Any]] = {
+    "forward": {"donate_argnums": 1},
+    "decode": {"donate_argnums": 1, "static_argnames": ("max_steps", "exits_early")},
+    "write_page": {"donate_argnums": 0},
+    **{name: {} for name in ("pick", "sample", "logits", "score", "read_page")},
 }
+_JITTED = {name: jax.jit(getattr(step, name), **options) for name, options in JIT_OPTIONS.items()}
 
 
 def _ints(*shape: int) -> Any:
@@ -40,10 +38,10 @@ def _ints(*shape: int) -> Any:
 class Programs:
     """Kernels skip padding as they run, so a CPU needs one width of batch and two lengths of step."""
 
-    def __init__(self, model: Decoder, sizes: Sizes, device: jax.Device | None, platform: str | None = None) -> None:
+    def __init__(self, model: Decoder, sizes: Sizes, device: Any, platform: str | None = None) -> None:
         """`model` may be abstract. With a `platform` in place of a device, programs can be traced but not compiled."""
         self.sizes, self.device, self.config = sizes, device, model.config
-        self.on_cpu = (device.platform if device else platform) == "cpu"
+        self.on_cpu = (platform or device.platform) == "cpu"
         self.widths = [sizes.logit_rows] if self.on_cpu else sorted({min(NARROW, sizes.logit_rows), sizes.logit_rows})
         self.lengths = sorted({*self.widths, sizes.chunk})
         self.max_steps = CPU_STEPS if self.on_cpu else ACCELERATOR_STEPS
@@ -51,6 +49,9 @@ class Programs:
         self.model = self._placed(model)
         self.pool = self._placed(abstract_pool(model.config, sizes.format, sizes.device_pages, sizes.rows))
         self._compiled: dict[Key, Callable[..., Any]] = {}
+
+    def new_pool(self) -> PagePool:
+        return allocate_pool(self.pool, self.device)
 
     def width(self, rows: int) -> int:
         return next(width for width in self.widths if width >= rows)
@@ -74,7 +75,7 @@ class Programs:
         model, pool, rows = self.model, self.pool, self.rows_beside(size)
         hidden = self._placed(jax.ShapeDtypeStruct((size, self.config.width), np.float32))
         batch = RaggedBatch(_ints(rows + 1), _ints(rows), _ints(rows, self.sizes.table_pages), _ints(rows))
-        trace = _JITTED[name].trace
+        trace = self._jitted(name).trace
         match name:
             case "forward":
                 return trace(model, pool, _ints(size), batch)
@@ -108,6 +109,11 @@ class Programs:
             self.compile([key])
         return self._compiled[key]
 
-    def _placed(self, tree: Any) -> Any:
-        sharding = self.device and jax.sharding.make_single_device_sharding(self.device)
+    def _jitted(self, name: str) -> Any:
+        return _JITTED[name]
+
+    def _placed(self, tree: Any, sharding: Any = None) -> Any:
+        sharding = sharding or self.device
+        if sharding is not None and not isinstance(sharding, jax.sharding.Sharding):
+            sharding = jax.sharding.make_single_device_sharding(sharding)
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)

@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.ops.ragged import RaggedBatch
-from jaxinfer.ops.storage import allocate_pool
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.sampling import Sampled
 from jaxinfer.runtime.step import END_TOKENS
@@ -35,12 +34,12 @@ def _trim_heap() -> None:
 
 
 class Runner:
-    """A model and its page pool on one device."""
+    """A model and its page pool on one device, or on the mesh that its programs run over."""
 
     def __init__(self, programs: Programs, model: Decoder) -> None:
         self.programs, self.model = programs, model
         self.config, self.sizes = programs.config, programs.sizes
-        self.pool = allocate_pool(programs.pool, programs.device)
+        self.pool = programs.new_pool()
         _trim_heap()
 
     def forward(self, spans: list[Span]) -> jax.Array:
@@ -118,7 +117,7 @@ class Runner:
                 jax.block_until_ready(self.pool)
         except RuntimeError:  # it was donated to a step whose result was lost, or the step failed
             del self.pool
-            self.pool = allocate_pool(self.programs.pool, self.programs.device)
+            self.pool = self.programs.new_pool()
             return False
         return True
 

@@ -18,7 +18,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from jaxinfer.engine.core import Engine
+from jaxinfer.engine.core import BaseEngine
 from jaxinfer.errors import CapacityError, JaxinferError
 from jaxinfer.protocol.calls import Call, chat_call, completion_call, read_body
 from jaxinfer.protocol.replies import Json, Reply, error_body, start_reply
@@ -31,8 +31,8 @@ KEEP_ALIVE_SECONDS = 15  # a long prompt can take minutes, and proxies drop a si
 _ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
 
 
-def build_app(engine: Engine, settings: Settings) -> Starlette:
-    worker, places = Worker(engine), Places(engine.runner.sizes.rows + settings.max_queue)
+def build_app(engine: BaseEngine, settings: Settings) -> Starlette:
+    worker, places = Worker(engine), Places(engine.rows + settings.max_queue)
     model = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "jaxinfer"}
     model["max_model_len"] = engine.prompts.context
 
@@ -92,7 +92,7 @@ class _Generation:
     def __init__(
         self,
         read: Callable[[Json, SamplingParams], Call],
-        engine: Engine,
+        engine: BaseEngine,
         settings: Settings,
         worker: Worker,
         places: Places,

@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Iterator
 
-from jaxinfer.engine.core import Engine
+from jaxinfer.engine.core import BaseEngine
 from jaxinfer.engine.requests import Request
 from jaxinfer.results import Chunk, throughput
 
@@ -64,7 +64,7 @@ class Job:
 
 
 class Worker:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: BaseEngine) -> None:
         self._engine = engine
         self._jobs: dict[Job, None] = {}
         self._work, self._stopping = threading.Event(), False

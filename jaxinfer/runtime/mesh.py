@@ -1,0 +1,93 @@
+"""A model split over several devices: its weights, and the engine's programs under `shard_map`."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxinfer.loaders.assemble import assemble
+from jaxinfer.loaders.shares import Share, Split
+from jaxinfer.loaders.streaming import StreamingCheckpoint
+from jaxinfer.models.decoder import Decoder
+from jaxinfer.ops.dispatch import Backend
+from jaxinfer.ops.storage import pool_zeros
+from jaxinfer.quant.kv import PagePool
+from jaxinfer.runtime import step
+from jaxinfer.runtime.devices import Group, own_devices
+from jaxinfer.runtime.memory_plan import Sizes
+from jaxinfer.runtime.programs import JIT_OPTIONS, Programs
+from jaxinfer.sharding import PAGE_HEADS, POOL_HEADS, SHARES, WHOLE, make_mesh
+
+# How each function of `step` has its arguments and its results. Every device samples, and draws the same tokens.
+_SPECS: dict[str, tuple[tuple[PartitionSpec, ...], Any]] = {
+    "forward": ((SHARES, POOL_HEADS, WHOLE, WHOLE), (WHOLE, POOL_HEADS)),
+    "pick": ((WHOLE, WHOLE), WHOLE),
+    "sample": ((SHARES, *[WHOLE] * 3), WHOLE),
+    "decode": ((SHARES, POOL_HEADS, *[WHOLE] * 5), (WHOLE, WHOLE, POOL_HEADS)),
+    "logits": ((SHARES, WHOLE, WHOLE), WHOLE),
+    "score": ((SHARES, *[WHOLE] * 3), WHOLE),
+    "read_page": ((POOL_HEADS, WHOLE), PAGE_HEADS),
+    "write_page": ((POOL_HEADS, WHOLE, WHOLE), POOL_HEADS),
+}
+
+
+def load_shares(
+    checkpoint: StreamingCheckpoint, split: Split, backend: Backend, group: Group, progress: bool | None
+) -> Decoder:
+    """Reads the shares of this process's devices, each straight onto its own."""
+    sharding = NamedSharding(make_mesh(group), SHARES)
+    shares = [
+        assemble(
+            Share(checkpoint, split, group.index(device)), backend, progress=progress, device=device, shares=len(group)
+        )
+        for device in own_devices(group)
+    ]
+
+    def joined(*parts: jax.Array) -> jax.Array:
+        return jax.make_array_from_single_device_arrays(_end_to_end(parts[0], len(group)), sharding, parts)
+
+    return jax.tree.map(joined, *shares)
+
+
+def _end_to_end(share: jax.Array, devices: int) -> tuple[int, ...]:
+    return (devices * share.shape[0], *share.shape[1:])
+
+
+class MeshPrograms(Programs):
+    """The host sees whole results and whole pages, as it does with one device."""
+
+    def __init__(self, share: Decoder, sizes: Sizes, group: Group, platform: str | None = None) -> None:
+        """`share` is one device's abstract model. With a `platform`, the programs are to be lowered for that one."""
+        self.mesh, self.platform = make_mesh(group), platform or group[0].platform
+        super().__init__(share, sizes, NamedSharding(self.mesh, WHOLE), self.platform)
+        shares = NamedSharding(self.mesh, SHARES)
+        self.model = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(_end_to_end(leaf, len(group)), leaf.dtype, sharding=shares), share
+        )
+        self.pool = self._placed(self.pool, NamedSharding(self.mesh, POOL_HEADS))
+
+    def new_pool(self) -> PagePool:
+        share = jax.tree.map(
+            lambda plane: jax.ShapeDtypeStruct(plane.sharding.shard_shape(plane.shape), plane.dtype), self.pool
+        )
+        zeros = partial(pool_zeros, share, self.platform)
+        return jax.jit(jax.shard_map(zeros, mesh=self.mesh, in_specs=(), out_specs=POOL_HEADS, check_vma=False))()
+
+    def _jitted(self, name: str) -> Any:
+        return _over_mesh(self.mesh, name)
+
+
+@cache
+def _over_mesh(mesh: Mesh, name: str) -> Callable[..., Any]:
+    given, results = _SPECS[name]
+    taken = (*given[:-1], PAGE_HEADS) if name == "write_page" else given
+
+    def program(*arguments: Any, **static: Any) -> Any:
+        function = partial(getattr(step, name), **static)
+        return jax.shard_map(function, mesh=mesh, in_specs=taken, out_specs=results, check_vma=False)(*arguments)
+
+    program.__name__ = name
+    returned = jax.tree.map(partial(NamedSharding, mesh), WHOLE if name == "read_page" else results)
+    return jax.jit(program, out_shardings=returned, **JIT_OPTIONS[name])
