@@ -4,12 +4,12 @@ Most rows are settled among the CANDIDATES likeliest tokens; the others search t
 two a row takes depends on that row alone. `gaps` are logits less their row's largest, and -inf once dropped.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxinfer.runtime.sampling_batch import Integers, Reals
 from jaxinfer.runtime.selection import (
@@ -82,23 +82,21 @@ def _draw_among_candidates(
 def _draw_from_vocabulary(
     gaps: jax.Array, top_k: jax.Array, mirostat: jax.Array, reals: Reals, uniform: jax.Array, wide: jax.Array
 ) -> Draw:
-    # Top-k, typical and top-p each keep the leading tokens by some score, so one loop body serves all three.
-    used = jnp.stack([top_k < gaps.shape[1], reals.typical_p < 1, reals.top_p < 1]) & wide
+    def cut(used: jax.Array, keep: Callable[[jax.Array], jax.Array], gaps: jax.Array) -> jax.Array:
+        return when(used & wide, lambda gaps: jnp.where(keep(gaps) | ~(used & wide), gaps, -jnp.inf), gaps)
 
-    def apply(stage: jax.Array, gaps: jax.Array) -> jax.Array:
-        def cut(gaps: jax.Array) -> jax.Array:
-            surprise = _surprise(gaps, reals.filter_temperature)
-            probability = jnp.exp(-surprise)
-            entropy = fraction_sum(jnp.where(probability > 0, probability * surprise, 0))
-            scores = jnp.where(stage == 1, -jnp.abs(surprise - entropy), gaps)
-            masses = jnp.where(stage == 0, 1, _masses(probability))
-            share = _share(masses, jnp.where(stage == 1, reals.typical_p, reals.top_p))
-            kept = leading(scores, masses, jnp.where(stage == 0, top_k, share))
-            return jnp.where(kept | ~used[stage], gaps, -jnp.inf)
+    def typical(gaps: jax.Array) -> jax.Array:
+        surprise = _surprise(gaps, reals.filter_temperature)
+        probability = jnp.exp(-surprise)
+        entropy, masses = fraction_sum(jnp.where(probability > 0, probability * surprise, 0)), _masses(probability)
+        return leading(-jnp.abs(surprise - entropy), masses, _share(masses, reals.typical_p))
 
-        return when(used[stage], cut, gaps)
+    def nucleus(gaps: jax.Array) -> jax.Array:
+        masses = _masses(jnp.exp(-_surprise(gaps, reals.filter_temperature)))
+        return leading(gaps, masses, _share(masses, reals.top_p))
 
-    gaps = lax.fori_loop(0, len(used), apply, gaps)
+    gaps = cut(top_k < gaps.shape[1], lambda gaps: leading(gaps, jnp.ones_like(top_k), top_k), gaps)
+    gaps = cut(reals.top_p < 1, nucleus, cut(reals.typical_p < 1, typical, gaps))
     gaps = gaps - gaps.max(axis=1, keepdims=True)  # typical sampling may drop the likeliest token
     weights = jnp.exp(gaps / reals.temperature)
     total = fraction_sum(weights)

@@ -1,6 +1,6 @@
 """The sampler in plain XLA: the definition of the result, and what accelerators run.
 
-Features that no row uses are skipped by conditionals, of which a token meets four whatever the number of rows.
+Features that no row uses are skipped by conditionals, which a GPU decides itself, inside a CUDA graph.
 """
 
 from functools import partial

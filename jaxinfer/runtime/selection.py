@@ -14,11 +14,15 @@ from jax import lax
 
 CANDIDATES = 128
 BLOCK = 32
+_DIGITS = np.uint32([[1, 2, 3]])
 T = TypeVar("T")
 
 
 def when(needed: jax.Array, change: Callable[[T], T], value: T) -> T:
-    """Skips `change` unless some row needs it. It must leave the other rows as they are."""
+    """Skips `change` unless some row needs it. It must leave the other rows as they are.
+
+    On a GPU it must hold no loop: XLA keeps a branch on the card, in a CUDA graph, only if there is none inside.
+    """
     return lax.cond(needed.any(), change, lambda same: same, value)
 
 
@@ -67,16 +71,23 @@ def sum_before(masses: jax.Array, order: jax.Array | None = None) -> jax.Array:
 
 
 def leading(scores: jax.Array, masses: jax.Array, target: jax.Array) -> jax.Array:
-    """Marks the fewest highest scores, ties included, whose int32 masses reach `target`. Bisects the score's bits."""
+    """Marks the fewest highest scores, ties included, whose int32 masses reach `target`, two bits at a time."""
     bits = lax.bitcast_convert_type(scores, jnp.uint32)
     sign = np.uint32(1 << 31)
     keys = jnp.where(bits > sign, ~bits, bits | sign)  # ordered as the floats are, with -0 as 0
 
-    def refine(step: jax.Array, threshold: jax.Array) -> jax.Array:
-        trial = threshold | sign >> step.astype(jnp.uint32)
-        return jnp.where(row_sum(jnp.where(keys >= trial, masses, 0)) >= target, trial, threshold)
+    def refine(_: int, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        found, trials = bounds
+        above = jnp.where(keys[:, None] >= trials[:, :, None], masses[:, None], 0).sum(2, dtype=jnp.int32)
+        found = jnp.where(above >= target, trials, found).max(1, keepdims=True)
+        # The place comes from the first trial's lowest bit and not from the step, so all steps share their kernels.
+        return found, found | ((trials & -trials)[:, :1] >> 2) * _DIGITS
 
-    return keys >= lax.fori_loop(0, 32, refine, jnp.zeros(target.shape, jnp.uint32))
+    def search(unroll: bool) -> jax.Array:
+        start = jnp.zeros(target.shape, jnp.uint32)
+        return lax.fori_loop(0, 16, refine, (start, start | _DIGITS << 30), unroll=unroll)[0]
+
+    return keys >= lax.platform_dependent(cuda=lambda: search(True), default=lambda: search(False))
 
 
 def locate(masses: jax.Array, point: jax.Array) -> jax.Array:
