@@ -1,18 +1,20 @@
 """Compiles the engine's steps for NVIDIA cards that need not be here, and reports on the machine code.
 
 Nothing is run. It fails on a spilled register, on weights that are not loaded 128 bits at a time, on a decode loop too
-long to keep up with an RTX 5060's memory, on a trip to the host in the model, and on a copy of the cache or of a bank
-of weights. The sampler's branches are counted: whether a CUDA graph keeps them on the card shows only on a card.
+long to keep up with an RTX 5060's memory, on a trip to the host, and on a copy of the cache or of a bank of weights.
 """
 
 import argparse
 import os
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
+import jax
 from build_random_model import SHAPES, Shape, tensor_table
 
 from jaxinfer.config import CACHE_FORMATS, ModelConfig
@@ -34,7 +36,7 @@ STEP_COLUMNS = (
     "Model",
     "Step",
     "Launches a layer",
-    "Branches",
+    "Branches in a graph",
     "Scratch MiB",
     "Most registers",
     "Most shared KiB",
@@ -56,7 +58,7 @@ def per_value(kernel: machine_code.Kernel, loop: Counter[str], values: int) -> f
 def kernel_faults(kernel: machine_code.Kernel, costs: list[float], is_decode: bool) -> Iterator[str]:
     if kernel.spilled_bytes:
         yield f"spills {kernel.spilled_bytes} bytes"
-    if kernel.name.startswith(("matmul", "attend")):
+    if kernel.name.startswith(machine_code.LOOPING_KERNELS):
         if not kernel.loops:
             yield "has no loop that prefetches for the tensor cores"
         if any(not machine_code.load_widths(loop)[128] for loop in kernel.loops):
@@ -65,7 +67,9 @@ def kernel_faults(kernel: machine_code.Kernel, costs: list[float], is_decode: bo
             yield f"takes {max(costs):.1f} instructions a value, and {BUDGET:.1f} is the most that memory hides"
 
 
-def report(card: Card, shape: Shape, cache: str, names: list[str]) -> tuple[list[tuple], list[tuple], list[str]]:
+def report(
+    card: Card, shape: Shape, cache: str, names: list[str], folder: str
+) -> tuple[list[tuple], list[tuple], list[str]]:
     """Rows for the table of steps, rows for the table of kernels, and faults."""
     config, tensors = describe(shape)
     format, tuning = CACHE_FORMATS[cache], step.card_backend(card).tuning
@@ -75,9 +79,8 @@ def report(card: Card, shape: Shape, cache: str, names: list[str]) -> tuple[list
     steps, kernels, faults = [], [], []
     for name in names:
         where = f"{card.name}, {shape.title}, {name}:"
-        compiled = compile_traced(card, programs.trace(*keys[name]))
-        trips = step.host_round_trips(compiled)
-        faults += [f"{where} the host waits at {trip}" for trip in trips if "sample_step" not in trip]
+        compiled = compile_traced(card, programs.trace(*keys[name]), Path(folder, card.architecture))
+        faults += [f"{where} the host waits at {trip}" for trip in step.host_round_trips(compiled)]
         faults += [f"{where} {copy} is a copy" for copy in step.large_copies(compiled, programs.model, programs.pool)]
         found = machine_code.read_kernels(compiled, step.KERNEL_NAMES)
         for kernel in found:
@@ -94,7 +97,17 @@ def report(card: Card, shape: Shape, cache: str, names: list[str]) -> tuple[list
             )
         most = max(kernel.registers for kernel in found), round(max(kernel.shared_bytes for kernel in found) / 1024)
         scratch = round(compiled.memory.temp_size_in_bytes / 2**20)
-        steps.append((card.name, shape.title, name, step.launches_per_layer(compiled), len(trips), scratch, *most))
+        steps.append(
+            (
+                card.name,
+                shape.title,
+                name,
+                step.launches_per_layer(compiled),
+                sum(step.branches(compiled)),
+                scratch,
+                *most,
+            )
+        )
     return steps, kernels, faults
 
 
@@ -112,10 +125,12 @@ def main() -> int:
     args = parser.parse_args()
     all_steps, all_faults = [], []
     print("Compiled, not run.\n")
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # or equal kernels would differ in where they were called
+    folder = tempfile.TemporaryDirectory()
     try:
         for card in [find_card(name) for name in args.cards]:
             for shape in (SHAPES[name] for name in args.models):
-                steps, kernels, faults = report(card, shape, args.kv_cache, args.steps)
+                steps, kernels, faults = report(card, shape, args.kv_cache, args.steps, folder.name)
                 print(f"{card.name} ({card.architecture}), {shape.title}, {args.kv_cache} cache\n")
                 print(table(KERNEL_COLUMNS, kernels), *faults, sep="\n", flush=True)
                 all_steps += steps

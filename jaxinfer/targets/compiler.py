@@ -4,8 +4,8 @@ import importlib.util
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,9 @@ class Compiled:
     card: Card
     memory: Any  # XLA's `memory_analysis()`
     hlo: str  # after optimization and scheduling
-    thunks: str  # what the runtime would launch
-    ptx: tuple[str, ...]
+    thunks: str  # what the runtime would launch, with CUDA graphs formed
+    ptx: tuple[str, ...]  # of the kernels that no earlier program had
+    binaries: Mapping[str, bytes] = field(default_factory=dict)  # machine code, by kernel
 
     @property
     def device_bytes(self) -> int:
@@ -59,30 +60,69 @@ def missing_reason() -> str | None:
 def described_device(card: Card) -> jax.Device:
     if reason := missing_reason():
         raise UnsupportedError(f"cannot compile for the {card.name}: {reason}")
-    return topologies.get_topology_desc("card", "cuda", target_config=card.target_config(), topology="1x1x1").devices[0]
+    try:
+        topology = topologies.get_topology_desc("card", "cuda", target_config=card.target_config(), topology="1x1x1")
+    except NotImplementedError:  # the plugin looked for a card as JAX started, and gave up
+        raise UnsupportedError(f"cannot compile for the {card.name}: without a GPU, set JAX_PLATFORMS=cpu") from None
+    return topology.devices[0]
 
 
 def compile_for(card: Card, function: Callable[..., Any], *arguments: Any, donate: Sequence[int] = ()) -> Compiled:
     """Compiles `function` for pytrees of arrays or shapes. On a host with no GPU, set JAX_PLATFORMS=cpu."""
-    sharding = jax.sharding.SingleDeviceSharding(described_device(card))
+    sharding = jax.sharding.make_single_device_sharding(described_device(card))
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments)
     return compile_traced(card, jax.jit(function, donate_argnums=tuple(donate)).trace(*shapes))
 
 
-def compile_traced(card: Card, traced: jax.stages.Traced) -> Compiled:
-    """Compiles a trace whose arguments are on `described_device(card)`."""
+def _protobuf_fields(message: bytes) -> Iterator[tuple[int, bytes]]:
+    """The strings and submessages, by number, of a message whose other fields are all integers."""
+    at = 0
+
+    def integer() -> int:
+        nonlocal at
+        value = shift = 0
+        while True:
+            value, shift, at = value | (message[at] & 127) << shift, shift + 7, at + 1
+            if message[at - 1] < 128:
+                return value
+
+    while at < len(message):
+        tag, size = integer(), integer()
+        if tag & 7 == 2:
+            yield tag >> 3, message[at : at + size]
+            at += size
+
+
+def _cached_binaries(path: Path) -> dict[str, bytes]:
+    """XLA's kernel cache maps each kernel's name to an entry that holds its ELF file."""
+    pairs = [dict(_protobuf_fields(pair)) for _, pair in _protobuf_fields(path.read_bytes() if path.exists() else b"")]
+    return {
+        pair[1].decode(): value
+        for pair in pairs
+        for _, value in _protobuf_fields(pair.get(2, b""))
+        if value.startswith(b"\x7fELF")
+    }
+
+
+def compile_traced(card: Card, traced: jax.stages.Traced, kernel_cache: Path | None = None) -> Compiled:
+    """Compiles a trace whose arguments are on `described_device(card)`.
+
+    Programs for one architecture that name the same file as their `kernel_cache` compile common kernels only once.
+    """
     with tempfile.TemporaryDirectory() as folder, jax.default_device(described_device(card)):
-        lowered = traced.lower()
+        lowered, kernel_cache = traced.lower(), kernel_cache or Path(folder, "kernels")
+        options = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx", "xla_gpu_kernel_cache_file": str(kernel_cache)}
         # A program from the persistent cache would dump nothing.
         was_cached = jax.config.jax_enable_compilation_cache
         jax.config.update("jax_enable_compilation_cache", False)
         try:
-            compiled = lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"})
+            compiled = lowered.compile(options)  # type: ignore[arg-type]
         finally:
             jax.config.update("jax_enable_compilation_cache", was_cached)
 
         def dumped(pattern: str) -> list[str]:
             return [path.read_text() for path in sorted(Path(folder).iterdir()) if re.search(pattern, path.name)]
 
-        thunks = "".join(dumped(r"thunk_sequence\.txt$"))
-        return Compiled(card, compiled.memory_analysis(), compiled.as_text() or "", thunks, tuple(dumped(r"\.ptx$")))
+        thunks = "".join(dumped(r"thunk_sequence_after_thunk_passes\.txt$") or dumped(r"thunk_sequence\.txt$"))
+        code = tuple(dumped(r"\.ptx$")), _cached_binaries(kernel_cache)
+        return Compiled(card, compiled.memory_analysis(), compiled.as_text() or "", thunks, *code)

@@ -6,11 +6,13 @@ import subprocess
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from jaxinfer.targets.compiler import Compiled, find_tool
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
+LOOPING_KERNELS = ("matmul", "attend")
 _TENSOR_OPS = ("HMMA", "HGMMA")
 
 
@@ -18,7 +20,7 @@ _TENSOR_OPS = ("HMMA", "HGMMA")
 class Kernel:
     name: str
     registers: int
-    spilled_bytes: int
+    spilled_bytes: int  # its stack, which nothing but a spill uses
     shared_bytes: int
     threads: int
     loops: tuple[Counter[str], ...]  # the opcodes of each innermost loop that prefetches for the tensor cores
@@ -76,26 +78,35 @@ def _number(pattern: str, text: str) -> int:
     return int(match[1])
 
 
-def read_kernels(compiled: Compiled, prefixes: tuple[str, ...]) -> list[Kernel]:
-    """Assembles and disassembles the kernels whose names begin with one of `prefixes`."""
-    kernels = []
+def _assemble(compiled: Compiled, name: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        for ptx in compiled.ptx:
-            for name in re.findall(r"\.entry (\w+)", ptx):
-                if not name.startswith(prefixes):
-                    continue
-                source.write_text(ptx)
-                report = _run("ptxas", "-v", f"-arch={compiled.card.architecture}", "-e", name, source, "-o", binary)
-                listing = _run("cuobjdump", "-sass", binary)
-                kernel = Kernel(
-                    name,
-                    registers=_number(r"Used (\d+) registers", report),
-                    spilled_bytes=_number(r"(\d+) bytes spill stores", report),
-                    shared_bytes=_number(rf"kernel={name},.*shmem_bytes=(\d+)", compiled.thunks),
-                    threads=_number(rf"(?s)\.entry {name}\(.*?\.reqntid (\d+)", ptx),
-                    loops=inner_loops(listing),
-                    listing=listing,
-                )
-                kernels.append(kernel)
+        source.write_text(next(ptx for ptx in compiled.ptx if f".entry {name}(" in ptx))
+        _run("ptxas", f"-arch={compiled.card.architecture}", "-e", name, source, "-o", binary)
+        return binary.read_bytes()
+
+
+@cache
+def _describe(binary: bytes, *options: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.cubin").write_bytes(binary)
+        return _run("cuobjdump", *options, Path(folder, "kernel.cubin"))
+
+
+def read_kernels(compiled: Compiled, prefixes: tuple[str, ...]) -> list[Kernel]:
+    """The kernels whose names begin with one of `prefixes`, in the order of their first launch."""
+    kernels = []
+    for name, (threads, shared) in _launches(compiled).items():
+        if name.startswith(prefixes):
+            binary = compiled.binaries.get(name) or _assemble(compiled, name)
+            usage = _describe(binary, "-res-usage")
+            listing = _describe(binary, "-sass") if name.startswith(LOOPING_KERNELS) else ""  # it takes a second
+            registers, stack = (_number(rf"{resource}:(\d+)", usage) for resource in ("REG", "STACK"))
+            kernels.append(Kernel(name, registers, stack, shared, threads, inner_loops(listing), listing))
     return kernels
+
+
+def _launches(compiled: Compiled) -> dict[str, tuple[int, int]]:
+    """Each kernel's threads and bytes of shared memory."""
+    found = re.findall(r"kernel=(\w+),.*threads/block: \{(\d+).*shmem_bytes=(\d+)", compiled.thunks)
+    return {name: (int(threads), int(shared)) for name, threads, shared in found}

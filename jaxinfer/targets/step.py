@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
 
 import jax
 
@@ -33,12 +34,27 @@ def card_programs(card: Card, config: ModelConfig, tensors: Mapping[str, TensorI
     return Programs(abstract_model(config, tensors, card_backend(card)), sizes, described_device(card))
 
 
+def _thunks(compiled: Compiled) -> list[tuple[int, str]]:
+    """Each thunk's indentation and description."""
+    return [(len(indent), text) for indent, text in re.findall(r"(?m)^( *)\d+: (k.*)", compiled.thunks)]
+
+
+def branches(compiled: Compiled) -> Iterator[bool]:
+    """For each conditional, whether it lies in a CUDA graph, where the card decides it."""
+    graph = None
+    for depth, text in _thunks(compiled):
+        if graph is None or depth <= graph:
+            graph = depth if text.startswith("kCommandBuffer") else None
+        if text.startswith("kConditional"):
+            yield graph is not None
+
+
 def host_round_trips(compiled: Compiled) -> list[str]:
-    """Where the host may have to wait for the card: it decides any branch or open loop outside a CUDA graph."""
-    found = []
+    """Where the host waits for the card: a branch outside a CUDA graph, a loop of unknown length, or a callback."""
+    found = ["a branch outside a CUDA graph" for in_graph in branches(compiled) if not in_graph]
     for line in compiled.hlo.splitlines():
         open_ended = " while(" in line and "known_trip_count" not in line
-        if open_ended or re.search(r" (conditional|infeed|outfeed|send|recv)\(|python_\w*callback", line):
+        if open_ended or re.search(r" (infeed|outfeed|send|recv)\(|python_\w*callback", line):
             source = re.search(r'op_name="([^"]*)"', line)
             found.append(source[1] if source else line.split("=")[0].strip())
     return found
@@ -58,9 +74,8 @@ def large_copies(compiled: Compiled, *trees: object) -> list[str]:
 
 def launches_per_layer(compiled: Compiled) -> int:
     """Kernels in the innermost loop that holds the attention."""
-    lines = compiled.thunks.splitlines()
-    middle = next(i for i, line in enumerate(lines) if "kernel=attend" in line)
-    depths = [len(line) - len(line.lstrip()) for line in lines]
-    first = next((i for i in range(middle, -1, -1) if depths[i] < depths[middle]), -1)
-    last = next((i for i in range(middle, len(lines)) if depths[i] < depths[middle]), len(lines))
-    return sum(bool(line.strip()) for line in lines[first + 1 : last])
+    thunks = _thunks(compiled)
+    middle = next(i for i, (_, text) in enumerate(thunks) if "kernel=attend" in text)
+    first = max(i for i in range(middle) if thunks[i][1].startswith("kWhile") and thunks[i][0] < thunks[middle][0])
+    body = takewhile(lambda thunk: thunk[0] > thunks[first][0], thunks[first + 2 :])  # after the loop's condition
+    return sum(text.startswith(("kCustom", "kKernel", "kCopy")) for _, text in body)

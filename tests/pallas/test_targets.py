@@ -16,6 +16,11 @@ from jaxinfer.quant.kv import abstract_pool
 from jaxinfer.targets import compiler, machine_code, step
 from jaxinfer.targets.cards import CARDS, find_card
 
+needs_compiler = pytest.mark.skipif(
+    bool(compiler.missing_reason()) or jax.config.jax_platforms != "cpu",
+    reason="needs the CUDA compiler, and JAX_PLATFORMS=cpu",
+)
+
 LISTING = """
     /*0000*/  LDG.E R1, desc[UR4][R2.64] ;
     /*0010*/  LDGSTS.E.BYPASS.128 [R3], desc[UR4][R2.64] ;
@@ -31,7 +36,21 @@ HLO = """
   %other = f32[512,1024]{1,0} fusion(%p)
   %w.1 = (s32[]) while(%t), condition=%c, body=%b, backend_config={"known_trip_count":{"n":"22"}}
   %w.2 = (s32[]) while(%t), condition=%c, body=%b, metadata={op_name="open loop"}
-  %c.1 = (s32[]) conditional(%i, %a, %b), metadata={op_name="branch"}
+"""
+THUNKS = """
+001: kWhile [source | sink]
+condition:
+    002: kCustomKernel kernel=compare,
+  body:
+    000: kCommandBuffer
+        003: kCustomKernel kernel=attend_q4,
+        005: kConditional
+          false_branch:
+            004: kCopy
+    007: kConditional
+      false_branch:
+        006: kCustomKernel kernel=append,
+008: kCustomKernel kernel=rms_norm,
 """
 
 
@@ -42,9 +61,11 @@ def test_only_the_innermost_loop_is_counted():
 
 
 def test_copies_and_trips_to_the_host_are_found():
-    compiled = compiler.Compiled(CARDS["h100"], None, HLO, "", ())
+    compiled = compiler.Compiled(CARDS["h100"], None, HLO, THUNKS, ())
     assert step.large_copies(compiled, jax.ShapeDtypeStruct((512, 1024), np.int32)) == ["copy.1 (copy, s32[1024,512])"]
-    assert step.host_round_trips(compiled) == ["open loop", "branch"]
+    assert step.host_round_trips(compiled) == ["a branch outside a CUDA graph", "open loop"]
+    assert list(step.branches(compiled)) == [True, False]
+    assert step.launches_per_layer(compiled) == 3
 
 
 def test_cards_are_found_by_their_usual_names():
@@ -54,7 +75,7 @@ def test_cards_are_found_by_their_usual_names():
         find_card("RTX 2070")
 
 
-@pytest.mark.skipif(bool(compiler.missing_reason()), reason="the CUDA compiler is not installed")
+@needs_compiler
 def test_a_pool_beyond_32_bit_offsets_is_updated_in_place():
     """Pallas takes 64-bit offsets above 4 GiB. Below, it counts elements in 31 bits, so none may be a single byte."""
     config = ModelConfig("test", 1, 1, 1, 64, 8, 8, 64, 1, 0, ())
