@@ -1,5 +1,6 @@
 """Quantizing one page of the cache, in plain JAX. `kv.PagePool` describes the result."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -35,6 +36,13 @@ def hadamard(x: jax.Array) -> jax.Array:
         first, second = pairs[..., 0, :], pairs[..., 1, :]
         x = jnp.stack([first + second, first - second], -2).reshape(x.shape)
     return x * np.float32(size**-0.5)
+
+
+def hadamard_matrix(dim: int) -> np.ndarray:
+    """The same rotation as float32 [dim, dim], for a device that multiplies faster than it shuffles."""
+    size, (rows, columns) = dim & -dim, np.indices((dim, dim))
+    signs = (-1.0) ** np.bitwise_count(rows & columns & size - 1)
+    return (signs * ((rows ^ columns) < size) * size**-0.5).astype(np.float32)
 
 
 def covering_step(slope: jax.Array, center_error: jax.Array, top: int) -> jax.Array:
@@ -78,13 +86,19 @@ def _quantize_rows(x: jax.Array, counted: jax.Array, bits: int) -> tuple[jax.Arr
     return codes, jnp.concatenate([scale, center], -1).swapaxes(-1, -2)
 
 
-def pack_page(keys: jax.Array, values: jax.Array, is_first: jax.Array, format: CacheFormat) -> PackedPage:
+def pack_page(
+    keys: jax.Array,
+    values: jax.Array,
+    is_first: jax.Array,
+    format: CacheFormat,
+    rotate: Callable[[jax.Array], jax.Array] = hadamard,
+) -> PackedPage:
     """Packs f16 keys [..., D, 64] and values [..., 64, D]. A first page's sink tokens stay out of the key ranges."""
-    rotated_keys = hadamard(keys.astype(jnp.float32).swapaxes(-1, -2)).swapaxes(-1, -2)
+    rotated_keys = rotate(keys.astype(jnp.float32).swapaxes(-1, -2)).swapaxes(-1, -2)
     counted = ~is_first | (jnp.arange(PAGE_TOKENS) >= SINK_TOKENS)
     key_codes, key_ranges = _quantize_rows(rotated_keys, counted, format.key_bits)
     every_channel = jnp.ones(values.shape[-1], bool)
-    value_codes, value_ranges = _quantize_rows(hadamard(values.astype(jnp.float32)), every_channel, format.value_bits)
+    value_codes, value_ranges = _quantize_rows(rotate(values.astype(jnp.float32)), every_channel, format.value_bits)
     return PackedPage(
         pack_words(key_codes, format.key_bits), pack_words(value_codes, format.value_bits), key_ranges, value_ranges
     )

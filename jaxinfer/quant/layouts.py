@@ -12,6 +12,7 @@ from jaxinfer.quant.blocks import FLOAT_TYPES, Blocks, block_values, floats_from
 from jaxinfer.quant.fields import unpack_words
 from jaxinfer.quant.formats import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format
 from jaxinfer.quant.gpu_layout import GpuTiles
+from jaxinfer.quant.tpu_layout import TpuTiles
 
 
 class Layout(Protocol):
@@ -93,4 +94,4 @@ _TILE_PARTS = {  # f16 scales, words of sub-block scales, low bits, high bits
     Q6_K: (1, 4, 4, 2),
 }
 
-LAYOUTS: dict[str, Layout] = {"gguf": GgufRows(), "cpu": CpuTiles(), "gpu": GpuTiles()}
+LAYOUTS: dict[str, Layout] = {"gguf": GgufRows(), "cpu": CpuTiles(), "gpu": GpuTiles(), "tpu": TpuTiles()}

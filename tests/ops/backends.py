@@ -7,22 +7,41 @@ import pytest
 
 from jaxinfer.cpu import library
 
-BACKENDS = ["xla", "interpret", *(f"cpu:{name}" for name in (library.instruction_sets() if library.load() else []))]
+BACKENDS = ["xla", "interpret", "interpret-mosaic", "interpret-tpu"]
+BACKENDS += [f"cpu:{name}" for name in (library.instruction_sets() if library.load() else [])]
+# The significant bits of a product's operands in the Pallas kernels: f16 on a GPU and bf16 on a TPU.
+OPERAND_BITS = dict.fromkeys(["gpu", "mosaic", "interpret", "interpret-mosaic"], 11) | {"tpu": 8, "interpret-tpu": 8}
 needs_kernels = pytest.mark.skipif(library.load() is None, reason="the C++ kernels are not built")
 
 # The interpreter takes seconds to compile each shape, so by default it runs the cases whose names match one of these.
-QUICK_INTERPRETED = "lossless", "batch[interpret-Q4_K", "fused", "rope", "transforms", "chunks[interpret-q4"
+QUICK_INTERPRETED = {
+    "interpret": ("lossless", "batch[interpret-Q4_K", "fused", "rope", "transforms", "chunks[interpret-q4"),
+    "interpret-mosaic": ("batch[interpret-mosaic-Q4_K", "rope", "transforms", "windows[interpret-mosaic-q3"),
+    "interpret-tpu": ("lossless", "batch[interpret-tpu-Q4_K", "transforms", "chunks[interpret-tpu-q4"),
+}
 RUNS_SLOW_TESTS = bool(os.environ.get("JAXINFER_SLOW_TESTS"))
 SLOW_REASON = "slow in the interpreter; set JAXINFER_SLOW_TESTS=1"
 slow = pytest.mark.skipif(not RUNS_SLOW_TESTS, reason=SLOW_REASON)
+
+
+def strict_tpu_interpreter(**options):
+    """JAX's model of a TPU's memories and pipeline: fresh memory is NaN, and an access out of bounds is an error."""
+    from jax.experimental.pallas import tpu as pltpu
+
+    return pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(**options))
 
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """A back end's name, with the CPU kernels switched to each instruction set that this processor has."""
     name, _, instruction_set = request.param.partition(":")
-    if name == "interpret" and not RUNS_SLOW_TESTS and not any(part in request.node.name for part in QUICK_INTERPRETED):
+    is_quick = name not in QUICK_INTERPRETED or any(part in request.node.name for part in QUICK_INTERPRETED[name])
+    if not (is_quick or RUNS_SLOW_TESTS or request.config.getoption("backend", None)):
         pytest.skip(SLOW_REASON)
+    if name == "interpret-tpu" and RUNS_SLOW_TESTS:
+        with strict_tpu_interpreter():
+            yield name
+        return
     if not instruction_set:
         yield name
         return
@@ -34,9 +53,9 @@ def backend(request):
 
 def matmul_inputs(backend, format, x):
     """x as the back end's matmul sees it, after any rounding."""
-    if backend == "interpret" and format.name != "F32":
+    if backend in OPERAND_BITS and (format.name != "F32" or "mosaic" in backend):
         fraction, exponent = np.frexp(x)
-        levels = 2 ** (8 if format.name == "BF16" else 11)
+        levels = 2 ** (8 if format.name == "BF16" and "mosaic" not in backend else OPERAND_BITS[backend])
         return np.ldexp(np.rint(fraction * levels) / levels, exponent)
     if backend != "cpu" or not format.quantized:
         return x
@@ -46,12 +65,14 @@ def matmul_inputs(backend, format, x):
 
 
 def weight_precision(backend, format):
-    """The relative error of a weight inside the back end's matmul. The GPU kernels unpack weights to f16."""
-    return 2.0**-11 if backend == "interpret" and format.quantized else 0
+    """The relative error of a weight inside the back end's matmul. Pallas kernels round it to an operand."""
+    bits = OPERAND_BITS.get(backend)
+    is_narrowed = (format.name == "F16" and bits == 8) or (format.name == "F32" and "mosaic" in backend)
+    return 2.0**-bits if bits and (format.quantized or is_narrowed) else 0
 
 
 def attention_precision(backend, cache):
     """The relative error of one rounded operand in the back end's attention."""
     if backend == "cpu" and cache != "f16":
         return 2.0**-13 if cache == "q8" else 2.0**-7
-    return 2.0**-11 if backend == "interpret" else 2.0**-20
+    return 2.0 ** -OPERAND_BITS.get(backend, 20)
