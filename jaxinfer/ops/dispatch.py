@@ -1,5 +1,6 @@
 """The one place that chooses a back end."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -57,17 +58,20 @@ def choose_backend(backend: str | Backend = "auto", threads: int | None = None) 
     if isinstance(backend, Backend):
         return backend
     name = str(backend).strip().lower()
+    setting = f"backend={backend!r}"
+    if name == "auto" and (preferred := os.environ.get("JAXINFER_BACKEND", "").strip()):
+        name, setting = preferred.lower(), f"JAXINFER_BACKEND={preferred}"
     if name not in BACKENDS:
-        raise InputError(f"backend={backend!r} is not known; choose one of {', '.join(BACKENDS)}")
+        raise InputError(f"{setting} is not known; choose one of {', '.join(BACKENDS)}")
     if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):
         raise InputError(f"threads={threads!r} must be a whole number from 1 to {MAX_THREADS}")
     if name == "auto":
         name = jax.default_backend()
-        if reason := _unavailable(name):
+        if reason := unavailable_reason(name):
             warn_once(f"Using the XLA reference, which is many times slower: {reason}")
             name = "xla"
-    elif reason := _unavailable(name):
-        raise UnsupportedError(f"backend={name!r} cannot run: {reason}")
+    elif reason := unavailable_reason(name):
+        raise UnsupportedError(f"{setting} cannot run: {reason}")
     if name == "cpu":
         return Backend(name, threads or available_threads())
     if threads is not None:
@@ -81,7 +85,7 @@ def _pallas(name: str) -> ModuleType:
     return import_module(f"jaxinfer.ops.{_PALLAS[name]}")
 
 
-def _unavailable(name: str) -> str | None:
+def unavailable_reason(name: str) -> str | None:
     if name == "xla" or Backend(name).interpreted:
         return None
     if name in _PALLAS:
