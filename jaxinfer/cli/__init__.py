@@ -23,6 +23,7 @@ COMMANDS = [
     "convert",
     "quality",
     "bench",
+    "doctor",
 ]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

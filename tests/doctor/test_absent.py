@@ -1,0 +1,45 @@
+"""`--target`. Compiling for a card needs the CUDA plugin on PYTHONPATH, as docs/gpu.md describes."""
+
+import jax
+import pytest
+
+from jaxinfer.doctor import absent
+from jaxinfer.ops import tpu
+from jaxinfer.targets import compiler
+from tests.ops.backends import slow
+from tests.tiny_models import GOLDEN
+
+
+def test_a_kernel_lowers_for_a_tpu_and_one_that_cannot_fit_fails(doctor, monkeypatch):
+    before = jax.config.values["jax_platforms"]
+    status, out, _ = doctor("--target", "TPU", "--only", "matmul:Q8_0")
+    assert status == 0 and "lowered for a TPU v5e and not run" in out and "decode: Pallas matmul_q8_0" in out
+    monkeypatch.setattr(tpu, "VMEM_BUDGET", 1000)
+    status, out, _ = doctor("--target", "tpu", "--only", "matmul:Q8_0")
+    assert status == 1 and "2 of 2 rows failed" in out and "vector memory" in out
+    assert jax.config.values["jax_platforms"] == before
+
+
+@slow
+def test_a_model_lowers_for_a_tpu(doctor):
+    status, report, _ = doctor("--target", "tpu-v4", "--model", GOLDEN / "qwen3-q8_0.gguf", "--json")
+    assert (status, [row["name"] for row in report["rows"]]) == (0, ["model, decode", "model, prefill"])
+    assert all({"Pallas matmul_q8_0", "Pallas attend_q4"} <= set(row["kernels"]) for row in report["rows"])
+
+
+def test_cards_are_found_by_architecture_or_name():
+    assert [absent._find_card(name).sm for name in ("sm_86", "sm89", "sm_120a", "rtx 4060")] == [86, 89, 120, 89]
+
+
+def test_without_the_compiler_its_install_is_named(doctor, monkeypatch):
+    monkeypatch.setattr(compiler, "find_tool", lambda name: None)
+    monkeypatch.setattr(compiler, "described_device", compiler.described_device.__wrapped__)
+    status, _, err = doctor("--target", "sm_86")
+    assert status == 1 and "pip install" in err
+
+
+@pytest.mark.skipif(bool(compiler.missing_reason()), reason="the CUDA compiler is not installed")
+def test_a_kernel_compiles_for_a_card(doctor):
+    status, report, _ = doctor("--target", "sm_86", "--only", "matmul:Q4_K", "--json")
+    assert (status, report["proof"], len(report["rows"])) == (0, "compiled", 2)
+    assert all(any("matmul" in kernel for kernel in row["kernels"]) for row in report["rows"])
