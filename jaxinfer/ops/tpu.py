@@ -15,6 +15,8 @@ from jaxinfer.ops.first_use import SLOWER, Outcome, is_trusted
 from jaxinfer.ops.kernels import REFERENCE, Kernels
 from jaxinfer.ops.ragged import RaggedBatch
 from jaxinfer.pallas import tpu_attention, tpu_matmul, tpu_pages
+from jaxinfer.pallas.tpu_calls import SMEM_BUDGET as SMEM_BUDGET
+from jaxinfer.pallas.tpu_calls import VMEM_BUDGET as VMEM_BUDGET
 from jaxinfer.pallas.tpu_calls import Tuning
 from jaxinfer.quant import tpu_layout
 from jaxinfer.quant.array import QuantArray, StackedWeight
@@ -105,7 +107,7 @@ def _passed_limit(q: jax.Array, pool: PagePool, batch: RaggedBatch) -> str | Non
 
 def _attention(tuning: Tuning, q: jax.Array, new: Any, pool: PagePool, batch: RaggedBatch, *rest: Any) -> Any:
     case = pool.format, q.shape[1] // pool.kv_heads, pool.head_dim
-    kernel = "{0.name} attention kernel for groups of {1} heads of size {2}".format(*case)
+    kernel = f"{pool.format.name} attention kernel for groups of {case[1]} heads of size {pool.head_dim}"
     if limit := _passed_limit(q, pool, batch):
         warn_once(f"The TPU attention kernel {limit}, {SLOWER}")
     trusted = not limit and is_trusted(kernel, check_attention, case, tuning)

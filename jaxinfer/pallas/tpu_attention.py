@@ -1,9 +1,9 @@
 """Paged attention for TPUs, straight from the pages of every cache format.
 
-A program has a few KV heads, a block of queries and one turn of `tpu_schedule`; the pipeline meanwhile fetches the next
-turn's pages through the page table. Queries are rows, and row r is token `r % block_tokens` of the block. Each page gets
-a softmax of its own, and these merge in order, followed by the sinks and the queries' own page. So a query's bits do not
-depend on its block.
+A program has a few KV heads, a block of queries and one turn of `tpu_schedule`; the pipeline meanwhile fetches the
+next turn's pages through the page table. Queries are rows, and row r is token `r % block_tokens` of the block. Each
+page gets a softmax of its own, and these merge in order, followed by the sinks and the queries' own page. So a query's
+bits do not depend on its block.
 
 Codes go to the matrix unit as they are, since bf16 holds them exactly. The keys' scales multiply the queries and the
 values' scales the weights, and the centers are added in float32, which keeps a large key bias harmless.
@@ -11,7 +11,7 @@ values' scales the weights, and the centers are added in float32, which keeps a 
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -128,7 +128,7 @@ class _Turn:
         return Softmax(peak, self.row_sums(weights), weighted + self.row_sums(weights * widen_half(value_range >> 16)))
 
 
-def _kernel(plan: _Plan, point: tuple, tables: Schedule, refs: _Inputs, out: Softmax, scratch: tuple) -> None:
+def _kernel(plan: _Plan, point: tuple, tables: Schedule, refs: _Inputs, out: tuple[Ref, Ref], scratch: tuple) -> None:
     (state, page_queries), number = scratch, point[1]
     owner = _owner(plan, tables, number)
     piece = Pieces(*(field[owner] for field in tables.pieces))
@@ -166,7 +166,7 @@ def _kernel(plan: _Plan, point: tuple, tables: Schedule, refs: _Inputs, out: Sof
             result = softmax.merge(result, sinks)
         if refs.own:
             result = softmax.merge(result, turn.exact(q, *map(turn.halves, refs.own), start, piece.end))
-        for part, value in zip(out, result, strict=True):  # other pieces have the block's other rows
+        for part, value in zip(out, softmax.finish(result), strict=True):  # other pieces have the other rows
             positions = turn.positions(value.shape)
             part[:, 0] = jnp.where((positions >= piece.begin) & (positions < piece.end), value, part[:, 0])
 
@@ -231,8 +231,8 @@ def attend(
 
         return Block(plane, (1, 1, together, *plane.shape[3:]), index)
 
-    def floats(*shape: int) -> Softmax:
-        return Softmax(*(jax.ShapeDtypeStruct((*shape, n), jnp.float32) for n in (1, 1, dim)))  # type: ignore[arg-type]
+    def floats(*shape: int) -> Any:
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
 
     queries = jnp.pad(q * np.float32(scale * math.log2(math.e)), ((0, -tokens % size), (0, 0), (0, 0)))
     queries = queries.reshape(blocks, size, kv_heads, group, dim).transpose(2, 0, 3, 1, 4)
@@ -246,14 +246,14 @@ def attend(
         [by_piece("sequence", part) for part in (_sinks(pool, table[:, 0], slot) if quantized else ())],
         Block(kv_codec.hadamard_matrix(dim), (dim, dim), lambda *_: (0, 0)) if quantized else None,
     )
-    state = floats(together, rows)
+    state = Softmax(*(floats(together, rows, n) for n in (1, 1, dim)))
     result = launch(
         f"attend_{pool.format.name}",
         partial(_kernel, plan),
         (kv_heads // together, turns),
         tables,
         inputs,
-        jax.tree.map(by_query, floats(kv_heads, blocks, rows)),
+        [by_query(floats(kv_heads, blocks, rows, n)) for n in (dim, 1)],
         tuning,
         scratch=(state, state.weighted),
     )
@@ -262,5 +262,5 @@ def attend(
         x = x[:, :, : group * size].reshape(kv_heads, blocks, group, size, -1)
         return x.transpose(1, 3, 0, 2, 4).reshape(blocks * size, heads, -1)[:tokens]
 
-    out, log_total = softmax.finish(jax.tree.map(by_token, result))
+    out, log_total = map(by_token, result)
     return out, log_total[..., 0]

@@ -115,7 +115,7 @@ def _by_register(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> ja
 
 
 def dot(a: jax.Array, b: jax.Array, tuning: Tuning) -> jax.Array:
-    """a [M, K] times b [K, N], or a stack of each, summed in float32. Float32 operands take six passes, and bf16 one."""
+    """a [M, K] times b [K, N], or a stack of each, summed in float32. Float32 operands keep all their bits."""
     stack = tuple(range(a.ndim - 2))
     axes = ((a.ndim - 1,), (b.ndim - 2,)), (stack, stack)
     if not tuning.interpret:

@@ -1,8 +1,8 @@
 """The quantized matmul for TPUs.
 
-A program multiplies a block of tokens by a chunk of the columns of a few tiles of `quant.tpu_layout`, while the pipeline
-fetches the next chunk from the layer's place in the stack. It unpacks 256 columns at a time, straight into the matrix
-unit's second operand. Those steps are added up in order, so the sizes of blocks and chunks change no bit.
+A program multiplies a block of tokens by a chunk of the columns of a few tiles of `quant.tpu_layout`, while the
+pipeline fetches the next chunk from the layer's place in the stack. It unpacks 256 columns at a time, straight into the
+matrix unit's second operand. Those steps are added up in order, so the sizes of blocks and chunks change no bit.
 """
 
 import math

@@ -1,6 +1,8 @@
 """The weight layout that the TPU kernel reads, and its unpacking, which the kernel and the reference share."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,20 @@ _CODE_BITS |= {Q5_0: (4, 1), Q5_K: (4, 1), Q6_K: (4, 2)}  # low bits, high bits
 def scale_words(format: Format) -> int:
     """Words of scales that a row has in each step."""
     return 5 if format == Q6_K else 4 * format.quantized
+
+
+def tiled_bytes(shape: Sequence[int], itemsize: int) -> int:
+    """What an array takes as a kernel sees it: whole lanes, and 1, 2, 4 or a multiple of 8 sublanes."""
+    *lead, rows, columns = shape
+    sublanes = -(-rows * itemsize // 4)
+    unit = min(1 << (sublanes - 1).bit_length(), SUBLANES)
+    return math.prod(lead) * -(-sublanes // unit) * unit * -(-columns // LANES) * LANES * 4
+
+
+def retiled_bytes(arrays: Any) -> int:
+    """Room for a copy of each array with padded lanes, since XLA may keep those in another order between programs."""
+    leaves = jax.tree.leaves(arrays)
+    return sum(tiled_bytes(leaf.shape, leaf.dtype.itemsize) for leaf in leaves if leaf.shape[-1] % LANES)
 
 
 def as_float(bits: jax.Array) -> jax.Array:
@@ -87,9 +103,9 @@ def unpack_step(format: Format, planes: Sequence[jax.Array]) -> jax.Array:
 class TpuTiles:
     """128 rows, one to a lane, cut into steps of 256 columns. Every plane is int32, in whole registers of [8, 128].
 
-    The codes are [steps, 8 * bits, 128], followed by a plane of their high bits in Q5_0, Q5_K and Q6_K; a float format's
-    values count as codes. Of a step's W words, field f of word w is entry `f * W + w`, so a shift and a mask turn a
-    register of words into a register of consecutive columns.
+    The codes are [steps, 8 * bits, 128], followed by a plane of their high bits in Q5_0, Q5_K and Q6_K; a float
+    format's values count as codes. Of a step's W words, field f of word w is entry `f * W + w`, so a shift and a mask
+    turn a register of words into a register of consecutive columns.
 
     The last plane of a quantized format has every step's scales in turn, [steps * 4 or 5, 128]:
 

@@ -17,7 +17,7 @@ needs_kernels = pytest.mark.skipif(library.load() is None, reason="the C++ kerne
 QUICK_INTERPRETED = {
     "interpret": ("lossless", "batch[interpret-Q4_K", "fused", "rope", "transforms", "chunks[interpret-q4"),
     "interpret-mosaic": ("batch[interpret-mosaic-Q4_K", "rope", "transforms", "windows[interpret-mosaic-q3"),
-    "interpret-tpu": ("lossless", "batch[interpret-tpu-Q4_K", "transforms", "chunks[interpret-tpu-q4"),
+    "interpret-tpu": ("lossless", "batch[interpret-tpu-Q4_K", "transforms", "windows[interpret-tpu-q4"),
 }
 RUNS_SLOW_TESTS = bool(os.environ.get("JAXINFER_SLOW_TESTS"))
 SLOW_REASON = "slow in the interpreter; set JAXINFER_SLOW_TESTS=1"
