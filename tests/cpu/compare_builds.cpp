@@ -43,10 +43,13 @@ static std::vector<uint8_t> random_tiles(int64_t blocks) {
   return tiles;
 }
 
-// 21 tokens, `step` at a time.
+// `step` tokens at a time. The K formats get enough to fill one and a half crossed blocks.
 template <class W>
 static Values linear(int step, int threads) {
-  const int64_t tokens = 21, rows = 150, columns = W::values == 1 ? 101 : W::values == 32 ? 352 : 512;
+  const int64_t tokens = W::values == kPanel ? 197 : 21, rows = W::values == kPanel ? 70 : 150,
+                columns = W::values == 1    ? 101
+                          : W::values == 32 ? 352
+                                            : 512;
   const auto tiles = random_tiles<W>((rows + kTileRows - 1) / kTileRows * columns / W::values);
   const Values x = normal(tokens * columns, 2), gains = normal(columns, 3), bias = normal(rows, 4),
                residual = normal(tokens * rows, 5);
@@ -113,7 +116,7 @@ static void check(const std::string& name, double tolerance, std::function<Value
     const Values got = run(100, 1);
     double error = 0, size = 0;
     for (size_t i = 0; i < got.size(); ++i) error += std::pow(got[i] - want[i], 2), size += std::pow(want[i], 2);
-    const bool same = run(1, 3) == got && run(4, 1) == got && run(7, 2) == got,
+    const bool same = run(200, 2) == got && run(1, 3) == got && run(4, 1) == got && run(7, 2) == got,
                close = std::sqrt(error / size) < tolerance;
     if (!same || !close)
       std::printf("%s on %s: error %g, same bits %d\n", name.c_str(), build.c_str(), std::sqrt(error / size), same);

@@ -2,6 +2,7 @@
 // instruction set. Functions in shared headers are static, so the linker never mixes those builds.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #define JAXINFER_EXPORT extern "C" __attribute__((visibility("default")))
@@ -9,8 +10,10 @@
 namespace jaxinfer {
 
 constexpr int kInterfaceVersion = 1;
-constexpr int kPanel = 256;  // activations are handled this many at a time
-constexpr int kStreams = 4;  // weight tiles that are read side by side when memory is the limit
+constexpr int kPanel = 256;       // activations are handled this many at a time
+constexpr int kStreams = 4;       // weight tiles that are read side by side when memory is the limit
+constexpr int kBlockTokens = 64;  // their activations stay in cache while the tiles pass
+constexpr int kCrossedTokens = 2 * kBlockTokens, kCrossedGroup = 8;  // see vector/token_tile.h
 constexpr int kPageTokens = 64;
 constexpr int kSinkTokens = 4;
 constexpr int kMaxHeadDim = 512;
@@ -36,6 +39,7 @@ struct Activations {
   float* floats;        // [tokens, columns]
   CoarsePanel* coarse;  // [panels, tokens]
   FinePanel* fine;      // [panels, tokens]
+  void* crossed;        // `coarse` again, for as many whole blocks of tokens as there are
   int64_t tokens, columns;
 };
 
@@ -102,6 +106,8 @@ struct Kernels {
   void (*rms_norm)(const float* x, const float* weight, float eps, int64_t size, float* out);
   void (*rope)(const float* x, const float* cos, const float* sin, int64_t heads, int64_t dim, float* out);
   void (*quantize_token)(const float* x, int64_t token, const Activations& into);
+  // Copies kCrossedGroup tokens from `coarse` to `crossed`. Null where that form does not pay.
+  void (*cross_tokens)(const Activations&, int64_t first_token);
   void (*project)(const Projection&, const Activations&, int64_t first_tile, int64_t end_tile);
   void (*write_token)(const float* key, const float* value, int dim, int row, const Page& exact);
   void (*pack_page)(const Page& exact, CacheShape, bool is_first, const Page& packed);

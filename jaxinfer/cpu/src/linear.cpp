@@ -19,21 +19,30 @@ Activations prepare(const LinearCall& call, const Kernels& vector, Team& team) {
         with_format(matrix.format, [&](auto w) { (w.values == kPanel ? coarse : w.packed ? fine : floats) = true; });
   const int64_t panels = (call.columns + kPanel - 1) / kPanel * call.tokens;
   const int64_t coarse_bytes = coarse * panels * sizeof(CoarsePanel), fine_bytes = fine * panels * sizeof(FinePanel);
-  const bool keep_normed = floats && call.norm_weight;
-  uint8_t* scratch = team.scratch(coarse_bytes + fine_bytes + keep_normed * call.tokens * call.columns * sizeof(float));
-  const Activations prepared{
-      keep_normed ? reinterpret_cast<float*>(scratch + coarse_bytes + fine_bytes) : const_cast<float*>(call.x),
-      coarse ? reinterpret_cast<CoarsePanel*>(scratch) : nullptr,
-      fine ? reinterpret_cast<FinePanel*>(scratch + coarse_bytes) : nullptr, call.tokens, call.columns};
-  team.for_each(call.tokens, 16, [&](int64_t token) {
+  const int64_t crossed_tokens = coarse && vector.cross_tokens ? call.tokens / kBlockTokens * kBlockTokens : 0;
+  const int64_t crossed_bytes =
+      (crossed_tokens + crossed_tokens % kCrossedTokens) * (call.columns / kPanel) * sizeof(CoarsePanel);
+  const int64_t float_bytes = (floats && call.norm_weight) * call.tokens * call.columns * sizeof(float);
+  uint8_t* scratch = team.scratch(crossed_bytes + coarse_bytes + fine_bytes + float_bytes);
+  auto take = [&](int64_t bytes) -> void* { return bytes ? (scratch += bytes) - bytes : nullptr; };
+  Activations prepared{const_cast<float*>(call.x), nullptr, nullptr, take(crossed_bytes), call.tokens, call.columns};
+  prepared.coarse = static_cast<CoarsePanel*>(take(coarse_bytes));
+  prepared.fine = static_cast<FinePanel*>(take(fine_bytes));
+  if (float_bytes) prepared.floats = static_cast<float*>(take(float_bytes));
+  auto quantize = [&](int64_t token) {
     const float* row = call.x + token * call.columns;
     if (call.norm_weight) {
-      float* normed = keep_normed ? prepared.floats + token * call.columns
+      float* normed = float_bytes ? prepared.floats + token * call.columns
                                   : static_cast<float*>(thread_scratch(call.columns * sizeof(float)));
       vector.rms_norm(row, call.norm_weight, call.eps, call.columns, normed);
       row = normed;
     }
     vector.quantize_token(row, token, prepared);
+  };
+  const int64_t group = crossed_tokens ? kCrossedGroup : 1;
+  team.for_each((call.tokens + group - 1) / group, 16 / group, [&](int64_t i) {
+    for (int64_t token = i * group; token < std::min((i + 1) * group, call.tokens); ++token) quantize(token);
+    if (i * group < crossed_tokens) vector.cross_tokens(prepared, i * group);
   });
   return prepared;
 }

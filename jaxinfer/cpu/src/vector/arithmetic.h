@@ -94,6 +94,13 @@ INLINE void store_some(float* to, int64_t count, Floats x) {
 // Adds the sums that `dot_bytes` kept, each times a factor, to int32 totals.
 INLINE Ints as_factor(Ints factor) { return kNarrowSums ? (factor & 0xffff) | Ints(Words(factor) << 16) : factor; }
 
+#ifndef JAXINFER_ISA_avx2
+template <bool Signed>
+INLINE Ints byte_as_factor(Words bytes, int index) {
+  return as_factor(Signed ? Ints(bytes << (24 - 8 * index)) >> 24 : Ints(bytes >> 8 * index & 255));
+}
+#endif
+
 INLINE Ints add_scaled(Ints totals, Ints sums, Ints factor) {
   return kNarrowSums ? dot_shorts(totals, sums, factor) : totals + sums * factor;
 }

@@ -36,6 +36,11 @@ namespace {
 #include "rowwise.h"
 #include "float_tile.h"
 #include "packed_tile.h"
+#ifdef JAXINFER_ISA_avx2
+#include "token_tile.h"
+#else
+constexpr auto cross_tokens = nullptr;
+#endif
 #include "project.h"
 #include "page_writer.h"
 #include "page_products.h"
@@ -45,8 +50,8 @@ namespace {
 
 }  // namespace
 
-extern const Kernels kKernels = {NAME_OF(JAXINFER_ISA), rms_norm,  rope,         quantize_token, project,
-                                 write_token,           pack_page, attend_split, attend,         multiply_adds,
-                                 read_through};
+extern const Kernels kKernels = {NAME_OF(JAXINFER_ISA), rms_norm, rope,          quantize_token,
+                                 cross_tokens,          project,  write_token,   pack_page,
+                                 attend_split,          attend,   multiply_adds, read_through};
 
 }  // namespace jaxinfer::JAXINFER_ISA

@@ -46,14 +46,35 @@ INLINE Ints dot_signed_bytes(Ints sums, Ints weights, Ints x) {
 constexpr bool kNarrowSums = true;
 constexpr int kSignedOffset = 0;
 
-// The additions are written out, because the compiler would reorder their chains into trees, which spill.
+INLINE Ints short_products(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+INLINE Ints byte_products(Ints codes, Ints x) { return Ints(_mm256_maddubs_epi16(__m256i(codes), __m256i(x))); }
+INLINE Ints add_shorts(Ints a, Ints b) { return Ints(_mm256_add_epi16(__m256i(a), __m256i(b))); }
+
+// Byte `index` of each lane, in both of the lane's halves.
+template <bool Signed>
+INLINE Ints byte_as_factor(Words bytes, int index) {
+  const Words from = Words{0, 4, 8, 12, 0, 4, 8, 12} + index;
+  const Words picks = Signed ? from * 0x01000100 + 0x00800080 : from * 0x00010001 + 0x80008000;
+  const __m256i pairs = _mm256_shuffle_epi8(__m256i(bytes), __m256i(picks));
+  return Ints(Signed ? _mm256_srai_epi16(pairs, 8) : pairs);
+}
+
+INLINE bool is_known_zero(Ints x) {
+  const int32_t any = x[0] | x[1] | x[2] | x[3] | x[4] | x[5] | x[6] | x[7];
+  return __builtin_constant_p(any) && any == 0;
+}
+
+// The additions are written out, because the compiler would reorder their chains into trees, which spill. It then no
+// longer drops an addition to zero by itself.
 INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
-  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+  if (is_known_zero(sums)) return short_products(a, b);
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(short_products(a, b)));
   return sums;
 }
 
 INLINE Ints dot_bytes(Ints sums, Ints codes, Ints x) {
-  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16(__m256i(codes), __m256i(x))));
+  if (is_known_zero(sums)) return byte_products(codes, x);
+  asm("vpaddw %1, %0, %0" : "+x"(sums) : "x"(byte_products(codes, x)));
   return sums;
 }
 

@@ -21,12 +21,10 @@ struct BlockScales {
       if constexpr (W::halves == 2) {
         Words scales[2], lows[2];
         split_six_bit_scales({word(0), word(1), word(2)}, scales, lows);
-        UNROLLED_FOR (int run = 0; run < runs; ++run)
-          factors[run][v] = as_factor(Ints(scales[run / 4] >> run % 4 * 8 & 255));
+        UNROLLED_FOR (int run = 0; run < runs; ++run) factors[run][v] = byte_as_factor<false>(scales[run / 4], run % 4);
         UNROLLED_FOR (int i = 0; i < 4; ++i) minimums[i][v] = Ints(lows[i / 2] >> i % 2 * 8 & 0x00ff00ff);
       } else if constexpr (runs > 1) {
-        UNROLLED_FOR (int run = 0; run < runs; ++run)
-          factors[run][v] = as_factor(Ints(word(run / 4) << (24 - run % 4 * 8)) >> 24);
+        UNROLLED_FOR (int run = 0; run < runs; ++run) factors[run][v] = byte_as_factor<true>(word(run / 4), run % 4);
       }
     }
   }
@@ -57,18 +55,30 @@ struct WeightPrefetcher {
   }
 };
 
+// Prefetches the next panel evenly over several passes through this one; all at once, the core would wait for it.
+template <class W>
+struct LinePrefetcher {
+  static constexpr int kBytes = W::tile_bytes * (kPanel / W::values), kRuns = kPanel / W::scale_run;
+  static constexpr int kLines = (kBytes / kRuns / 2 + 63) / 64;  // enough for two passes
+
+  Prefetcher lines;
+
+  LinePrefetcher(const uint8_t* panel, int passes)
+      : lines{reinterpret_cast<uintptr_t>(panel) + kBytes, (kBytes - 1) / (passes * kRuns * kLines) + 1} {}
+
+  INLINE void advance() {
+    UNROLLED_FOR (int i = 0; i < kLines; ++i) lines.advance();
+  }
+  void skip_pass() { lines.address += kRuns * kLines * lines.step; }
+};
+
 // A block read where it lies, unpacked in registers: for few tokens, where memory is the limit.
 template <class W>
 struct PackedBlock {
   const uint8_t* data;
-  WeightPrefetcher<W>& ahead;
   BlockScales<W> scales;
 
-  INLINE PackedBlock(const uint8_t* block, WeightPrefetcher<W>& ahead) : data(block), ahead(ahead) {
-    scales.read(block);
-  }
-
-  INLINE void begin_run() const { ahead.advance(); }
+  INLINE explicit PackedBlock(const uint8_t* block) : data(block) { scales.read(block); }
 
   // Codes 4 * group to 4 * group + 3 of a run, one in each byte.
   INLINE Ints codes(int run, int group, int v) const {
@@ -90,17 +100,15 @@ struct UnpackedBlock {
   Ints bytes[BlockScales<W>::runs][W::scale_run / 4][kTileVectors];
   BlockScales<W> scales;
 
-  INLINE void read(const uint8_t* data, WeightPrefetcher<W>& ahead) {
-    const PackedBlock<W> packed(data, ahead);
+  INLINE void read(const uint8_t* data) {
+    const PackedBlock<W> packed(data);
     scales.read(data);
     for (int run = 0; run < BlockScales<W>::runs; ++run) {
-      packed.begin_run();
       UNROLLED_FOR (int group = 0; group < W::scale_run / 4; ++group)
         UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) bytes[run][group][v] = packed.codes(run, group, v);
     }
   }
 
-  INLINE void begin_run() const {}
   INLINE Ints codes(int run, int group, int v) const { return bytes[run][group][v]; }
 };
 
@@ -120,14 +128,14 @@ INLINE void dot_groups(const Block& block, int run, int first_group, int groups,
 }
 
 // A block of 256. Narrow sums may wrap on the way, since the final value, with the offset taken off, fits 16 bits.
-template <class W, int Tokens, class Block>
-INLINE void add_block(const Block& block, const CoarsePanel* x, int, TileRow* totals) {
+template <class W, int Tokens, class Block, class Ahead>
+INLINE void add_block(const Block& block, const CoarsePanel* x, int, TileRow* totals, Ahead& ahead) {
   constexpr int groups = W::scale_run / 4, groups_per_sum = kNarrowSums && W::high_bits ? 4 : groups;
   const BlockScales<W>& scales = block.scales;
   Ints dots[Tokens][kTileVectors] = {};
 #pragma GCC unroll 1
   for (int run = 0; run < scales.runs; ++run) {
-    block.begin_run();
+    ahead.advance();
     UNROLLED_FOR (int first = 0; first < groups; first += groups_per_sum) {
       Ints sums[Tokens][kTileVectors];
       UNROLLED_FOR (int t = 0; t < Tokens; ++t)
@@ -152,10 +160,10 @@ INLINE void add_block(const Block& block, const CoarsePanel* x, int, TileRow* to
 }
 
 // A block of 32, number `index` in its panel.
-template <class W, int Tokens, class Block>
-INLINE void add_block(const Block& block, const FinePanel* x, int index, TileRow* totals) {
+template <class W, int Tokens, class Block, class Ahead>
+INLINE void add_block(const Block& block, const FinePanel* x, int index, TileRow* totals, Ahead& ahead) {
   constexpr int kind = W::low_bits == 8 ? 2 : W::high_bits;
-  block.begin_run();
+  ahead.advance();
   Ints sums[Tokens][kTileVectors];
   UNROLLED_FOR (int t = 0; t < Tokens; ++t)
     UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) sums[t][v] = all_words(x[t].starts[kind] + index);
@@ -184,14 +192,15 @@ NOINLINE void add_packed_tiles(Tiles tiles, int64_t blocks, const Panel* x, int6
       const uint8_t* panel = tiles.first + first * W::tile_bytes;
       WeightPrefetcher<W> ahead(panel, tiles.count, tiles.stride, tile);
       for (int i = 0; i < lesser<int64_t>(per_panel, blocks - first); ++i)
-        add_block<W, Tokens>(PackedBlock<W>(panel + tile * tiles.stride + i * W::tile_bytes, ahead), x, i,
-                             totals + tile * Tokens);
+        add_block<W, Tokens>(PackedBlock<W>(panel + tile * tiles.stride + i * W::tile_bytes), x, i,
+                             totals + tile * Tokens, ahead);
     }
 }
 
 template <class W, int Tokens, class Panel>
-NOINLINE void add_unpacked_panel(const UnpackedBlock<W>* blocks, int count, const Panel* x, TileRow* totals) {
-  for (int i = 0; i < (W::values == kPanel ? 1 : count); ++i) add_block<W, Tokens>(blocks[i], x, i, totals);
+NOINLINE void add_unpacked_panel(const UnpackedBlock<W>* blocks, int count, const Panel* x, TileRow* totals,
+                                 LinePrefetcher<W> ahead) {
+  for (int i = 0; i < (W::values == kPanel ? 1 : count); ++i) add_block<W, Tokens>(blocks[i], x, i, totals, ahead);
 }
 
 // Adds the products with `tokens` tokens, whose panels are `stride` apart, to totals [tile, token].
@@ -206,10 +215,11 @@ void add_tiles(Tiles tiles, int64_t columns, const Panel* x, int64_t stride, int
   for (int64_t first = 0; first < blocks; first += per_panel, x += stride) {
     const int count = lesser<int64_t>(per_panel, blocks - first);
     const uint8_t* data = tiles.first + first * W::tile_bytes;
-    WeightPrefetcher<W> ahead(data, 1, 0, 0);
-    for (int i = 0; i < count; ++i) panel[i].read(data + i * W::tile_bytes, ahead);
-    for (int t = 0; t < tokens; t += kTileTokens)
-      with_constant<kTileTokens>(lesser(kTileTokens, tokens - t),
-                                 [&](auto n) { add_unpacked_panel<W, n.value>(panel, count, x + t, totals + t); });
+    for (int i = 0; i < count; ++i) panel[i].read(data + i * W::tile_bytes);
+    LinePrefetcher<W> ahead(data, (tokens + kTileTokens - 1) / kTileTokens);
+    for (int t = 0; t < tokens; t += kTileTokens, ahead.skip_pass())
+      with_constant<kTileTokens>(lesser(kTileTokens, tokens - t), [&](auto n) {
+        add_unpacked_panel<W, n.value>(panel, count, x + t, totals + t, ahead);
+      });
   }
 }

@@ -1,7 +1,6 @@
 // A run of weight tiles times all tokens, with the bias, gate and residual applied on the way out.
 #pragma once
 
-constexpr int kBlockTokens = 64;  // their activations stay in cache while the tiles pass
 constexpr int kFloatTileTokens = lesser(12, (kRegisters - 4) / kTileVectors);
 static_assert(kStreams * kTileTokens <= kBlockTokens);
 
@@ -22,9 +21,17 @@ struct Piece {
 void multiply(const Matrix& matrix, const Activations& x, const Piece& piece, TileRow* totals) {
   const Tiles tiles{matrix.tiles + piece.first_tile * matrix.tile_stride, piece.tiles,
                     piece.tile_step * matrix.tile_stride};
-  __builtin_memset(totals, 0, piece.tiles * piece.tokens * sizeof(TileRow));
   with_format(matrix.format, [&](auto format) {
     using W = decltype(format);
+#ifdef JAXINFER_ISA_avx2
+    if constexpr (W::values == kPanel)
+      if (piece.tokens >= kBlockTokens)
+        return with_constant<kCrossedTokens / kBlockTokens>(piece.tokens / kBlockTokens, [&](auto blocks) {
+          multiply_crossed<W, blocks.value * kBlockTokens / kLanes>(tiles.first, x.columns,
+                                                                    crossed_panels(x, piece.first_token), totals);
+        });
+#endif
+    __builtin_memset(totals, 0, piece.tiles * piece.tokens * sizeof(TileRow));
     if constexpr (W::values == kPanel) {
       add_tiles<W>(tiles, x.columns, x.coarse + piece.first_token, x.tokens, piece.tokens, totals);
     } else if constexpr (W::packed) {
@@ -42,7 +49,7 @@ void multiply(const Matrix& matrix, const Activations& x, const Piece& piece, Ti
 }
 
 void project_piece(const Projection& p, const Activations& x, const Piece& piece) {
-  TileRow totals[kBlockTokens], gates[kBlockTokens];
+  TileRow totals[kCrossedTokens], gates[kCrossedTokens];
   if (p.gate.tiles) multiply(p.gate, x, piece, gates);
   multiply(p.matrix, x, piece, totals);
   for (int tile = 0, i = 0; tile < piece.tiles; ++tile)
@@ -65,7 +72,9 @@ void project(const Projection& p, const Activations& x, int64_t first_tile, int6
     for (int64_t i = 0; i < step; ++i) project_piece(p, x, {first_tile + i, step, kStreams, 0, int(x.tokens)});
     first_tile += step * kStreams;
   }
-  for (int64_t token = 0; token < x.tokens; token += kBlockTokens)
-    for (int64_t tile = first_tile; tile < end_tile; ++tile)
-      project_piece(p, x, {tile, 0, 1, token, int(lesser<int64_t>(kBlockTokens, x.tokens - token))});
+  for (int64_t token = 0, left = x.tokens; left > 0;) {
+    const int tokens = x.crossed && left >= kCrossedTokens ? kCrossedTokens : lesser<int64_t>(kBlockTokens, left);
+    for (int64_t tile = first_tile; tile < end_tile; ++tile) project_piece(p, x, {tile, 0, 1, token, tokens});
+    token += tokens, left -= tokens;
+  }
 }
