@@ -1,6 +1,6 @@
 """Checks and times the GPU kernels on this machine's card, and writes a report. It needs no network and no model.
 
-With `--backend interpret` it runs on tiny sizes without a card; that tests this script, and its times mean nothing.
+With `--backend interpret` or `interpret-mosaic` it runs on tiny sizes without a card, and its times mean nothing.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from jaxinfer.bench.suite import run_suite
 from jaxinfer.config import CACHE_FORMATS, ModelConfig
 from jaxinfer.ops import RaggedBatch, gpu, gpu_checks, gpu_tuner
 from jaxinfer.ops.dispatch import Backend, choose_backend
+from jaxinfer.ops.timing import best_seconds
 from jaxinfer.quant.formats import FORMATS
 from jaxinfer.quant.kv import abstract_pool
 from jaxinfer.targets.cards import find_card
@@ -68,7 +69,7 @@ class Run:
 
     @property
     def tuning(self) -> gpu.Tuning:
-        return self.backend.tuning or gpu.Tuning(interpret=True)
+        return self.backend.tuning or gpu.Tuning(interpret=True, lowering=gpu.lowering_for(self.backend.name))
 
 
 def verdict(passed: bool) -> str:
@@ -113,13 +114,13 @@ def matmul(run: Run) -> Table:
     dense = [jax.random.normal(key, (rows, columns), jnp.float16) for key in keys]
     products = jax.jit(lambda x, dense: [jnp.dot(x, matrix.T) for matrix in dense])
     baselines = {
-        tokens: gpu_tuner.best_seconds(partial(products, jnp.ones((tokens, columns), jnp.float16), dense)) / len(dense)
+        tokens: best_seconds(partial(products, jnp.ones((tokens, columns), jnp.float16), dense)) / len(dense)
         for tokens in run.scale.batches
     }
     for name in [name for name in run.options.formats if name in ("Q4_K", "Q6_K")] or run.options.formats[:1]:
-        weight = gpu_tuner.weight_stack(FORMATS[name], layers, rows, columns)
+        weight = gpu_tuner.weight_stack(FORMATS[name], layers, rows, columns, run.tuning)
         for tokens, baseline in baselines.items():
-            seconds = gpu_tuner.best_seconds(gpu_tuner.through_layers(weight, tokens, run.tuning)) / layers
+            seconds = best_seconds(gpu_tuner.through_layers(weight, tokens, run.tuning)) / layers
             rate = rows * FORMATS[name].row_bytes(columns) / seconds
             shares = share_of_card(rate), f"{rate * baseline / dense[0].nbytes:.0%}"
             yield name, tokens, f"{seconds * 1e6:.0f}", f"{rate / 1e9:.0f}", *shares, f"{baseline * 1e6:.0f}"
@@ -146,7 +147,7 @@ def attention_seconds(run: Run, config: ModelConfig, cache: str) -> Iterator[flo
     table = np.random.default_rng(0).permutation(pages)[None]
     for depth in run.scale.depths:
         batch = RaggedBatch(*(jnp.asarray(field, jnp.int32) for field in ([0, 1], [depth], table, [0])))
-        yield gpu_tuner.best_seconds(partial(decode, batch)) / config.layers
+        yield best_seconds(partial(decode, batch)) / config.layers
 
 
 def attention(run: Run) -> Table:
@@ -191,7 +192,8 @@ SECTIONS = {section.__name__: section for section in (kernels, tiles, invariance
 
 def report_lines(run: Run, sections: list[str], deadline: float) -> Iterator[str]:
     where = run.tuning.device or "the interpreter: no card was used, and the times mean nothing"
-    yield f"# jaxinfer on {where}\n\nModel: {run.options.model or f'{run.scale.shape.title} shape, random weights'}"
+    model = run.options.model or f"{run.scale.shape.title} shape, random weights"
+    yield f"# jaxinfer on {where}\n\nModel: {model}. Lowering: {run.tuning.lowering}."
     for name in sections:
         yield f"\n## {SECTIONS[name].__doc__}\n"
         rows = SECTIONS[name](run)
@@ -208,7 +210,7 @@ def report_lines(run: Run, sections: list[str], deadline: float) -> Iterator[str
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", default="gpu", choices=["gpu", "interpret"])
+    parser.add_argument("--backend", default="gpu", choices=["gpu", "mosaic", "interpret", "interpret-mosaic"])
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--shape", default="nanbeige", choices=SHAPES, help="of the kernels and of the random model")
     parser.add_argument("--model", help="a model of yours, in place of the random one")
@@ -221,7 +223,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     deadline, failed = time.monotonic() + 60 * options.minutes, False
     scale = Scale(SHAPES[options.shape], 32, (1, 8, 16, 32, 512), (512, 2048, 8192, 32768), ("decode-1", "decode-16"))
-    scale = TINY if options.backend == "interpret" else scale
+    scale = TINY if options.backend.startswith("interpret") else scale
     try:
         backend = choose_backend(options.backend)
         with tempfile.TemporaryDirectory() as folder, options.output.open("w", encoding="utf-8") as report:

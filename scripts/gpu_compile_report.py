@@ -17,10 +17,12 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import jax
 from build_random_model import SHAPES, Shape, tensor_table
 
-from jaxinfer.config import CACHE_FORMATS, ModelConfig
+from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, ModelConfig
 from jaxinfer.errors import JaxinferError
 from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.pallas.tiles import Tuning
 from jaxinfer.quant.formats import FORMATS, Q4_K
+from jaxinfer.quant.gpu_layout import STEP, TILE_ROWS
 from jaxinfer.runtime.memory_plan import Sizes
 from jaxinfer.targets import machine_code, step
 from jaxinfer.targets.cards import CARDS, Card, find_card
@@ -50,6 +52,13 @@ def describe(shape: Shape) -> tuple[ModelConfig, dict[str, TensorInfo]]:
     return config, {name: TensorInfo(FORMATS[kind.name], dims) for name, (dims, kind) in tensor_table(shape).items()}
 
 
+def values_per_turn(kernel: machine_code.Kernel, tuning: Tuning, step: str, head_dim: int) -> int:
+    """The weights or cache entries that a program unpacks in one turn of its loop."""
+    if kernel.name.startswith("matmul"):
+        return STEP * (TILE_ROWS if tuning.lowering == "mosaic" else getattr(tuning, step).rows)
+    return 2 * PAGE_TOKENS * head_dim * (4 if tuning.lowering == "mosaic" else 1)
+
+
 def per_value(kernel: machine_code.Kernel, loop: Counter[str], values: int) -> float:
     """Instructions of all threads for each weight or cache entry that one turn of the loop unpacks."""
     return loop.total() * kernel.threads / values
@@ -60,7 +69,7 @@ def kernel_faults(kernel: machine_code.Kernel, costs: list[float], is_decode: bo
         yield f"spills {kernel.spilled_bytes} bytes"
     if kernel.name.startswith(machine_code.LOOPING_KERNELS):
         if not kernel.loops:
-            yield "has no loop that prefetches for the tensor cores"
+            yield "has no loop that feeds the tensor cores"
         if any(not machine_code.load_widths(loop)[128] for loop in kernel.loops):
             yield "has a loop without 128-bit loads"
         if is_decode and max(costs, default=0) > BUDGET:
@@ -68,24 +77,23 @@ def kernel_faults(kernel: machine_code.Kernel, costs: list[float], is_decode: bo
 
 
 def report(
-    card: Card, shape: Shape, cache: str, names: list[str], folder: str
+    card: Card, shape: Shape, args: argparse.Namespace, folder: Path
 ) -> tuple[list[tuple], list[tuple], list[str]]:
     """Rows for the table of steps, rows for the table of kernels, and faults."""
     config, tensors = describe(shape)
-    format, tuning = CACHE_FORMATS[cache], step.card_backend(card).tuning
+    format, tuning = CACHE_FORMATS[args.kv_cache], step.card_backend(card, args.backend).tuning
     pages = format.pages_for(CONTEXT)
-    programs = step.card_programs(card, config, tensors, Sizes(format, ROWS, CHUNK, ROWS, pages, pages))
+    programs = step.card_programs(card, config, tensors, Sizes(format, ROWS, CHUNK, ROWS, pages, pages), args.backend)
     keys = {"decode": ("decode", programs.widths[0]), "prefill": ("forward", CHUNK)}
     steps, kernels, faults = [], [], []
-    for name in names:
+    for name in args.steps:
         where = f"{card.name}, {shape.title}, {name}:"
-        compiled = compile_traced(card, programs.trace(*keys[name]), Path(folder, card.architecture))
+        compiled = compile_traced(card, programs.trace(*keys[name]), folder)
         faults += [f"{where} the host waits at {trip}" for trip in step.host_round_trips(compiled)]
         faults += [f"{where} {copy} is a copy" for copy in step.large_copies(compiled, programs.model, programs.pool)]
         found = machine_code.read_kernels(compiled, step.KERNEL_NAMES)
         for kernel in found:
-            tile = tuning.decode if name == "decode" else tuning.prefill
-            values = 128 * tile.rows if kernel.name.startswith("matmul") else 2 * 64 * config.head_dim
+            values = values_per_turn(kernel, tuning, name, config.head_dim)
             costs = [per_value(kernel, loop, values) for loop in kernel.loops]
             faults += [f"{where} {kernel.name} {fault}" for fault in kernel_faults(kernel, costs, name == "decode")]
             widths = sorted({width for loop in kernel.loops for width in machine_code.load_widths(loop)}, reverse=True)
@@ -122,6 +130,9 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", default=list(SHAPES), choices=SHAPES)
     parser.add_argument("--steps", nargs="+", default=["decode", "prefill"], choices=["decode", "prefill"])
     parser.add_argument("--kv-cache", default="q4", choices=CACHE_FORMATS)
+    parser.add_argument(
+        "--backend", default="gpu", choices=["gpu", "mosaic"], help="mosaic: one architecture at a time"
+    )
     args = parser.parse_args()
     all_steps, all_faults = [], []
     print("Compiled, not run.\n")
@@ -130,7 +141,7 @@ def main() -> int:
     try:
         for card in [find_card(name) for name in args.cards]:
             for shape in (SHAPES[name] for name in args.models):
-                steps, kernels, faults = report(card, shape, args.kv_cache, args.steps, folder.name)
+                steps, kernels, faults = report(card, shape, args, Path(folder.name))
                 print(f"{card.name} ({card.architecture}), {shape.title}, {args.kv_cache} cache\n")
                 print(table(KERNEL_COLUMNS, kernels), *faults, sep="\n", flush=True)
                 all_steps += steps

@@ -1,8 +1,12 @@
-"""The "gpu" and "interpret" back ends. On a real card, each kernel must first agree with the reference."""
+"""The GPU back ends. On a real card, each kernel must first agree with the reference.
+
+"gpu" takes the Triton lowering where the card and JAX have it, and otherwise Mosaic GPU, which "mosaic" always takes.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -13,8 +17,7 @@ from jaxinfer.ops import device_records, gpu_checks
 from jaxinfer.ops.first_use import SLOWER, is_trusted
 from jaxinfer.ops.kernels import REFERENCE, Kernels
 from jaxinfer.ops.ragged import RaggedBatch
-from jaxinfer.pallas import gpu_attention, gpu_matmul, gpu_rows
-from jaxinfer.pallas.tiles import Tile, Tuning, tuning_for
+from jaxinfer.pallas.tiles import MAX_HEAD_DIM, Tile, Tuning, tuning_for
 from jaxinfer.quant import gpu_layout
 from jaxinfer.quant.array import QuantArray, StackedWeight
 from jaxinfer.quant.formats import Q8_0
@@ -39,16 +42,22 @@ def missing_reason(name: str) -> str | None:
     device = _card()
     if device is None:
         return "JAX sees no GPU; install the driver and `jax[cuda13]`, or `jax[cuda12]` for an older driver"
-    if (_capability(device) or 0) < 80:
-        return f"the GPU kernels need an NVIDIA card of compute capability 8.0 or more, not the {device.device_kind}"
+    if (_capability(device) or 0) < 75:
+        return f"the GPU kernels need an NVIDIA card of compute capability 7.5 or more, not the {device.device_kind}"
     return None
+
+
+def lowering_for(name: str) -> str:
+    """The lowering that a back end takes, if the card allows it."""
+    return "triton" if "mosaic" not in name and find_spec("jax.experimental.pallas.triton") else "mosaic"
 
 
 def device_tuning(name: str) -> Tuning:
     """The table's entry for the card that is present, with the tuner's tiles if it has been run."""
     device = _card()
     assert device is not None
-    tuning = replace(tuning_for(_capability(device) or 80, device.core_count), device=device_records.describe(device))
+    tuning = tuning_for(_capability(device) or 80, device.core_count, lowering_for(name))
+    tuning = replace(tuning, device=device_records.describe(device))
     tuned = device_records.read("tiles", tuning.device) or {}
     try:
         return replace(tuning, decode=Tile(*map(int, tuned["decode"])), prefill=Tile(*map(int, tuned["prefill"])))
@@ -59,24 +68,24 @@ def device_tuning(name: str) -> Tuning:
 def _linear(tuning: Tuning, x: jax.Array, weights: tuple[StackedWeight, ...], *rest: Any) -> tuple[jax.Array, ...]:
     formats = dict.fromkeys(bank.format for weight in weights for bank in weight.banks)
     if all(is_trusted(f"{f.name} matmul kernel", gpu_checks.check_matmul, (f,), tuning) for f in formats):
-        return gpu_matmul.linear(x, weights, *rest, tuning=tuning)
+        return gpu_checks.unchecked(tuning).linear(x, weights, *rest)
     return REFERENCE.linear(x, weights, *rest)
 
 
 def _rms_norm(tuning: Tuning, *arguments: Any) -> jax.Array:
     """The matmul's check covers this kernel's code too, since it normalizes its input."""
     if is_trusted(f"{Q8_0.name} matmul kernel", gpu_checks.check_matmul, (Q8_0,), tuning):
-        return gpu_rows.rms_norm(*arguments, tuning=tuning)
+        return gpu_checks.unchecked(tuning).rms_norm(*arguments)
     return REFERENCE.rms_norm(*arguments)
 
 
 def _attention(tuning: Tuning, q: jax.Array, new: Any, pool: PagePool, batch: RaggedBatch, *rest: Any) -> Any:
     group, dim = q.shape[1] // pool.kv_heads, pool.head_dim
     kernel = f"{pool.format.name} attention kernel for groups of {group} heads of size {dim}"
-    if dim > gpu_attention.MAX_HEAD_DIM:
-        warn_once(f"The GPU attention kernel takes heads of up to {gpu_attention.MAX_HEAD_DIM}, not {dim}, {SLOWER}")
+    if dim > MAX_HEAD_DIM:
+        warn_once(f"The GPU attention kernel takes heads of up to {MAX_HEAD_DIM}, not {dim}, {SLOWER}")
     elif is_trusted(kernel, gpu_checks.check_attention, (pool.format, group, dim), tuning):
-        return gpu_attention.attention(q, new, pool, batch, *rest, tuning=tuning)
+        return gpu_checks.unchecked(tuning).attention(q, new, pool, batch, *rest)
     return REFERENCE.attention(q, new, pool, batch, *rest)
 
 
@@ -91,6 +100,6 @@ def _embed(tokens: jax.Array, table: QuantArray, count: jax.Array) -> jax.Array:
 
 def kernels(name: str, tuning: Tuning | None, guard: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Kernels:
     """`guard` wraps each op that is a Pallas kernel."""
-    tuning = tuning or Tuning(interpret=name.startswith("interpret"))
+    tuning = tuning or Tuning(interpret=name.startswith("interpret"), lowering=lowering_for(name))
     linear, attention, rms_norm = (guard(partial(op, tuning)) for op in (_linear, _attention, _rms_norm))
     return Kernels("gpu", gpu_layout.repack, linear, attention, rms_norm, REFERENCE.rope, _embed)

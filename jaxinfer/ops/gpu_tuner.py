@@ -1,19 +1,19 @@
 """Times the matmul on the card that is present, and keeps the fastest tiles that give the table's bits."""
 
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxinfer.errors import UnsupportedError
 from jaxinfer.ops import device_records
-from jaxinfer.ops.gpu_checks import random_weight
-from jaxinfer.pallas import gpu_matmul
+from jaxinfer.ops.gpu_checks import unchecked
+from jaxinfer.ops.kernel_cases import random_weight
+from jaxinfer.ops.timing import best_seconds
 from jaxinfer.pallas.tiles import Tile, Tuning
 from jaxinfer.quant.array import StackedWeight
 from jaxinfer.quant.formats import Q4_K, Q6_K, Format
@@ -21,19 +21,9 @@ from jaxinfer.quant.formats import Q4_K, Q6_K, Format
 _WORTH_IT = 0.97  # a tile must beat the best so far by more than the noise
 
 
-def best_seconds(call: Callable[[], Any], rounds: int = 5) -> float:
-    """The shortest of several runs, after one that compiles."""
-    times = []
-    for _ in range(rounds + 1):
-        start = time.perf_counter()
-        jax.block_until_ready(call())
-        times.append(time.perf_counter() - start)
-    return min(times[1:])
-
-
-def weight_stack(format: Format, layers: int, rows: int, columns: int) -> StackedWeight:
+def weight_stack(format: Format, layers: int, rows: int, columns: int, tuning: Tuning) -> StackedWeight:
     """Copies of one random matrix. Enough of them do not fit the L2 cache."""
-    (bank,) = random_weight(format, 1, rows, columns, np.random.default_rng(0)).banks
+    (bank,) = random_weight(format, unchecked(tuning), 1, rows, columns).banks
     return StackedWeight((jax.tree.map(lambda plane: jnp.repeat(plane, layers, 0), bank),), (tuple(range(layers)),))
 
 
@@ -42,7 +32,7 @@ def through_layers(weight: StackedWeight, tokens: int, tuning: Tuning) -> Callab
 
     def run(x: jax.Array, weight: StackedWeight) -> jax.Array:
         def add_layer(layer: jax.Array, total: jax.Array) -> jax.Array:
-            return gpu_matmul.linear(x, (weight,), layer, jnp.int32(tokens), None, total, False, tuning=tuning)[0]
+            return unchecked(tuning).linear(x, (weight,), layer, jnp.int32(tokens), None, total, False)[0]
 
         return lax.fori_loop(0, weight.layers, add_layer, jnp.zeros((tokens, weight.rows), jnp.float32))
 
@@ -76,7 +66,9 @@ def _fastest(name: str, tokens: int, weights: Iterable[StackedWeight], tuning: T
 
 def tune(tuning: Tuning, layers: int, rows: int, columns: int, chunk: int) -> Tuning:
     """Tunes on matrices of this size. Later runs on the same card use the result."""
-    weights = [weight_stack(format, layers, rows, columns) for format in (Q4_K, Q6_K)]
+    if tuning.lowering == "mosaic":
+        raise UnsupportedError("the Mosaic GPU kernels have one size of tile, so there is nothing to tune")
+    weights = [weight_stack(format, layers, rows, columns, tuning) for format in (Q4_K, Q6_K)]
     decode, prefill = _fastest("decode", 1, weights, tuning), _fastest("prefill", chunk, weights, tuning)
     if tuning.device is not None:
         device_records.write({"decode": decode, "prefill": prefill}, "tiles", tuning.device)

@@ -28,7 +28,6 @@ from jaxinfer.pallas.triton import Ref, dot, iota, launch, load, power_of_two, s
 from jaxinfer.quant.gpu_layout import in_dot_order
 from jaxinfer.quant.kv import PagePool
 
-MAX_HEAD_DIM = 128  # beyond it a program's sums do not fit its registers
 _DEAL = 2  # consecutive pages of a lane
 _SINK_ROWS = 16  # the least that a dot product takes
 _RANGE_COPIES = 4  # a load is prefetched only if each thread has 32 bits of it

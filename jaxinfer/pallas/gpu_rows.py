@@ -2,16 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxinfer.pallas import row_scaling
 from jaxinfer.pallas.softmax import exact_exp2
 from jaxinfer.pallas.tiles import Tuning
 from jaxinfer.pallas.triton import Ref, iota, launch, load, power_of_two, store
 from jaxinfer.quant.array import Norm
 from jaxinfer.quant.gpu_layout import STEP, in_dot_order, steps_for
-
-_PEAK_EXPONENT = 14  # a row's largest value is scaled to between 2**14 and 2**15, just inside f16's range
 
 
 def _columns(width: int) -> jax.Array:
@@ -31,7 +29,7 @@ def _read_row(x: Ref, norm: Norm | None, layer: Ref, row: jax.Array, live: jax.A
     if norm is None:
         return values
     weight = load(norm.weight, (jnp.clip(layer[0], 0, norm.weight.shape[0] - 1), columns), columns < width)
-    return values * lax.rsqrt((values * values).reshape(-1).sum() * (1 / width) + norm.eps) * weight
+    return row_scaling.normed(values, weight, width, norm.eps)
 
 
 def operands(
@@ -46,8 +44,7 @@ def operands(
     def kernel(program: tuple[jax.Array, ...], inputs: tuple[Ref, ...], outputs: tuple[dict[str, Ref], Ref]) -> None:
         (row,), (x, norm, layer, count) = program, inputs
         values = _read_row(x, norm, layer, row, row < jnp.minimum(count[0], x.shape[0]))
-        magnitudes = lax.bitcast_convert_type(values, jnp.int32) & 0x7FFFFFFF
-        exponent = jnp.maximum((magnitudes.reshape(-1).max() >> 23) - 127 - _PEAK_EXPONENT, -100)
+        exponent = row_scaling.excess_exponent(values)
         scaled, columns = in_dot_order(values * exact_exp2(-exponent)), _columns(padded)
         for operand in outputs[0].values():
             store(operand, (row, columns), scaled, columns < padded)

@@ -6,13 +6,15 @@ the weights are summed as integers, so the order in which a compiler adds them m
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 Dot = Callable[[jax.Array, jax.Array], jax.Array]  # a matrix product with float32 sums
+Maximum = Callable[[Any, Any], jax.Array]
+Reduce = Callable[[jax.Array], jax.Array]  # over the keys
 
 NO_PEAK = -1e30
 _HEADROOM = 14  # weights go up to 2**14 and not to 1, so that f16 holds far smaller ones
@@ -30,8 +32,8 @@ def exact_exp2(exponent: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
 
 
-def _factor(old: jax.Array, new: jax.Array) -> jax.Array:
-    return exact_exp2(jnp.maximum(old - new, -127.0).astype(jnp.int32))
+def _factor(old: jax.Array, new: jax.Array, maximum: Maximum) -> jax.Array:
+    return exact_exp2(maximum(old - new, -127.0).astype(jnp.int32))
 
 
 def empty(dim: int, queries: int) -> Softmax:
@@ -39,21 +41,33 @@ def empty(dim: int, queries: int) -> Softmax:
     return Softmax(jnp.full_like(zeros, NO_PEAK), zeros, jnp.zeros((dim, queries), jnp.float32))
 
 
+def weigh(
+    state: Softmax, scores: jax.Array, ceiling: Reduce, add_up: Reduce, maximum: Maximum = jnp.maximum
+) -> tuple[jax.Array, ...]:
+    """For up to 64 keys: the new peak, their f16 weights, the factor for the old sums, and the new total.
+
+    `ceiling` is the largest score, rounded up.
+    """
+    peak = maximum(state.peak, ceiling(scores) - _HEADROOM)
+    # The bound matters only for scores so large that float32 rounds the headroom.
+    weights = jnp.exp2(jnp.where(scores - peak > _HEADROOM, _HEADROOM, scores - peak)).astype(jnp.float16)
+    counted = add_up((weights.astype(jnp.float32) * _COUNTS + 0.5).astype(jnp.int32))
+    kept = _factor(state.peak, peak, maximum)
+    return peak, weights, kept, state.total * kept + counted.astype(jnp.float32) * (1 / _COUNTS)
+
+
 def absorb(dot: Dot, state: Softmax, q: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> Softmax:
     """f16 q [D, Q] meets f16 keys [n, D] and values [D, n], for n up to 64, where `visible` [n, Q] is true."""
     scores = jnp.where(visible, dot(keys, q), -jnp.inf)
-    peak = jnp.maximum(state.peak, jnp.ceil(scores.max(0, keepdims=True)) - _HEADROOM)
-    # The bound matters only for scores so large that float32 rounds the headroom.
-    weights = jnp.exp2(jnp.where(scores - peak > _HEADROOM, _HEADROOM, scores - peak)).astype(jnp.float16)
-    counted = (weights.astype(jnp.float32) * _COUNTS + 0.5).astype(jnp.int32).sum(0, keepdims=True)
-    kept = _factor(state.peak, peak)
-    total = state.total * kept + counted.astype(jnp.float32) * (1 / _COUNTS)
+    peak, weights, kept, total = weigh(
+        state, scores, lambda x: jnp.ceil(x.max(0, keepdims=True)), lambda x: x.sum(0, keepdims=True)
+    )
     return Softmax(peak, total, state.weighted * kept + dot(values, weights))
 
 
-def merge(first: Softmax, second: Softmax) -> Softmax:
-    peak = jnp.maximum(first.peak, second.peak)
-    a, b = _factor(first.peak, peak), _factor(second.peak, peak)
+def merge(first: Softmax, second: Softmax, maximum: Maximum = jnp.maximum) -> Softmax:
+    peak = maximum(first.peak, second.peak)
+    a, b = _factor(first.peak, peak, maximum), _factor(second.peak, peak, maximum)
     return Softmax(peak, first.total * a + second.total * b, first.weighted * a + second.weighted * b)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jaxinfer.quant.formats import F32, Format
 
 DECODE_TOKENS = 32  # up to here a call is bound by memory, and spreads its sums over programs to fill the card
+MAX_HEAD_DIM = 128  # beyond it attention's sums do not fit a program's registers
 _CONSUMER_CORES = 64
 
 
@@ -31,6 +32,7 @@ class Tuning:
     attention_warps: int = 4
     interpret: bool = False
     device: str | None = None  # the real card, if there is one, on which the kernels are checked before use
+    lowering: str = "triton"  # or "mosaic", whose kernels have one size of tile
 
     @property
     def lanes(self) -> int:
@@ -48,6 +50,11 @@ class Tuning:
             splits *= 2
         return splits
 
+    def mosaic_splits(self, tiles: int, steps: int) -> int:
+        """The same for Mosaic GPU's programs, which load only one step ahead, so that each core needs three."""
+        fitting = [n for n in range(1, 9) if steps % n == 0 and (n == 1 or steps // n >= 4)]
+        return next((n for n in fitting if tiles * n >= 3 * self.cores), fitting[-1])
+
     def tile(self, tokens: int, formats: set[Format]) -> Tile:
         if tokens <= DECODE_TOKENS:
             tile = self.decode._replace(tokens=8 if tokens <= 8 else self.decode.tokens)
@@ -59,9 +66,11 @@ class Tuning:
         return Tile(64, min(tile.tokens, 32), 4, 2 if F32 in formats else min(tile.stages, 3))
 
 
-def tuning_for(capability: int, cores: int) -> Tuning:
+def tuning_for(capability: int, cores: int, lowering: str = "triton") -> Tuning:
     """The table. `capability` is 86 for sm_86."""
+    if lowering == "mosaic" or capability < 80:  # XLA refuses Triton kernels for older cards
+        return Tuning(cores, lowering="mosaic")
     if capability // 10 in (9, 10, 11):
         # Four warps would get these cards' warp-group instructions for prefill only, and those sum in another order.
-        return Tuning(cores, Tile(32, 16, 2, 5), Tile(64, 64, 2, 3), attention_warps=2)
+        return Tuning(cores, Tile(32, 16, 2, 5), Tile(32, 64, 2, 3), attention_warps=2)
     return Tuning(cores)

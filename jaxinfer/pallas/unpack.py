@@ -7,7 +7,7 @@ Triton unpacks in the registers that the tensor cores read only if the operand i
 constants. One iota or traced scalar here sends every weight through shared memory, at four times the instructions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,8 @@ from jaxinfer.quant.gpu_layout import CODE_BITS, OFFSETS, STEP, deal
 
 COUNTER = np.arange(32, dtype=np.int32)[None]  # loaded in place of an iota
 PAGE_UNIT = 16  # pages are unpacked in these units, since a rotation can take f16 values beyond f16's range
-_EXPONENTS = {1024: 0x6400, 32: 0x5000}  # f16 numbers whose mantissas count in ones and in 32nds
+WEIGHT_BASE, PAGE_BASE = 1024, 32  # f16 numbers whose mantissas count in ones and in 32nds
+_EXPONENTS = {WEIGHT_BASE: 0x6400, PAGE_BASE: 0x5000}
 
 
 def join(*parts: jax.Array) -> jax.Array:
@@ -41,16 +42,42 @@ def low_half(words: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(words.astype(jnp.int16), jnp.float16)
 
 
-def _code_pairs(words: jax.Array, bits: int, at: int = 0) -> jax.Array:
-    """int32 [R, W] to [R, W * 16 / bits], with two codes in `pair_order` at bits `at` and 16 + `at` of each."""
+def shifted_pairs(words: jax.Array, bits: int, at: int) -> list[jax.Array]:
+    """The words, shifted so that each of their pairs of codes in turn lies under `pair_mask`, in `pair_order`."""
     shifts = [bits * field + 8 * byte - at for field in range(8 // bits) for byte in range(2)]
-    moved = [lax.shift_right_logical(words, shift) if shift >= 0 else words << -shift for shift in shifts]
-    return join(*moved).reshape(len(words), -1) & (((1 << bits) - 1) * 0x10001 << at)
+    return [lax.shift_right_logical(words, shift) if shift >= 0 else words << -shift for shift in shifts]
+
+
+def pair_mask(bits: int, at: int) -> int:
+    """Two codes, at bits `at` and 16 + `at`."""
+    return ((1 << bits) - 1) * 0x10001 << at
+
+
+def marked(pairs: jax.Array, base: int) -> jax.Array:
+    """Each half of a word becomes the f16 number `base` with that half for its mantissa."""
+    return pairs | _EXPONENTS[base] * 0x10001
+
+
+def centered(format: Format, mantissas: jax.Array) -> jax.Array:
+    """Weights' codes, `marked` with `WEIGHT_BASE`, as the numbers that their scales multiply."""
+    return mantissas - np.float16(WEIGHT_BASE + OFFSETS[format])
+
+
+def page_values(mantissas: jax.Array, scale: jax.Array, center: jax.Array, bits: int) -> jax.Array:
+    """A page's codes, taken at bit 1 and `marked` with `PAGE_BASE`, as its values in `PAGE_UNIT`s."""
+    # Doubling the codes makes the middle of their range, which lies between two of them, a whole number.
+    levels = mantissas - np.float16(PAGE_BASE + ((1 << bits) - 1) / 32)
+    return levels * scale + center * np.float16(1 / PAGE_UNIT)
+
+
+def _code_pairs(words: jax.Array, bits: int, at: int = 0) -> jax.Array:
+    """int32 [R, W] to [R, W * 16 / bits]."""
+    return join(*shifted_pairs(words, bits, at)).reshape(len(words), -1) & pair_mask(bits, at)
 
 
 def _as_mantissas(pairs: jax.Array, base: int) -> jax.Array:
-    marked = pairs | _EXPONENTS[base] * 0x10001
-    return deal(join(low_half(marked), low_half(marked >> 16)).reshape(len(pairs), -1))
+    words = marked(pairs, base)
+    return deal(join(low_half(words), low_half(words >> 16)).reshape(len(pairs), -1))
 
 
 def _small_integers(values: jax.Array) -> jax.Array:
@@ -73,11 +100,16 @@ def scale_numbers(format: Format, step: jax.Array) -> pl.Slice:
     return pl.ds((step & 1) * 4 if format in (Q4_K, Q5_K) else 0, 4)
 
 
-def _scales(format: Format, planes: Sequence[jax.Array], numbers: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-    """A step's f16 scales [R, 4 or 8], and the minimums to subtract if the format has them."""
+def scales(
+    format: Format, planes: Sequence[jax.Array], numbers: jax.Array, spread: Callable[[jax.Array], jax.Array]
+) -> tuple[jax.Array, jax.Array | None]:
+    """The f16 scales with these `numbers`, and the minimums to subtract if the format has them.
+
+    `spread` gives each number the word of a plane that holds its field.
+    """
 
     def fields(words: jax.Array, bits: int) -> jax.Array:
-        return repeat(words, numbers.shape[1]) >> (numbers * bits & 31)
+        return spread(words) >> (numbers * bits & 31)
 
     if format == Q6_K:
         signed = low_half((fields(planes[0], 8) & 255) ^ 0x6480) - np.float16(1024 + 128)
@@ -97,13 +129,11 @@ def weights(format: Format, planes: Sequence[jax.Array], numbers: jax.Array) -> 
     pairs = _code_pairs(planes[0], widths[0])
     if len(widths) == 2:
         pairs |= _code_pairs(planes[1], widths[1], at=4)
-    scales, minimums = _scales(format, planes[len(widths) :], numbers)
-    values = (_as_mantissas(pairs, 1024) - np.float16(1024 + OFFSETS[format])) * deal(repeat(scales, STEP))
+    factors, minimums = scales(format, planes[len(widths) :], numbers, lambda words: repeat(words, numbers.shape[1]))
+    values = centered(format, _as_mantissas(pairs, WEIGHT_BASE)) * deal(repeat(factors, STEP))
     return values if minimums is None else values - deal(repeat(minimums, STEP))
 
 
 def page(words: jax.Array, scale: jax.Array, center: jax.Array, bits: int) -> jax.Array:
     """A cache page's words [N, K * bits / 32] and f16 ranges [N, K] to f16 [N, K] `in_dot_order`, in `PAGE_UNIT`s."""
-    # Doubling the codes makes the middle of their range, which lies between two of them, a whole number.
-    levels = _as_mantissas(_code_pairs(words, bits, at=1), 32) - np.float16(32 + ((1 << bits) - 1) / 32)
-    return levels * scale + center * np.float16(1 / PAGE_UNIT)
+    return page_values(_as_mantissas(_code_pairs(words, bits, at=1), PAGE_BASE), scale, center, bits)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from jaxinfer.errors import InputError
 
-_SHARED_KIB = {80: 164, 90: 228}  # per core; 100 on the others. A block can have all but 1 KiB of it.
+_SHARED_KIB = {75: 64, 80: 164, 90: 228}  # per core; 100 on the others
+_THREADS = {75: 1024, 80: 2048, 90: 2048}  # per core; 1536 on the others
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Card:
     @property
     def shared_bytes(self) -> int:
         """The most shared memory that one program can have."""
-        return (_SHARED_KIB.get(self.sm, 100) - 1) * 1024
+        return (_SHARED_KIB.get(self.sm, 100) - (self.sm >= 80)) * 1024
 
     @property
     def lanes_per_second(self) -> float:
@@ -38,11 +39,11 @@ class Card:
         return f"""
         gpu_device_info {{
           threads_per_block_limit: 1024  threads_per_warp: 32
-          threads_per_core_limit: {2048 if self.sm in _SHARED_KIB else 1536}
+          threads_per_core_limit: {_THREADS.get(self.sm, 1536)}
           shared_memory_per_block: 49152  shared_memory_per_block_optin: {self.shared_bytes}
-          shared_memory_per_core: {self.shared_bytes + 1024}
+          shared_memory_per_core: {_SHARED_KIB.get(self.sm, 100) * 1024}
           registers_per_core_limit: 65536  registers_per_block_limit: 65536
-          core_count: {self.cores}  fpus_per_core: {64 if self.sm == 80 else 128}  clock_rate_ghz: {self.clock_ghz}
+          core_count: {self.cores}  fpus_per_core: {64 if self.sm <= 80 else 128}  clock_rate_ghz: {self.clock_ghz}
           block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
           memory_bandwidth: {int(self.bandwidth)}  l2_cache_size: {int(self.l2_mib * 2**20)}
           device_memory_size: {self.memory_gib << 30}  driver_version: "13.0.0"  runtime_version: "13.0.0"
@@ -54,6 +55,8 @@ class Card:
 
 
 CARDS = {
+    "rtx2070": Card("GeForce RTX 2070", 75, 36, 1.62, 448e9, 8, 4),
+    "t4": Card("Tesla T4", 75, 40, 1.59, 320e9, 16, 4),
     "a100": Card("A100", 80, 108, 1.41, 1555e9, 40, 40),
     "a2000": Card("RTX A2000", 86, 26, 1.2, 288e9, 6, 3),
     "rtx3060": Card("GeForce RTX 3060", 86, 28, 1.78, 360e9, 12, 3),
@@ -65,7 +68,9 @@ CARDS = {
 
 def find_card(name: str) -> Card:
     """Takes "rtx5060", "RTX 5060" and the like."""
-    key = "".join(filter(str.isalnum, name.lower())).removeprefix("nvidia").removeprefix("geforce")
+    key = (
+        "".join(filter(str.isalnum, name.lower())).removeprefix("nvidia").removeprefix("geforce").removeprefix("tesla")
+    )
     card = CARDS.get(key) or CARDS.get(f"rtx{key}") or CARDS.get(key.removeprefix("rtx"))
     if card is None:
         raise InputError(f"there is no description of the card {name!r}; choose one of {', '.join(CARDS)}")

@@ -1,14 +1,17 @@
 """XLA's real GPU compiler, run against a card's description. Nothing that it makes here can be executed."""
 
 import importlib.util
+import os
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import jax
 from jax.experimental import topologies
@@ -20,6 +23,8 @@ _INSTALL = (
     f"pip install --no-deps jax-cuda13-plugin=={jax.__version__} jax-cuda13-pjrt=={jax.__version__} "
     "nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm"
 )
+_MOSAIC_TARGET: dict[str, str] = {}
+_MOSAIC_DUMPS: dict[str, Path] = {}  # by the hash of the kernel
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,9 @@ class Compiled:
     thunks: str  # what the runtime would launch, with CUDA graphs formed
     ptx: tuple[str, ...]  # of the kernels that no earlier program had
     binaries: Mapping[str, bytes] = field(default_factory=dict)  # machine code, by kernel
+    mosaic_dumps: Mapping[str, Path] = field(
+        default_factory=dict
+    )  # the same for Mosaic GPU, which XLA does not compile
 
     @property
     def device_bytes(self) -> int:
@@ -104,25 +112,54 @@ def _cached_binaries(path: Path) -> dict[str, bytes]:
     }
 
 
-def compile_traced(card: Card, traced: jax.stages.Traced, kernel_cache: Path | None = None) -> Compiled:
+def _mosaic_dumps(hlo: str, folder: Path) -> dict[str, Path]:
+    """Where each Mosaic GPU kernel's files are, less their suffixes.
+
+    A process compiles equal kernels only once, and numbers its files in the order in which the kernels are launched.
+    """
+    stems = {path.with_suffix("") for path in folder.glob("*.ptxas")} - set(_MOSAIC_DUMPS.values())
+    found = {}
+    for name, digest in re.findall(r'op_name="[^"]*/(\w+)/\w+".*?kernel_hash = "(.*?)", ', hlo):
+        numbered = {int(stem.name.rpartition("_")[2]): stem for stem in stems if stem.name.rpartition("_")[0] == name}
+        if digest not in _MOSAIC_DUMPS and numbered:
+            _MOSAIC_DUMPS[digest] = numbered[min(numbered)]
+            stems.remove(_MOSAIC_DUMPS[digest])
+        if digest in _MOSAIC_DUMPS:
+            found[_MOSAIC_DUMPS[digest].name] = _MOSAIC_DUMPS[digest]
+    return found
+
+
+def _claim_mosaic(card: Card) -> None:
+    first = _MOSAIC_TARGET.setdefault("architecture", card.architecture)
+    if first != card.architecture:
+        raise UnsupportedError(
+            f"Mosaic GPU keeps its first target, {first}; compile for {card.architecture} in a new process"
+        )
+
+
+def compile_traced(card: Card, traced: jax.stages.Traced, workshop: Path | None = None) -> Compiled:
     """Compiles a trace whose arguments are on `described_device(card)`.
 
-    Programs for one architecture that name the same file as their `kernel_cache` compile common kernels only once.
+    Programs that name the same folder as their `workshop` compile common kernels only once. Mosaic GPU's machine code
+    is kept only there.
     """
-    with tempfile.TemporaryDirectory() as folder, jax.default_device(described_device(card)):
-        lowered, kernel_cache = traced.lower(), kernel_cache or Path(folder, "kernels")
-        options = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx", "xla_gpu_kernel_cache_file": str(kernel_cache)}
+    with tempfile.TemporaryDirectory() as folder, jax.default_device(described_device(card)), ExitStack() as settings:
+        if workshop:
+            settings.enter_context(patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=str(workshop)))
+        lowered, kernel_cache = traced.lower(), Path(workshop or folder, card.architecture)
+        if "mosaic_gpu" in lowered.as_text():
+            _claim_mosaic(card)
         # A program from the persistent cache would dump nothing.
-        was_cached = jax.config.jax_enable_compilation_cache
+        settings.callback(jax.config.update, "jax_enable_compilation_cache", jax.config.jax_enable_compilation_cache)
         jax.config.update("jax_enable_compilation_cache", False)
-        try:
-            compiled = lowered.compile(options)  # type: ignore[arg-type]
-        finally:
-            jax.config.update("jax_enable_compilation_cache", was_cached)
+        compiled = lowered.compile(
+            {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx", "xla_gpu_kernel_cache_file": str(kernel_cache)}
+        )
 
         def dumped(pattern: str) -> list[str]:
             return [path.read_text() for path in sorted(Path(folder).iterdir()) if re.search(pattern, path.name)]
 
+        hlo = compiled.as_text() or ""
         thunks = "".join(dumped(r"thunk_sequence_after_thunk_passes\.txt$") or dumped(r"thunk_sequence\.txt$"))
-        code = tuple(dumped(r"\.ptx$")), _cached_binaries(kernel_cache)
-        return Compiled(card, compiled.memory_analysis(), compiled.as_text() or "", thunks, *code)
+        code = tuple(dumped(r"\.ptx$")), _cached_binaries(kernel_cache), _mosaic_dumps(hlo, kernel_cache.parent)
+        return Compiled(card, compiled.memory_analysis(), hlo, thunks, *code)

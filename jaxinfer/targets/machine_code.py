@@ -11,8 +11,9 @@ from pathlib import Path
 
 from jaxinfer.targets.compiler import Compiled, find_tool
 
-_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;\n]*)")
 LOOPING_KERNELS = ("matmul", "attend")
+_MOSAIC_THREADS = 128
 _TENSOR_OPS = ("HMMA", "HGMMA")
 
 
@@ -23,7 +24,7 @@ class Kernel:
     spilled_bytes: int  # its stack, which nothing but a spill uses
     shared_bytes: int
     threads: int
-    loops: tuple[Counter[str], ...]  # the opcodes of each innermost loop that prefetches for the tensor cores
+    loops: tuple[Counter[str], ...]  # the opcodes of each innermost loop that feeds the tensor cores
     listing: str
 
 
@@ -47,15 +48,15 @@ def load_widths(opcodes: Counter[str]) -> Counter[int]:
     return widths
 
 
-def inner_loops(listing: str) -> tuple[Counter[str], ...]:
-    """A loop runs from the target of a backward branch to that branch."""
+def inner_loops(listing: str, load: str = "LDGSTS") -> tuple[Counter[str], ...]:
+    """A loop runs from the target of a backward branch to that branch. It counts if it has such a `load`."""
     code = [(int(address, 16), opcode, operands) for address, opcode, operands in _INSTRUCTION.findall(listing)]
     loops = {}
     for address, opcode, operands in code:
         target = re.search(r"0x([0-9a-f]+)\s*$", operands) if opcode.startswith("BRA") else None
         if target and (start := int(target[1], 16)) < address:
             opcodes = Counter(name for at, name, _ in code if start <= at <= address)
-            if tensor_instructions(opcodes) and count(opcodes, "LDGSTS"):
+            if tensor_instructions(opcodes) and count(opcodes, load):
                 loops[start, address] = opcodes
     return tuple(
         opcodes
@@ -93,9 +94,20 @@ def _describe(binary: bytes, *options: str) -> str:
         return _run("cuobjdump", *options, Path(folder, "kernel.cubin"))
 
 
+def _mosaic_kernel(name: str, stem: Path) -> Kernel:
+    report, resources, listing = (
+        Path(f"{stem}.{suffix}").read_text() for suffix in ("ptxas", "resources.txt", "sass_ctrl")
+    )
+    labels = dict(re.findall(r"(?m)^(\.L\w+):\n(?:\.L\w+:\n)*.*?/\*([0-9a-f]+)\*/", listing))
+    listing = re.sub(r"`\((\.L\w+)\)", lambda match: f"0x{labels.get(match[1], 'ffffff')}", listing)
+    registers, stack = _number(r"Used (\d+) registers", report), _number(r"(\d+) bytes stack frame", report)
+    shared = _number(r"smem_scratch_bytes=(\d+)", resources)
+    return Kernel(name, registers, stack, shared, _MOSAIC_THREADS, inner_loops(listing, "LDG"), listing)
+
+
 def read_kernels(compiled: Compiled, prefixes: tuple[str, ...]) -> list[Kernel]:
     """The kernels whose names begin with one of `prefixes`, in the order of their first launch."""
-    kernels = []
+    kernels = [_mosaic_kernel(name, stem) for name, stem in compiled.mosaic_dumps.items() if name.startswith(prefixes)]
     for name, (threads, shared) in _launches(compiled).items():
         if name.startswith(prefixes):
             binary = compiled.binaries.get(name) or _assemble(compiled, name)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 
 import jax
@@ -24,14 +24,16 @@ _NO_NEW_BUFFER = {"parameter", "get-tuple-element", "bitcast", "custom-call"}  #
 _SMALL = 1 << 18  # elements; an array this small may have the size of an activation by chance
 
 
-def card_backend(card: Card) -> Backend:
-    """The back end that `LLM` would choose on this card."""
-    return Backend("gpu", tuning=gpu.tuning_for(card.sm, card.cores))
+def card_backend(card: Card, name: str = "gpu") -> Backend:
+    """The back end that `LLM` would have on this card, when asked for "gpu" or "mosaic"."""
+    return Backend(name, tuning=gpu.tuning_for(card.sm, card.cores, gpu.lowering_for(name)))
 
 
-def card_programs(card: Card, config: ModelConfig, tensors: Mapping[str, TensorInfo], sizes: Sizes) -> Programs:
+def card_programs(
+    card: Card, config: ModelConfig, tensors: Mapping[str, TensorInfo], sizes: Sizes, backend: str = "gpu"
+) -> Programs:
     """Pass `.trace(*key)` of the result to `compiler.compile_traced`."""
-    return Programs(abstract_model(config, tensors, card_backend(card)), sizes, described_device(card))
+    return Programs(abstract_model(config, tensors, card_backend(card, backend)), sizes, described_device(card))
 
 
 def _thunks(compiled: Compiled) -> list[tuple[int, str]]:
@@ -61,21 +63,33 @@ def host_round_trips(compiled: Compiled) -> list[str]:
 
 
 def large_copies(compiled: Compiled, *trees: object) -> list[str]:
-    """The instructions that make a new array with the type and size of one in `trees`, such as a bank or the pool."""
-    sizes = {(_HLO_TYPES.get(leaf.dtype.name), math.prod(leaf.shape)) for leaf in jax.tree.leaves(trees)}
+    """The instructions that make a new array like one in `trees`, such as the pool, with its axes in any order."""
+
+    def outline(dtype: str | None, shape: Iterable[int], is_copy: bool) -> tuple[object, ...]:
+        axes = sorted(size for size in shape if size > 1)
+        return dtype, *([math.prod(axes)] if is_copy else axes)  # a plain copy may follow a reshape
+
+    leaves = [leaf for leaf in jax.tree.leaves(trees) if leaf.size >= _SMALL]
+    known = {
+        outline(_HLO_TYPES.get(leaf.dtype.name), leaf.shape, is_copy) for leaf in leaves for is_copy in (False, True)
+    }
     return [
         f"{name} ({opcode}, {dtype}[{shape}])"
         for name, dtype, shape, opcode in _RESULT.findall(compiled.hlo)
         if opcode not in _NO_NEW_BUFFER
-        and (size := math.prod(map(int, shape.split(",")))) >= _SMALL
-        and (dtype, size) in sizes
+        and "scatter" not in name  # it works in place, on a copy if it needs one
+        and outline(dtype, map(int, shape.split(",")), opcode == "copy") in known
     ]
 
 
 def launches_per_layer(compiled: Compiled) -> int:
-    """Kernels in the innermost loop that holds the attention."""
+    """Kernels in the loop that holds the first matmul. A branch counts as one."""
     thunks = _thunks(compiled)
-    middle = next(i for i, (_, text) in enumerate(thunks) if "kernel=attend" in text)
+    middle = next(i for i, (_, text) in enumerate(thunks) if "kernel=matmul" in text or text.startswith("kCustomCall"))
     first = max(i for i in range(middle) if thunks[i][1].startswith("kWhile") and thunks[i][0] < thunks[middle][0])
-    body = takewhile(lambda thunk: thunk[0] > thunks[first][0], thunks[first + 2 :])  # after the loop's condition
-    return sum(text.startswith(("kCustom", "kKernel", "kCopy")) for _, text in body)
+    launches, branch = 0, math.inf
+    for depth, text in takewhile(lambda thunk: thunk[0] > thunks[first][0], thunks[first + 2 :]):  # past the condition
+        if depth <= branch:
+            launches += text.startswith(("kCustom", "kKernel", "kCopy", "kConditional"))
+            branch = depth if text.startswith("kConditional") else math.inf
+    return launches

@@ -29,6 +29,7 @@ def _new_process(monkeypatch, tmp_path):
     monkeypatch.setenv("JAXINFER_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(errors, "_warned", set())
     first_use.is_trusted.cache_clear()
+    gpu_checks.unchecked.cache_clear()
 
 
 def present(monkeypatch, kind, capability):
@@ -87,7 +88,7 @@ def test_attention_falls_back_for_a_failed_check_and_for_large_heads(monkeypatch
             assert gpu._attention(CARD.tuning, batch.q[0], None, batch.pool, None) == "reference"
 
 
-@pytest.mark.parametrize(("kind", "capability"), [("GeForce RTX 2070", "7.5"), ("Radeon RX 7900", "gfx1100")])
+@pytest.mark.parametrize(("kind", "capability"), [("GeForce GTX 1080", "6.1"), ("Radeon RX 7900", "gfx1100")])
 def test_other_cards_are_named(monkeypatch, kind, capability):
     present(monkeypatch, kind, capability)
     with pytest.raises(UnsupportedError, match=kind):

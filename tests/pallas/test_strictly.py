@@ -7,7 +7,8 @@ from jax.experimental import pallas as pl
 
 from jaxinfer import ops
 from jaxinfer.ops.dispatch import Backend
-from jaxinfer.ops.gpu_checks import random_weight
+from jaxinfer.ops.gpu_checks import unchecked
+from jaxinfer.ops.kernel_cases import random_weight
 from jaxinfer.ops.linear import linear
 from jaxinfer.ops.paged_attention import partial_attention
 from jaxinfer.pallas import gpu_attention, gpu_matmul, triton
@@ -57,7 +58,9 @@ def test_every_format_with_ragged_edges(format):
 @pytest.mark.parametrize(("tuning", "format", "columns"), [(CONSUMER, Q5_0, 576), (HOPPER, Q6_K, 10752)])
 def test_split_sums_give_the_bits_of_prefill(tuning, format, columns):
     rng = np.random.default_rng(0)
-    weight = random_weight(format, 1, 40, columns, rng).replace(bias=rng.standard_normal((1, 40), np.float32))
+    weight = random_weight(format, unchecked(Tuning()), 1, 40, columns).replace(
+        bias=rng.standard_normal((1, 40), np.float32)
+    )
     x, residual = activations(35, columns), activations(35, 40)
     (many,) = product(x, (weight,), tuning, residual=residual)
     (few,) = product(x[:9], (weight,), tuning, count=7, residual=residual[:9])
@@ -66,9 +69,8 @@ def test_split_sums_give_the_bits_of_prefill(tuning, format, columns):
 
 
 def test_mixed_banks_with_no_tokens_and_with_a_layer_out_of_range():
-    rng = np.random.default_rng(0)
-    banks = tuple(random_weight(format, 1, 70, 256, rng).banks[0] for format in (Q4_K, Q6_K))
-    mixed, plain = StackedWeight(banks, ((-1, 0), (0, -1))), random_weight(Q4_K, 2, 70, 256, rng)
+    banks = tuple(random_weight(format, unchecked(Tuning()), 1, 70, 256).banks[0] for format in (Q4_K, Q6_K))
+    mixed, plain = StackedWeight(banks, ((-1, 0), (0, -1))), random_weight(Q4_K, unchecked(Tuning()), 2, 70, 256)
     x, norm = activations(2, 256), Norm(np.ones((2, 256), np.float32), 1e-5)
     assert np.isnan(product(x, (mixed, plain), CONSUMER, count=0)).all()
     for layer in 0, 1, 9:

@@ -34,6 +34,7 @@ HLO = """
   %p = s32[512,1024]{1,0} parameter(0)
   %copy.1 = s32[1024,512]{0,1} copy(%p)
   %other = f32[512,1024]{1,0} fusion(%p)
+  %chance = s32[8,65536]{1,0} fusion(%p)
   %w.1 = (s32[]) while(%t), condition=%c, body=%b, backend_config={"known_trip_count":{"n":"22"}}
   %w.2 = (s32[]) while(%t), condition=%c, body=%b, metadata={op_name="open loop"}
 """
@@ -43,7 +44,7 @@ condition:
     002: kCustomKernel kernel=compare,
   body:
     000: kCommandBuffer
-        003: kCustomKernel kernel=attend_q4,
+        003: kCustomKernel kernel=matmul_q4_k,
         005: kConditional
           false_branch:
             004: kCopy
@@ -70,9 +71,9 @@ def test_copies_and_trips_to_the_host_are_found():
 
 def test_cards_are_found_by_their_usual_names():
     assert find_card("NVIDIA GeForce RTX 5060") is find_card("5060") is CARDS["rtx5060"]
-    assert find_card("RTX A2000") is CARDS["a2000"]
+    assert find_card("RTX A2000") is CARDS["a2000"] and find_card("Tesla T4") is CARDS["t4"]
     with pytest.raises(InputError, match="choose one of"):
-        find_card("RTX 2070")
+        find_card("GTX 1080")
 
 
 @needs_compiler

@@ -57,5 +57,5 @@ def test_planted_faults_are_found(dtype, rows, block_rows, interpret, fault):
 
 
 def test_an_unknown_chip_is_named():
-    with pytest.raises(InputError, match="'v3' is not a TPU .* v5e"):
+    with pytest.raises(InputError, match=r"'v3' is not a TPU .* v5e"):
         tpu.chip_backend("v3")
