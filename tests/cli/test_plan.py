@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from jaxinfer.cli import main
+from jaxinfer.cli.options import BACKEND_NAMES
+from jaxinfer.ops.dispatch import BACKENDS
 from jaxinfer.runtime import budget
 from jaxinfer.runtime.budget import GIB
 
@@ -64,3 +66,25 @@ def test_a_bad_flag_gets_one_line(plan, flags):
     status, _, err = plan(f"--memory 8GiB {flags}")
     assert status == 1
     assert err.count("\n") == 1
+
+
+def test_a_split_model_is_planned_per_device(plan):
+    flags = "--memory 8GiB --quantize q4_k_m --kv-cache q4 --host-memory 16GiB --json"
+    one, two, four = (json.loads(plan(f"{flags} --devices {count}")[1]) for count in (1, 2, 4))
+    for split in (two, four):
+        count = split["devices"]
+        assert 1 <= count * split["device"]["weights"] / one["device"]["weights"] < 1.05
+        assert count * split["kv_bytes_per_token"] == one["kv_bytes_per_token"]
+        assert split["device_bytes"] <= 8 * GIB and split["host_bytes"] == 0
+    assert one["device_context"] < two["device_context"] <= four["device_context"] == 262_144
+    copies = json.loads(plan(f"{flags} --replicas 4")[1])
+    assert copies["replicas"] == 4 and 0 < copies["host_bytes"] <= 4 * GIB
+
+
+def test_a_split_that_does_not_work_is_refused_with_one_that_does(plan):
+    assert "1, 2, 4, 8" in plan("--memory 8GiB --devices 3")[2]
+    assert "\n  devices=4\n" in plan("--memory 4GiB --devices 2")[2]
+
+
+def test_the_help_names_every_back_end():
+    assert BACKEND_NAMES == BACKENDS
