@@ -8,6 +8,7 @@
 #   interpret    the whole op suite on the interpreted GPU kernels
 #   eval         the evaluation back end through the real harness
 #   batch        batch jobs under random kills, and their memory
+#   fuzz         damaged files and replies through every parser, under caps on time and memory
 #   install      a wheel, an sdist and a git URL of the last commit on each interpreter in $PYTHONS (needs uv)
 #   pythons      a fresh install and the tests on each interpreter in $PYTHONS
 set -euo pipefail
@@ -22,7 +23,7 @@ build_comparison() {
   cmake --build "$work/$step" --parallel 2 >/dev/null
 }
 
-[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret eval batch install pythons
+[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret eval batch fuzz install pythons
 for step in "$@"; do
   echo "== $step"
   case $step in
@@ -61,6 +62,7 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       python "$root/scripts/check_batch.py" kills
       python "$root/scripts/check_batch.py" memory
       ;;
+    fuzz) python "$root/scripts/fuzz.py" ;;
     install) python "$root/scripts/check_install.py" --pythons $pythons ;;
     pythons)
       for python in $pythons; do

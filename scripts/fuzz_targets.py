@@ -1,0 +1,255 @@
+"""What `fuzz.py` feeds, and what must hold whatever it is fed."""
+
+import json
+import shutil
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from random import Random
+
+from fuzz import Case, Target
+from fuzz_mutations import damage_bytes, damage_gguf, damage_json, damage_value, overwrite
+
+from jaxinfer import LLM, JaxinferError, SamplingParams, Tokenizer, merge_shards, run_batch
+from jaxinfer.engine.prompts import Prompts
+from jaxinfer.loaders.gguf_writer import tensor_bytes
+from jaxinfer.loaders.open import open_checkpoint
+from jaxinfer.ops.dispatch import choose_backend
+from jaxinfer.runtime.planner import Machine, Options, make_plan
+from jaxinfer.sources.gguf_header import read_header
+from jaxinfer.sources.resolve import resolve
+from jaxinfer.sources.sampling_defaults import sampling_defaults
+from jaxinfer.text import sentencepiece
+from jaxinfer.text.chat import ChatTemplate
+from jaxinfer.text.reply import TOOL_FORMATS
+from jaxinfer.text.tool_calls import openai_calls, parse_calls
+from tests.engine.checks import scheduling
+from tests.tiny_models import GOLDEN, write_folder
+
+CONVERTED = GOLDEN.parent / "converted" / "version-1.gguf"
+GGUFS = [CONVERTED, CONVERTED, *sorted(GOLDEN.glob("*.gguf"))]  # only the first has merges and a template
+TEXT = "the cat in a hat <|im_end|></s> é\0"
+PARAMS = SamplingParams(max_tokens=4, seed=0, logprobs=1, ignore_eos=True)
+
+
+def read_without_running(model: Path) -> None:
+    """All that a model's files meet before a kernel: its spec, plan, tensors, tokenizer, template and grammar."""
+    checkpoint = open_checkpoint(model, threads=1)
+    config = checkpoint.config
+    make_plan(config, checkpoint.tensors, choose_backend("xla"), Options(), Machine(True, 1 << 30, 0))
+    for name, info in checkpoint.tensors.items():
+        assert sum(chunk.nbytes for chunk in checkpoint.read(name)) == tensor_bytes(info)
+    tokenizer = Tokenizer.load(model)
+    tokenizer.decode(range(config.vocab_size))
+    prompts = Prompts(ChatTemplate(tokenizer), config.vocab_size, config.context, sampling_defaults(resolve(model)))
+    prompts.completion(TEXT, SamplingParams(regex="[a-z]+"))
+    if prompts.template.available:
+        prompts.chat([{"role": "user", "content": TEXT}], PARAMS)
+
+
+def damaged_gguf(path: Path, draw: Random) -> Path:
+    source = draw.choice(GGUFS)
+    header, data = read_header(source), source.read_bytes()
+    well_formed = draw.random() < 0.75
+    path.write_bytes(damage_gguf(header, data, draw) if well_formed else damage_bytes(data, draw, 0, header.data_start))
+    return path
+
+
+@contextmanager
+def gguf(folder: Path) -> Iterator[Case]:
+    yield lambda draw: read_without_running(damaged_gguf(folder / "model.gguf", draw))
+
+
+@contextmanager
+def safetensors(folder: Path) -> Iterator[Case]:
+    """A Hugging Face folder: a shard's header, its index, the configs, and both kinds of tokenizer file."""
+    rope = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}
+    models = [write_folder(folder / "a", "nanbeige", shards=2), write_folder(folder / "b", "qwen2", rope_scaling=rope)]
+    (models[0] / "generation_config.json").write_text('{"eos_token_id": [261, 263], "temperature": 0.5, "top_k": 9}')
+    pieces = [("<unk>", 2), ("<s>", 3), ("<|im_end|>", 3), *((f"<0x{byte:02X}>", 6) for byte in range(256)), ("at", 1)]
+    proto = b"".join(sentencepiece._piece(text, 0.0, kind) for text, kind in pieces) + sentencepiece._PLAIN_BPE
+    (models[1] / "tokenizer.json").unlink()
+    (models[1] / "tokenizer.model").write_bytes(proto)
+
+    def case(draw: Random) -> None:
+        path = draw.choice(sorted(draw.choice(models).iterdir()))
+        clean = path.read_bytes()
+        if path.suffix == ".safetensors":
+            end = 8 + int.from_bytes(clean[:8], "little")
+            table = damage_json(clean[8:end], draw)
+            changed = struct.pack("<Q", len(table)) + table + clean[end:]
+            changed = changed if draw.random() < 0.8 else damage_bytes(clean, draw, 0, draw.choice([8, end]))
+        else:
+            changed = (damage_json if path.suffix == ".json" else damage_bytes)(clean, draw)
+        path.write_bytes(changed)
+        try:
+            read_without_running(path.parent)
+        finally:
+            path.write_bytes(clean)
+
+    yield case
+
+
+@contextmanager
+def prefix(folder: Path) -> Iterator[Case]:
+    """A saved cache. Under a right checksum it may spoil its own prompt, but never another or the pool's accounts."""
+    document, other, path = [7 * i % 251 for i in range(150)], [9] * 70, folder / "saved"
+    with (
+        LLM(CONVERTED, kv_cache="f16", progress=False) as f16,
+        LLM(CONVERTED, kv_cache="q4", progress=False) as q4,
+    ):
+        files, answers = {}, {}
+        for llm in (f16, q4):
+            llm.save_prefix(document, path)
+            files[llm], answers[llm] = path.read_bytes(), llm.generate(other, PARAMS)[0].choices
+
+        def case(draw: Random) -> None:
+            llm = draw.choice([f16, q4])
+            clean = files[llm]
+            end = 24 + int.from_bytes(clean[20:24], "little")
+            if sealed := draw.random() < 0.8:
+                header = damage_json(clean[24:end], draw) if draw.random() < 0.6 else clean[24:end]
+                data = clean[:20] + struct.pack("<I", len(header)) + header + overwrite(clean[end:-4], draw, 0)
+                data += struct.pack("<I", zlib.crc32(data))
+            else:
+                data = damage_bytes(clean, draw, 0, draw.choice([24, end, None]))
+            path.write_bytes(data)
+            refusal = None
+            with scheduling(llm, pages=5) as scheduler:  # so few that the other prompt gets the damaged pages
+                try:
+                    llm.load_prefix(path)
+                except JaxinferError as error:
+                    refusal = error
+                    assert not scheduler.store.entries
+                else:
+                    assert sealed or data == clean
+                    assert all(0 <= t < llm.tokenizer.vocab_size for _, page in scheduler.store.entries for t in page)
+                    llm.generate([document, [8] * 200], PARAMS)
+                assert llm.generate(other, PARAMS)[0].choices == answers[llm]
+            if refusal:
+                raise refusal
+
+        yield case
+
+
+@contextmanager
+def state(folder: Path) -> Iterator[Case]:
+    """A job's state. Plain damage must end in the bytes of an unbroken run or a refusal."""
+    rows = [{"id": "a", "prompt": "One"}, {"id": "b"}, {"id": "c", "prompt": "Two"}, {"id": "d", "prompt": "Three"}]
+    output, stored = folder / "job" / "out.jsonl", folder / "job" / "out.jsonl.state"
+    with LLM(CONVERTED, kv_cache="f16", progress=False) as llm:
+        output.parent.mkdir()
+        run_batch(llm, rows, output, PARAMS)
+        run_batch(llm, rows, output, PARAMS, redo="errors")
+        whole, (first, *lines) = output.read_bytes(), stored.read_bytes().splitlines(keepends=True)
+
+        def case(draw: Random) -> None:
+            kept = lines[: draw.randint(1, len(lines))]  # as a kill leaves it, during the job or the redo
+            if sealed := draw.random() < 0.75:
+                jobs = [at for at, line in enumerate(kept) if b"\t" not in line]
+                at = draw.choice([jobs[-1], draw.randrange(len(kept))])
+                parts = kept[at][9:-1].split(b"\t")
+                part = draw.randrange(len(parts))
+                parts[part] = damage_json(parts[part], draw)
+                kept[at] = b"%08x %s\n" % (zlib.crc32(entry := b"\t".join(parts)), entry)
+            data = first + b"".join(kept)
+            shutil.rmtree(output.parent)
+            output.parent.mkdir()
+            stored.write_bytes(data if sealed else damage_bytes(data, draw))
+            output.write_bytes(whole[: draw.randint(0, len(whole))])
+            if draw.random() < 0.3:
+                with suppress(JaxinferError):
+                    merge_shards([output], output.with_name("merged.jsonl"))
+            if draw.random() < 0.3:
+                run_batch(llm, rows, output, redo="errors,length")
+            summary = run_batch(llm, rows, output, PARAMS)
+            assert summary.finished == summary.rows == len(rows)
+            assert sealed or output.read_bytes() == whole
+
+        yield case
+
+
+@contextmanager
+def tool_calls(_: Path) -> Iterator[Case]:
+    """A model's reply and the caller's schemas. Text without a call stays whole, and every call is strict JSON."""
+    properties = {"city": {"$ref": "#/$defs/City"}, "days": {"anyOf": [{"type": "integer"}, {"enum": [None, 1.5]}]}}
+    schema = {"type": "object", "properties": properties, "$defs": {"City": {"type": ["string", "null"]}}}
+
+    def case(draw: Random) -> None:
+        form = draw.choice(list(TOOL_FORMATS.values()))
+        call = json.dumps({"name": "weather", form.arguments_key: {"city": "Rome", "days": "3"}}).encode()
+        body = damage_json(call, draw)
+        if form.name == "xml":
+            value = damage_json(b"3", draw)
+            body = b"\n<function=weather>\n<parameter=days>\n%s\n</parameter>\n</function>\n" % value
+        data = (form.open.encode() + body + form.close.encode()) * draw.choice([1, 1, 2, 100])
+        text = (data if draw.random() < 0.6 else damage_bytes(data, draw)).decode(errors="replace")
+        tools = [{"name": "weather", "parameters": schema if draw.random() < 0.5 else damage_value(schema, draw)}]
+        rest, calls = parse_calls(text, form, tools)
+        assert calls or rest == text
+        for each in openai_calls(calls, "seed"):
+            assert each["function"]["name"] == "weather"
+            arguments = json.loads(each["function"]["arguments"].encode())
+            assert isinstance(arguments, dict)
+            json.dumps(arguments, allow_nan=False)
+        if not calls:
+            raise JaxinferError("it stays text")
+
+    yield case
+
+
+def generate(model: Path, draw: Random, **options: object) -> None:
+    """Prefill over several pages, decode, sampling and scoring. NaN may fail a row, but no id may be out of range."""
+    with LLM(model, kv_cache=draw.choice(["f16", "q8", "q4", "q3"]), memory="1GiB", progress=False, **options) as llm:
+        size = llm.engine.prompts.vocab_size
+        prompts = [[draw.randrange(size) for _ in range(length)] for length in (1, 63, 140)]
+        unfiltered = SamplingParams(max_tokens=4, seed=0, top_k=0, typical_p=0.9, repetition_penalty=1.2)
+        for result in llm.generate([*prompts, TEXT], [PARAMS, unfiltered, PARAMS, PARAMS]):
+            assert (result.error or result.tokens) and all(0 <= token < size for token in result.tokens)
+
+
+@contextmanager
+def weights(folder: Path) -> Iterator[Case]:
+    """A GGUF with damaged weights, and often damaged keys, through the kernels."""
+
+    def case(draw: Random) -> None:
+        path = folder / "model.gguf"
+        path.write_bytes(draw.choice(GGUFS).read_bytes())
+        if draw.random() < 0.6:
+            damaged_gguf(path, draw)
+        if draw.random() < 0.6:
+            path.write_bytes(overwrite(path.read_bytes(), draw, read_header(path).data_start))
+        generate(path, draw)
+
+    yield case
+
+
+@contextmanager
+def shapes(folder: Path) -> Iterator[Case]:
+    """Sound files of sizes that no real model has, through the quantizer and the kernels."""
+
+    def case(draw: Random) -> None:
+        kv_heads, widths = draw.choice([1, 2, 3]), [1, 17, 32, 96, 256, 288, 512]
+        sizes = {
+            "vocab_size": draw.choice([1, 2, 17, 265, 1001]),
+            "hidden_size": draw.choice(widths),
+            "intermediate_size": draw.choice(widths),
+            "num_hidden_layers": draw.choice([1, 2]),
+            "num_key_value_heads": kv_heads,
+            "num_attention_heads": kv_heads * draw.choice([1, 2, 7, 49]),
+            "head_dim": draw.choice([2, 14, 16, 34, 48, 80, 258, 512]),
+            "sliding_window": draw.choice([None, None, 1, 63, 65]),
+        }
+        shutil.rmtree(folder / "model", ignore_errors=True)
+        sizes["head_dim"] = min(sizes["head_dim"], 4096 // sizes["num_attention_heads"] & ~1)
+        model = write_folder(folder / "model", draw.choice(["llama", "qwen2", "qwen3", "nanbeige", "ouro"]), **sizes)
+        generate(model, draw, quantize=draw.choice([None, "f16", "q4_0", "q4_k_m", "q5_k_m", "q6_k", "q8_0"]))
+
+    yield case
+
+
+TARGETS: dict[str, Target] = {
+    target.__name__: target for target in (gguf, safetensors, prefix, state, tool_calls, weights, shapes)
+}
