@@ -56,7 +56,7 @@ def _card_target(name: str, backend: str | None) -> Target:
         compiler.compile_traced(card, traced := trace())
         return traced
 
-    chosen = step.card_backend(card)
+    chosen = step.card_backend(card, backend or "gpu")
     return Target(f"the {card.name} (sm_{card.sm})", "compiled", chosen, compiler.described_device(card), build)
 
 

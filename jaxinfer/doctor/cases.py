@@ -129,7 +129,9 @@ def _float32_limit(backend: Backend) -> float:
 
 
 def _with_formats(name: str, formats: Any, compare: Callable[..., Any], work: Callable[..., Any]) -> list[Op]:
-    return [Op(f"{name}:{f.name}", *(partial(part, f) for part in (compare, _product_limit, work)), 1) for f in formats]  # type: ignore[call-arg]
+    return [
+        Op(f"{name}:{f.name}", partial(compare, f), partial(_product_limit, f), partial(work, f), 1) for f in formats
+    ]
 
 
 OPS = [

@@ -1,6 +1,8 @@
 """The GPU kernels with nothing to fall back on, and how closely they must agree with the reference."""
 
+from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 from jaxinfer.config import CacheFormat
 from jaxinfer.ops import kernel_cases
@@ -17,14 +19,15 @@ _BF16_LIMIT = 2.0**-8
 @cache
 def unchecked(tuning: Tuning) -> Kernels:
     """Each lowering is imported only when it is used, since a JAX may lack the other."""
+    ops: list[Callable[..., Any]]
     if tuning.lowering == "mosaic":
         from jaxinfer.ops import gpu_mosaic
 
-        ops = gpu_mosaic.linear, gpu_mosaic.attention, gpu_mosaic.rms_norm
+        ops = [gpu_mosaic.linear, gpu_mosaic.attention, gpu_mosaic.rms_norm]
     else:
         from jaxinfer.pallas import gpu_attention, gpu_matmul, gpu_rows
 
-        ops = gpu_matmul.linear, gpu_attention.attention, gpu_rows.rms_norm  # type: ignore[assignment]
+        ops = [gpu_matmul.linear, gpu_attention.attention, gpu_rows.rms_norm]
     linear, attention, rms_norm = (partial(op, tuning=tuning) for op in ops)
     return Kernels("gpu", gpu_layout.repack, linear, attention, rms_norm, REFERENCE.rope, REFERENCE.embed)
 

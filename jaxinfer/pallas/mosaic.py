@@ -167,12 +167,12 @@ def launch(name: str, kernel: Callable[..., None], grid: tuple[int, ...], inputs
 
     def body(*refs: Ref) -> None:
         thread = _inline(lambda: [mgpu.utils.thread_idx()], shape=(THREADS,))
-        trees = input_tree.unflatten(refs[:reads]), output_tree.unflatten(refs[reads:])
+        trees = jax.tree.unflatten(input_tree, refs[:reads]), jax.tree.unflatten(output_tree, refs[reads:])
         kernel(_Warps(thread), tuple(map(lax.axis_index, axes)), *trees)
 
     settings = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
     # The last axis of Mosaic's grid varies fastest.
-    mesh = {"grid": grid[::-1], "grid_names": axes[::-1], "kernel_name": name}
+    mesh: dict[str, Any] = {"grid": grid[::-1], "grid_names": axes[::-1], "kernel_name": name}
     with jax.enable_x64(False):
         call = plgpu.kernel(body, out_type=output_leaves, compiler_params=settings, **mesh)
-        return output_tree.unflatten(call(*input_leaves))
+        return jax.tree.unflatten(output_tree, call(*input_leaves))

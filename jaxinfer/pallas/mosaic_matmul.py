@@ -84,16 +84,14 @@ def _weights(warps: Warps, format: Format, planes: list[jax.Array], step: jax.Ar
     def repeat(x: jax.Array, columns: int) -> jax.Array:
         return warps.move(lambda x: x.repeat(columns // x.shape[1], 1), x)
 
-    def doubled(factors: jax.Array | None) -> jax.Array | None:
-        if factors is None:
-            return None
+    def doubled(factors: jax.Array) -> jax.Array:
         return warps.as_halves(repeat(zip_halves(half_bits(factors), half_bits(factors))[0], _PAIRS))
 
     numbers = warps.constants(np.arange(groups)) + (unpack.scale_numbers(format, step).start + warps.quarter * groups)
     scale_planes = [repeat(plane, groups) for plane in planes[len(widths) :]]
-    scales, minimums = map(doubled, unpack.scales(format, scale_planes, numbers, lambda words: words))
-    values = unpack.centered(format, warps.as_halves(unpack.marked(pairs, unpack.WEIGHT_BASE))) * scales
-    return warps.as_words(values if minimums is None else values - minimums)
+    scales, minimums = unpack.scales(format, scale_planes, numbers, lambda words: words)
+    values = unpack.centered(format, warps.as_halves(unpack.marked(pairs, unpack.WEIGHT_BASE))) * doubled(scales)
+    return warps.as_words(values if minimums is None else values - doubled(minimums))
 
 
 def _bank_product(

@@ -165,7 +165,8 @@ def _kernel(plan: _Plan, point: tuple, tables: Schedule, refs: _Inputs, out: tup
             sinks = turn.exact(q, keys.swapaxes(1, 2), values, jnp.int32(0), has_sinks.astype(jnp.int32) * SINK_TOKENS)
             result = softmax.merge(result, sinks)
         if refs.own:
-            result = softmax.merge(result, turn.exact(q, *map(turn.halves, refs.own), start, piece.end))
+            keys, values = map(turn.halves, refs.own)
+            result = softmax.merge(result, turn.exact(q, keys, values, start, piece.end))
         for part, value in zip(out, softmax.finish(result), strict=True):  # other pieces have the other rows
             positions = turn.positions(value.shape)
             part[:, 0] = jnp.where((positions >= piece.begin) & (positions < piece.end), value, part[:, 0])

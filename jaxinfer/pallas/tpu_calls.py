@@ -39,7 +39,7 @@ class Block(NamedTuple):
 
     array: Any  # or the shape and type of a result
     shape: tuple[int, ...]
-    index: Callable[..., tuple[Any, ...]]  # from the tables and the point, in units of `shape`
+    place: Callable[..., tuple[Any, ...]]  # from the tables and the point, in units of `shape`
 
 
 def launch(
@@ -68,12 +68,13 @@ def launch(
 
     def spec(block: Block) -> pl.BlockSpec:
         return pl.BlockSpec(
-            block.shape, lambda *at: block.index(table_tree.unflatten(at[len(grid) :]), *at[: len(grid)])
+            block.shape, lambda *at: block.place(jax.tree.unflatten(table_tree, at[len(grid) :]), *at[: len(grid)])
         )
 
     def body(*refs: Ref) -> None:
-        kernel(tuple(map(pl.program_id, range(len(grid)))), *tree.unflatten(refs))
+        kernel(tuple(map(pl.program_id, range(len(grid)))), *jax.tree.unflatten(tree, refs))
 
+    semantics: list[Any] = ["parallel" if tuning.cores > 1 else "arbitrary"] + ["arbitrary"] * (len(grid) - 1)
     first_alias = len(vectors) + len(operands) - len(results)
     call = pl.pallas_call(
         body,
@@ -88,12 +89,10 @@ def launch(
         input_output_aliases={first_alias + i: i for i in range(len(results)) if in_place},
         interpret=tuning.interpret,  # `pltpu.force_tpu_interpret_mode` makes it the slow, strict interpreter
         name=name,
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=["parallel" if tuning.cores > 1 else "arbitrary"] + ["arbitrary"] * (len(grid) - 1)
-        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
     )
     with jax.enable_x64(False):
-        return result_tree.unflatten(call(*vectors, *(operand.array for operand in operands)))
+        return jax.tree.unflatten(result_tree, call(*vectors, *(operand.array for operand in operands)))
 
 
 def load_bits(ref: Ref, dtype: jax.typing.DTypeLike, tuning: Tuning) -> jax.Array:

@@ -75,7 +75,9 @@ def launch(name: str, kernel: Callable[..., None], grid: tuple[int, ...], inputs
     inputs, (shapes, tree) = jax.tree.map(jnp.asarray, inputs), jax.tree.flatten(outputs)
 
     def run_all(flats: list[Ref]) -> None:
-        results = tree.unflatten([_Output(like.shape, flat) for like, flat in zip(shapes, flats, strict=True)])
+        results = jax.tree.unflatten(
+            tree, [_Output(like.shape, flat) for like, flat in zip(shapes, flats, strict=True)]
+        )
 
         def run(number: jax.Array, _: None) -> None:
             program = tuple(lax.rem(lax.div(number, math.prod(grid[:axis])), size) for axis, size in enumerate(grid))
@@ -86,4 +88,4 @@ def launch(name: str, kernel: Callable[..., None], grid: tuple[int, ...], inputs
     with jax.enable_x64(False), jax.named_scope(name):
         unwritten = [lax.bitcast_convert_type(jnp.full(like.size + 1, -1), like.dtype) for like in shapes]
         flats = pl.run_state(run_all)(unwritten)
-    return tree.unflatten([flat[:-1].reshape(like.shape) for like, flat in zip(shapes, flats, strict=True)])
+    return jax.tree.unflatten(tree, [flat[:-1].reshape(like.shape) for like, flat in zip(shapes, flats, strict=True)])

@@ -14,7 +14,7 @@ from jaxinfer.quant.formats import BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K,
 
 SUBLANES, LANES = 8, 128  # a vector register, and the unit in which a TPU stores an array
 STEP = 256  # columns that are unpacked at once
-_CODE_BITS = {F32: (32,), F16: (16,), BF16: (16,), Q8_0: (8,), Q4_0: (4,), Q4_K: (4,)}
+_CODE_BITS: dict[Format, tuple[int, ...]] = {F32: (32,), F16: (16,), BF16: (16,), Q8_0: (8,), Q4_0: (4,), Q4_K: (4,)}
 _CODE_BITS |= {Q5_0: (4, 1), Q5_K: (4, 1), Q6_K: (4, 2)}  # low bits, high bits
 
 

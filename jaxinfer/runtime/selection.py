@@ -14,7 +14,7 @@ from jax import lax
 
 CANDIDATES = 128
 BLOCK = 32
-_DIGITS = np.uint32([[1, 2, 3]])
+_DIGITS = np.array([[1, 2, 3]], np.uint32)
 T = TypeVar("T")
 
 

@@ -35,9 +35,7 @@ class Compiled:
     thunks: str  # what the runtime would launch, with CUDA graphs formed
     ptx: tuple[str, ...]  # of the kernels that no earlier program had
     binaries: Mapping[str, bytes] = field(default_factory=dict)  # machine code, by kernel
-    mosaic_dumps: Mapping[str, Path] = field(
-        default_factory=dict
-    )  # the same for Mosaic GPU, which XLA does not compile
+    mosaic_dumps: Mapping[str, Path] = field(default_factory=dict)  # of Mosaic GPU's, which XLA does not compile
 
     @property
     def device_bytes(self) -> int:

@@ -31,6 +31,14 @@ def test_cards_are_found_by_architecture_or_name():
     assert [absent._find_card(name).sm for name in ("sm_86", "sm89", "sm_120a", "rtx 4060")] == [86, 89, 120, 89]
 
 
+@pytest.mark.parametrize(
+    ("card", "backend", "lowering"), [("sm_86", None, "triton"), ("sm_86", "mosaic", "mosaic"), ("t4", None, "mosaic")]
+)
+def test_a_card_gets_the_lowering_that_it_would_run(monkeypatch, card, backend, lowering):
+    monkeypatch.setattr(compiler, "described_device", lambda card: None)
+    assert absent._card_target(card, backend).backend.tuning.lowering == lowering
+
+
 def test_without_the_compiler_its_install_is_named(doctor, monkeypatch):
     monkeypatch.setattr(compiler, "find_tool", lambda name: None)
     monkeypatch.setattr(compiler, "described_device", compiler.described_device.__wrapped__)
