@@ -13,7 +13,7 @@ INLINE void forget([[maybe_unused]] Ints& x) {
 }
 
 int64_t multiply_adds(int64_t steps) {
-  constexpr int kChains = kRegisters / 2 + 2;
+  constexpr int kChains = lesser(16, kRegisters / 2 + 2);  // UNROLLED_FOR unrolls no more
   volatile int32_t opaque = 1;
   Ints sums[kChains], x = Ints{} + opaque;
   UNROLLED_FOR (int i = 0; i < kChains; ++i) sums[i] = x + i;
