@@ -54,8 +54,8 @@ void run_linear(const LinearCall& call, int threads) {
   const Kernels& vector = kernels();
   Team team(threads);
   const Activations x = prepare(call, vector, team);
-  // Few tokens want long unbroken streams of weights; many want a run's weights to stay in cache.
-  const int64_t unit = call.tokens <= 8 ? kStreams : 1, longest_run = call.tokens <= 16 ? 64 / unit : 16;
+  // Few tokens want long unbroken streams of weights; many want a run's weights to stay in cache, and tiles in pairs.
+  const int64_t unit = call.tokens <= 8 ? kStreams : 2, longest_run = (call.tokens <= 16 ? 64 : 16) / unit;
   auto units = [&](const Projection& projection) { return (tile_count(projection) + unit - 1) / unit; };
   int64_t total = 0;
   for (const Projection& projection : call.projections) total += units(projection);

@@ -6,6 +6,11 @@
 constexpr int kTileVectors = kTileRows / kLanes;
 using TileRow = Floats[kTileVectors];  // one token's results for the rows of a tile
 
+// Up to this many tokens meet a block where it lies.
+constexpr int kTileTokens = kRegisters / 2 / kTileVectors > 8 ? 8 : kRegisters / 2 / kTileVectors;
+// With more tokens than that, this many tiles meet this many tokens at a time.
+constexpr int kGroupTiles = kLanes == 16 ? 2 : 1, kGroupTokens = kLanes == 16 ? 6 : kTileTokens;
+
 template <class W>
 struct BlockScales {
   static constexpr int runs = W::values / W::scale_run;
@@ -56,18 +61,29 @@ struct WeightPrefetcher {
 };
 
 // Prefetches the next panel evenly over several passes through this one; all at once, the core would wait for it.
+// A group of tiles is quick enough to wait for activations too, so it also fetches those of the next pass.
 template <class W>
 struct LinePrefetcher {
   static constexpr int kBytes = W::tile_bytes * (kPanel / W::values), kRuns = kPanel / W::scale_run;
   static constexpr int kLines = (kBytes / kRuns / 2 + 63) / 64;  // enough for two passes
+  static constexpr int kInputLines = kGroupTiles > 1 ? kGroupTokens * sizeof(CoarsePanel) / kRuns / 64 : 0;
 
   Prefetcher lines;
+  uintptr_t inputs = 0;
+  int64_t tile_stride;
 
-  LinePrefetcher(const uint8_t* panel, int passes)
-      : lines{reinterpret_cast<uintptr_t>(panel) + kBytes, (kBytes - 1) / (passes * kRuns * kLines) + 1} {}
+  LinePrefetcher(const uint8_t* panel, int64_t tile_stride, int passes)
+      : lines{reinterpret_cast<uintptr_t>(panel) + kBytes, (kBytes - 1) / (passes * kRuns * kLines) + 1},
+        tile_stride(tile_stride) {}
 
   INLINE void advance() {
-    UNROLLED_FOR (int i = 0; i < kLines; ++i) lines.advance();
+    UNROLLED_FOR (int i = 0; i < kLines; ++i) {
+      UNROLLED_FOR (int tile = 1; tile < kGroupTiles; ++tile)
+        __builtin_prefetch(reinterpret_cast<const void*>(lines.address + tile * tile_stride));
+      lines.advance();
+    }
+    prefetch<64 * kInputLines>(reinterpret_cast<const void*>(inputs), 0);
+    inputs += 64 * kInputLines;
   }
   void skip_pass() { lines.address += kRuns * kLines * lines.step; }
 };
@@ -112,15 +128,31 @@ struct UnpackedBlock {
   INLINE Ints codes(int run, int group, int v) const { return bytes[run][group][v]; }
 };
 
-template <class W, int Tokens, class Block, class Panel>
-INLINE void dot_groups(const Block& block, int run, int first_group, int groups, const Panel* x, int column,
-                       Ints (&sums)[Tokens][kTileVectors]) {
+// The same block of `Count` tiles, as one wider tile. Each activation that is loaded then serves them all.
+template <class Block, int Count>
+struct BlockGroup {
+  static constexpr int vectors = Count * kTileVectors;
+
+  const Block* blocks;
+  TileRow* totals;  // [tile, token]
+  int tokens;
+
+  INLINE Ints codes(int run, int group, int v) const {
+    return blocks[v / kTileVectors].codes(run, group, v % kTileVectors);
+  }
+  INLINE const auto& scales(int v) const { return blocks[v / kTileVectors].scales; }
+  INLINE Floats& total(int t, int v) const { return totals[v / kTileVectors * tokens + t][v % kTileVectors]; }
+};
+
+template <class W, int Tokens, class Group, class Panel>
+INLINE void dot_groups(const Group& block, int run, int first_group, int groups, const Panel* x, int column,
+                       Ints (&sums)[Tokens][Group::vectors]) {
   UNROLLED_FOR (int group = first_group; group < first_group + groups; ++group) {
-    Ints codes[kTileVectors];
-    UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) codes[v] = block.codes(run, group, v);
+    Ints codes[Group::vectors];
+    UNROLLED_FOR (int v = 0; v < Group::vectors; ++v) codes[v] = block.codes(run, group, v);
     UNROLLED_FOR (int t = 0; t < Tokens; ++t) {
       const Ints four = all_words(x[t].codes + column + 4 * group);
-      UNROLLED_FOR (int v = 0; v < kTileVectors; ++v)
+      UNROLLED_FOR (int v = 0; v < Group::vectors; ++v)
         sums[t][v] =
             W::low_bits == 8 ? dot_signed_bytes(sums[t][v], codes[v], four) : dot_bytes(sums[t][v], codes[v], four);
     }
@@ -128,56 +160,61 @@ INLINE void dot_groups(const Block& block, int run, int first_group, int groups,
 }
 
 // A block of 256. Narrow sums may wrap on the way, since the final value, with the offset taken off, fits 16 bits.
-template <class W, int Tokens, class Block, class Ahead>
-INLINE void add_block(const Block& block, const CoarsePanel* x, int, TileRow* totals, Ahead& ahead) {
+template <class W, int Tokens, class Group, class Ahead>
+INLINE void add_block(const Group& block, const CoarsePanel* x, int, Ahead& ahead) {
   constexpr int groups = W::scale_run / 4, groups_per_sum = kNarrowSums && W::high_bits ? 4 : groups;
-  const BlockScales<W>& scales = block.scales;
-  Ints dots[Tokens][kTileVectors] = {};
+  Ints dots[Tokens][Group::vectors] = {};
 #pragma GCC unroll 1
-  for (int run = 0; run < scales.runs; ++run) {
+  for (int run = 0; run < BlockScales<W>::runs; ++run) {
     ahead.advance();
     UNROLLED_FOR (int first = 0; first < groups; first += groups_per_sum) {
-      Ints sums[Tokens][kTileVectors];
+      Ints sums[Tokens][Group::vectors];
       UNROLLED_FOR (int t = 0; t < Tokens; ++t)
-        UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) sums[t][v] = W::offset ? all_words(x[t].starts + run) : Ints{};
+        UNROLLED_FOR (int v = 0; v < Group::vectors; ++v)
+          sums[t][v] = W::offset ? all_words(x[t].starts + run) : Ints{};
       dot_groups<W>(block, run, first, groups_per_sum, x, run * W::scale_run, sums);
-      UNROLLED_FOR (int v = 0; v < kTileVectors; ++v)
-        UNROLLED_FOR (int t = 0; t < Tokens; ++t)
-          dots[t][v] = add_scaled(dots[t][v], sums[t][v], scales.factors[run][v]);
+      UNROLLED_FOR (int v = 0; v < Group::vectors; ++v) {
+        const Ints factor = block.scales(v).factors[run][v % kTileVectors];
+        UNROLLED_FOR (int t = 0; t < Tokens; ++t) dots[t][v] = add_scaled(dots[t][v], sums[t][v], factor);
+      }
     }
   }
-  UNROLLED_FOR (int t = 0; t < Tokens; ++t)
-    UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) {
-      Floats value = to_floats(dots[t][v]) * scales.block[0][v];
-      if constexpr (W::halves == 2) {
-        Ints lows = {};
-        UNROLLED_FOR (int i = 0; i < 4; ++i)
-          lows = dot_shorts(lows, scales.minimums[i][v], all_words(x[t].sums + 2 * i));
-        value = multiply_add(-to_floats(lows), scales.block[1][v], value);
-      }
-      totals[t][v] = multiply_add(value, all(x[t].scale), totals[t][v]);
+  Ints lows[Tokens][Group::vectors] = {};
+  if constexpr (W::halves == 2)
+    UNROLLED_FOR (int i = 0; i < 4; ++i)
+      UNROLLED_FOR (int t = 0; t < Tokens; ++t)
+        UNROLLED_FOR (int v = 0; v < Group::vectors; ++v)
+          lows[t][v] =
+              dot_shorts(lows[t][v], block.scales(v).minimums[i][v % kTileVectors], all_words(x[t].sums + 2 * i));
+  UNROLLED_FOR (int v = 0; v < Group::vectors; ++v) {
+    const Floats scale = block.scales(v).block[0][v % kTileVectors];
+    const Floats low_scale = block.scales(v).block[W::halves - 1][v % kTileVectors];
+    UNROLLED_FOR (int t = 0; t < Tokens; ++t) {
+      Floats value = to_floats(dots[t][v]) * scale;
+      if constexpr (W::halves == 2) value = multiply_add(-to_floats(lows[t][v]), low_scale, value);
+      block.total(t, v) = multiply_add(value, all(x[t].scale), block.total(t, v));
     }
+  }
 }
 
 // A block of 32, number `index` in its panel.
-template <class W, int Tokens, class Block, class Ahead>
-INLINE void add_block(const Block& block, const FinePanel* x, int index, TileRow* totals, Ahead& ahead) {
+template <class W, int Tokens, class Group, class Ahead>
+INLINE void add_block(const Group& block, const FinePanel* x, int index, Ahead& ahead) {
   constexpr int kind = W::low_bits == 8 ? 2 : W::high_bits;
   ahead.advance();
-  Ints sums[Tokens][kTileVectors];
+  Ints sums[Tokens][Group::vectors];
   UNROLLED_FOR (int t = 0; t < Tokens; ++t)
-    UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) sums[t][v] = all_words(x[t].starts[kind] + index);
+    UNROLLED_FOR (int v = 0; v < Group::vectors; ++v) sums[t][v] = all_words(x[t].starts[kind] + index);
   dot_groups<W>(block, 0, 0, 8, x, 32 * index, sums);
   UNROLLED_FOR (int t = 0; t < Tokens; ++t)
-    UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) {
+    UNROLLED_FOR (int v = 0; v < Group::vectors; ++v) {
       const Floats dot = to_floats(W::low_bits == 8 ? sums[t][v] : widen(sums[t][v]));
-      totals[t][v] = multiply_add(dot, block.scales.block[0][v] * x[t].scales[index], totals[t][v]);
+      const Floats scale = block.scales(v).block[0][v % kTileVectors] * x[t].scales[index];
+      block.total(t, v) = multiply_add(dot, scale, block.total(t, v));
     }
 }
 
-constexpr int kTileTokens = kRegisters / 2 / kTileVectors > 8 ? 8 : kRegisters / 2 / kTileVectors;
-
-// One tile, or kStreams of them when there are at most kTileTokens tokens.
+// Up to kGroupTiles tiles, or up to kStreams when there are at most kTileTokens tokens.
 struct Tiles {
   const uint8_t* first;
   int count;
@@ -191,16 +228,18 @@ NOINLINE void add_packed_tiles(Tiles tiles, int64_t blocks, const Panel* x, int6
     for (int tile = 0; tile < tiles.count; ++tile) {
       const uint8_t* panel = tiles.first + first * W::tile_bytes;
       WeightPrefetcher<W> ahead(panel, tiles.count, tiles.stride, tile);
-      for (int i = 0; i < lesser<int64_t>(per_panel, blocks - first); ++i)
-        add_block<W, Tokens>(PackedBlock<W>(panel + tile * tiles.stride + i * W::tile_bytes), x, i,
-                             totals + tile * Tokens, ahead);
+      for (int i = 0; i < lesser<int64_t>(per_panel, blocks - first); ++i) {
+        const PackedBlock<W> block(panel + tile * tiles.stride + i * W::tile_bytes);
+        add_block<W, Tokens>(BlockGroup<PackedBlock<W>, 1>{&block, totals + tile * Tokens, Tokens}, x, i, ahead);
+      }
     }
 }
 
 template <class W, int Tokens, class Panel>
-NOINLINE void add_unpacked_panel(const UnpackedBlock<W>* blocks, int count, const Panel* x, TileRow* totals,
-                                 LinePrefetcher<W> ahead) {
-  for (int i = 0; i < (W::values == kPanel ? 1 : count); ++i) add_block<W, Tokens>(blocks[i], x, i, totals, ahead);
+NOINLINE void add_unpacked_panel(const UnpackedBlock<W> (*blocks)[kGroupTiles], int count, const Panel* x,
+                                 TileRow* totals, int tokens, LinePrefetcher<W> ahead) {
+  for (int i = 0; i < (W::values == kPanel ? 1 : count); ++i)
+    add_block<W, Tokens>(BlockGroup<UnpackedBlock<W>, kGroupTiles>{blocks[i], totals, tokens}, x, i, ahead);
 }
 
 // Adds the products with `tokens` tokens, whose panels are `stride` apart, to totals [tile, token].
@@ -211,15 +250,21 @@ void add_tiles(Tiles tiles, int64_t columns, const Panel* x, int64_t stride, int
     return with_constant<kTileTokens>(tokens,
                                       [&](auto n) { add_packed_tiles<W, n.value>(tiles, blocks, x, stride, totals); });
   constexpr int per_panel = kPanel / W::values;
-  UnpackedBlock<W> panel[per_panel];
+  const int64_t tile_stride = tiles.count > 1 ? tiles.stride : 0;  // a lone tile stands in for the rest of its group
+  const int passes = (tokens + kGroupTokens - 1) / kGroupTokens;
+  UnpackedBlock<W> panel[per_panel][kGroupTiles];
   for (int64_t first = 0; first < blocks; first += per_panel, x += stride) {
     const int count = lesser<int64_t>(per_panel, blocks - first);
     const uint8_t* data = tiles.first + first * W::tile_bytes;
-    for (int i = 0; i < count; ++i) panel[i].read(data + i * W::tile_bytes);
-    LinePrefetcher<W> ahead(data, (tokens + kTileTokens - 1) / kTileTokens);
-    for (int t = 0; t < tokens; t += kTileTokens, ahead.skip_pass())
-      with_constant<kTileTokens>(lesser(kTileTokens, tokens - t), [&](auto n) {
-        add_unpacked_panel<W, n.value>(panel, count, x + t, totals + t, ahead);
+    for (int i = 0; i < count; ++i)
+      for (int tile = 0; tile < kGroupTiles; ++tile) panel[i][tile].read(data + tile * tile_stride + i * W::tile_bytes);
+    LinePrefetcher<W> ahead(data, tile_stride, passes);
+    for (int t = 0; t < tokens; t += kGroupTokens, ahead.skip_pass()) {
+      ahead.inputs =
+          reinterpret_cast<uintptr_t>(x) + (t + kGroupTokens < tokens ? t + kGroupTokens : stride) * sizeof *x;
+      with_constant<kGroupTokens>(lesser(kGroupTokens, tokens - t), [&](auto n) {
+        add_unpacked_panel<W, n.value>(panel, count, x + t, totals + t, tokens, ahead);
       });
+    }
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 constexpr int kFloatTileTokens = lesser(12, (kRegisters - 4) / kTileVectors);
-static_assert(kStreams * kTileTokens <= kBlockTokens);
+static_assert(kStreams * kTileTokens <= kBlockTokens && kGroupTiles * kBlockTokens <= kCrossedTokens);
 
 template <class W, int Tokens>
 NOINLINE void multiply_float_tile(const uint8_t* tile, const float* x, int64_t columns, TileRow* totals) {
@@ -31,7 +31,7 @@ void multiply(const Matrix& matrix, const Activations& x, const Piece& piece, Ti
                                                                     crossed_panels(x, piece.first_token), totals);
         });
 #endif
-    __builtin_memset(totals, 0, piece.tiles * piece.tokens * sizeof(TileRow));
+    __builtin_memset(totals, 0, greater(piece.tiles, kGroupTiles) * piece.tokens * sizeof(TileRow));
     if constexpr (W::values == kPanel) {
       add_tiles<W>(tiles, x.columns, x.coarse + piece.first_token, x.tokens, piece.tokens, totals);
     } else if constexpr (W::packed) {
@@ -74,7 +74,8 @@ void project(const Projection& p, const Activations& x, int64_t first_tile, int6
   }
   for (int64_t token = 0, left = x.tokens; left > 0;) {
     const int tokens = x.crossed && left >= kCrossedTokens ? kCrossedTokens : lesser<int64_t>(kBlockTokens, left);
-    for (int64_t tile = first_tile; tile < end_tile; ++tile) project_piece(p, x, {tile, 0, 1, token, tokens});
+    for (int64_t tile = first_tile; tile < end_tile; tile += kGroupTiles)
+      project_piece(p, x, {tile, 1, int(lesser<int64_t>(kGroupTiles, end_tile - tile)), token, tokens});
     token += tokens, left -= tokens;
   }
 }
