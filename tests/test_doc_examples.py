@@ -49,7 +49,7 @@ def folder(tmp_path, monkeypatch):
     Path("rows.jsonl").write_text("".join(json.dumps({"prompt": text, "max_tokens": 2}) + "\n" for text in "ab"))
 
 
-@pytest.mark.parametrize("page", filter(python_examples, PAGES))
+@pytest.mark.parametrize("page", [page for page in PAGES if python_examples(page)])
 def test_python_examples_run(page, model, folder):
     exec(MODEL.sub(model, "\n".join(python_examples(page))), {})
 
@@ -62,7 +62,7 @@ def test_shell_examples_run(page, model, folder):
         assert cli.main([MODEL.sub(model, word) for word in words]) == 0, words
 
 
-@pytest.mark.parametrize("page", filter(shell_examples, PAGES))
+@pytest.mark.parametrize("page", [page for page in PAGES if shell_examples(page)])
 def test_every_shell_example_parses(page):
     for name, *words in shell_examples(page):
         COMMANDS[name].make_context(name, words)
