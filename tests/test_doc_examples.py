@@ -38,7 +38,7 @@ def shell_examples(page):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Its tokens are bytes, so a prompt with tools needs a long context."""
-    return write_folder(tmp_path_factory.mktemp("manual"), num_hidden_layers=1, max_position_embeddings=2048).as_posix()
+    return write_folder(tmp_path_factory.mktemp("manual"), num_hidden_layers=2, max_position_embeddings=2048).as_posix()
 
 
 @pytest.fixture
