@@ -102,9 +102,10 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
     pinned = {row.lower(): setting for row, _, setting in (entry.rpartition("=") for entry in split_names(args.peer))}
     if unknown := set(pinned) - {"", *(rows[0].name for rows in comparisons)}:
         sys.exit(f"--peer names rows that are not in --rows: {', '.join(sorted(unknown))}")
-    # The peak is read after prefill-512 if that is the first row, which saves running the same prompt again.
     order = in_running_order(rows[0] for rows in comparisons)
-    comparisons.sort(key=lambda rows: (rows[0].name != "prefill-512", order.index(rows[0])))
+    comparisons.sort(
+        key=lambda rows: (rows[0].kind != "memory", order.index(rows[0]))
+    )  # other rows would raise the peak
 
     with ExitStack() as stack:
 

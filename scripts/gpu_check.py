@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -76,10 +77,17 @@ def verdict(passed: bool) -> str:
     return "ok" if passed else "FAILED"
 
 
+@lru_cache
+def measured_bandwidth() -> float:
+    data = jnp.ones(1 << (28 if jax.default_backend() == "gpu" else 20), jnp.int32)
+    return data.nbytes / best_seconds(partial(jax.jit(jnp.sum), data))
+
+
 def share_of_card(bytes_per_second: float) -> str:
+    """Of the data sheet's bandwidth, if the card is a described one."""
     with suppress(JaxinferError):
         return f"{bytes_per_second / find_card(jax.devices()[0].device_kind).bandwidth:.0%}"
-    return "card unknown"
+    return f"{bytes_per_second / measured_bandwidth():.0%} of a plain read"
 
 
 def kernels(run: Run) -> Table:
@@ -108,7 +116,7 @@ def tiles(run: Run) -> Table:
 
 def matmul(run: Run) -> Table:
     """Matmul by batch, on the shape of the feed-forward network's last matrix"""
-    yield "Weights", "Tokens", "µs", "GB/s", "Of the data sheet", "Of dense f16's GB/s", "Dense f16, µs"
+    yield "Weights", "Tokens", "µs", "GB/s", "Of the bandwidth", "Of dense f16's GB/s", "Dense f16, µs"
     rows, columns, layers = run.scale.shape.width, run.scale.shape.ffn_width, run.scale.layers
     keys = jax.random.split(jax.random.key(0), max(layers // 4, 1))
     dense = [jax.random.normal(key, (rows, columns), jnp.float16) for key in keys]
@@ -152,7 +160,7 @@ def attention_seconds(run: Run, config: ModelConfig, cache: str) -> Iterator[flo
 
 def attention(run: Run) -> Table:
     """Attention by depth, for one token in one layer"""
-    yield "Cache", "Depth", "µs", "GB/s", "Of the data sheet", "Of the f16 cache's time"
+    yield "Cache", "Depth", "µs", "GB/s", "Of the bandwidth", "Of the f16 cache's time"
     shape, baseline = run.scale.shape, {}
     config = ModelConfig("", 1, 1, 1, run.scale.layers // 2, shape.heads, shape.kv_heads, shape.head_dim, 1, 0, ())
     for cache in dict.fromkeys(["f16", *run.options.caches]):
@@ -181,13 +189,14 @@ def speed(run: Run) -> Table:
     published = {} if run.options.model or run.scale is TINY else PUBLISHED[run.options.shape]
     rows = sorted(map(parse_row, dict.fromkeys([*published, *run.scale.rows])), key=lambda row: row.kv_cache)
     options = {"backend": run.backend.name, "progress": False}
-    report = run_suite(run.model(), rows, rounds=2, steps=3 if run.scale is TINY else 32, options=options)
-    for record in report["rows"]:
-        yield record["row"], f"{record['jaxinfer']['median']:,.0f}", published.get(record["row"], "")
-    yield from ((name, "does not fit", published.get(name, "")) for name in report["skipped"])
+    for _, group in groupby(rows, lambda row: row.kv_cache):  # each loads the model anew, so time can run out between
+        report = run_suite(run.model(), list(group), rounds=2, steps=3 if run.scale is TINY else 32, options=options)
+        for record in report["rows"]:
+            yield record["row"], f"{record['jaxinfer']['median']:,.0f}", published.get(record["row"], "")
+        yield from ((name, "does not fit", published.get(name, "")) for name in report["skipped"])
 
 
-SECTIONS = {section.__name__: section for section in (kernels, tiles, invariance, speed, matmul, attention)}
+SECTIONS = {section.__name__: section for section in (kernels, tiles, invariance, matmul, attention, speed)}
 
 
 def report_lines(run: Run, sections: list[str], deadline: float) -> Iterator[str]:
@@ -200,12 +209,14 @@ def report_lines(run: Run, sections: list[str], deadline: float) -> Iterator[str
         heading = next(rows)
         yield f"| {' | '.join(heading)} |\n|{' --- |' * len(heading)}"
         try:
-            while time.monotonic() < deadline and (row := next(rows, None)):
+            while time.monotonic() < deadline:
+                if not (row := next(rows, None)):
+                    break
                 yield f"| {' | '.join(map(str, row))} |"
+            else:
+                yield "\nFAILED. Out of time: run the rest with --sections, or raise --minutes."
         except (JaxinferError, jax.errors.JaxRuntimeError) as error:
             yield f"\nFAILED: {error}"
-        if time.monotonic() >= deadline:
-            yield "\nOut of time: run the rest with --sections, or raise --minutes."
 
 
 def main(arguments: list[str] | None = None) -> int:

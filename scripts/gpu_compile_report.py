@@ -30,6 +30,7 @@ from jaxinfer.targets.compiler import compile_traced
 
 CONTEXT = 32_768
 CHUNK, ROWS = 512, 32
+STEPS = ["decode", "batch", "prefill"]
 # What an RTX 5060 can issue for each thread while its memory delivers one Q4_K weight.
 BUDGET = CARDS["rtx5060"].lanes_per_second / CARDS["rtx5060"].bandwidth * Q4_K.block_bytes / Q4_K.block_values
 KERNEL_COLUMNS = ("Step", "Kernel", "Registers", "Spills", "Shared KiB", "Loads", "Tensor ops", "Instructions a value")
@@ -55,7 +56,9 @@ def describe(shape: Shape) -> tuple[ModelConfig, dict[str, TensorInfo]]:
 def values_per_turn(kernel: machine_code.Kernel, tuning: Tuning, step: str, head_dim: int) -> int:
     """The weights or cache entries that a program unpacks in one turn of its loop."""
     if kernel.name.startswith("matmul"):
-        return STEP * (TILE_ROWS if tuning.lowering == "mosaic" else getattr(tuning, step).rows)
+        return STEP * (
+            TILE_ROWS if tuning.lowering == "mosaic" else (tuning.prefill if step == "prefill" else tuning.decode).rows
+        )
     return 2 * PAGE_TOKENS * head_dim * (4 if tuning.lowering == "mosaic" else 1)
 
 
@@ -72,6 +75,8 @@ def kernel_faults(kernel: machine_code.Kernel, costs: list[float], is_decode: bo
             yield "has no loop that feeds the tensor cores"
         if any(not machine_code.load_widths(loop)[128] for loop in kernel.loops):
             yield "has a loop without 128-bit loads"
+        if any(machine_code.count(loop, "HGMMA") for loop in kernel.loops):
+            yield "has warp-group instructions, which sum in another order than a decode step's"
         if is_decode and max(costs, default=0) > BUDGET:
             yield f"takes {max(costs):.1f} instructions a value, and {BUDGET:.1f} is the most that memory hides"
 
@@ -84,7 +89,7 @@ def report(
     format, tuning = CACHE_FORMATS[args.kv_cache], step.card_backend(card, args.backend).tuning
     pages = format.pages_for(CONTEXT)
     programs = step.card_programs(card, config, tensors, Sizes(format, ROWS, CHUNK, ROWS, pages, pages), args.backend)
-    keys = {"decode": ("decode", programs.widths[0]), "prefill": ("forward", CHUNK)}
+    keys = {"decode": ("decode", programs.widths[0]), "batch": ("decode", ROWS), "prefill": ("forward", CHUNK)}
     steps, kernels, faults = [], [], []
     for name in args.steps:
         where = f"{card.name}, {shape.title}, {name}:"
@@ -95,7 +100,7 @@ def report(
         for kernel in found:
             values = values_per_turn(kernel, tuning, name, config.head_dim)
             costs = [per_value(kernel, loop, values) for loop in kernel.loops]
-            faults += [f"{where} {kernel.name} {fault}" for fault in kernel_faults(kernel, costs, name == "decode")]
+            faults += [f"{where} {kernel.name} {fault}" for fault in kernel_faults(kernel, costs, name != "prefill")]
             widths = sorted({width for loop in kernel.loops for width in machine_code.load_widths(loop)}, reverse=True)
             tensor_ops = sorted({machine_code.tensor_instructions(loop) for loop in kernel.loops})
             span = dict.fromkeys(f"{cost:.1f}" for cost in (sorted(costs)[:1] + sorted(costs)[-1:]))
@@ -128,7 +133,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cards", nargs="+", default=list(CARDS), metavar="CARD", help=", ".join(CARDS))
     parser.add_argument("--models", nargs="+", default=list(SHAPES), choices=SHAPES)
-    parser.add_argument("--steps", nargs="+", default=["decode", "prefill"], choices=["decode", "prefill"])
+    parser.add_argument("--steps", nargs="+", default=STEPS, choices=STEPS, help="of 8, 32 and 512 tokens")
     parser.add_argument("--kv-cache", default="q4", choices=CACHE_FORMATS)
     parser.add_argument(
         "--backend", default="gpu", choices=["gpu", "mosaic"], help="mosaic: one architecture at a time"

@@ -66,7 +66,8 @@ class PeerContext:
         params.n_batch = params.n_ubatch = CHUNK
         params.n_seq_max = sequences
         params.n_threads = params.n_threads_batch = threads
-        params.type_k = params.type_v = CACHE_TYPES[cache]
+        params.type_k = CACHE_TYPES[cache]
+        params.type_v = CACHE_TYPES[cache if flash else "f16"]  # quantized values need flash attention
         params.flash_attn_type = lc.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else lc.LLAMA_FLASH_ATTN_TYPE_DISABLED
         params.kv_unified = unified
         self.model = model

@@ -12,6 +12,7 @@ from jaxinfer.bench.rows import TEXT_TOKENS, Row, random_prompts
 from jaxinfer.errors import InputError
 
 FLAGS = ("flash", "unified", "mmap")
+DRIFT = 1.4  # settings this close to the best are tried again, since the machine's speed may have changed between them
 
 
 def candidate_settings(row: Row) -> list[str]:
@@ -24,7 +25,7 @@ def candidate_settings(row: Row) -> list[str]:
     if row.sequences > 1:
         settings += [f"{setting}+unified" for setting in settings]
     if row.kind == "depth":
-        settings += ["q8_0+flash", "q4_0+flash"]  # quantized values need flash attention
+        settings += ["q8_0", "q4_0", "q8_0+flash", "q4_0+flash"]
     return settings
 
 
@@ -63,7 +64,12 @@ class PeerRunner:
             probe = replace(row, prompt=CHUNK, depth=row.depth + (row.prompt - CHUNK) // 2)
         steps = min(self.steps, 4) if row.depth else self.steps
         figures = {setting: self.measure(probe, setting, prompt, steps) for setting in candidate_settings(row)}
-        return dict(sorted(figures.items(), key=lambda item: item[1], reverse=row.unit == "tokens/s"))
+        best = max if row.unit == "tokens/s" else min
+        leader = best(figures.values())
+        rivals = [setting for setting, figure in figures.items() if 1 / DRIFT < figure / leader < DRIFT]
+        for setting in rivals if len(rivals) > 1 else ():
+            figures[setting] = best(figures[setting], self.measure(probe, setting, prompt, steps))
+        return dict(sorted(figures.items(), key=lambda item: item[1], reverse=best is max))
 
     def measure(self, row: Row, setting: str, prompt: list[int] | None = None, steps: int | None = None) -> float:
         """`prompt` replaces the random one in text rows."""

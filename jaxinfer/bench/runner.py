@@ -121,7 +121,7 @@ class Runner:
         return tokens / seconds
 
     def _open(self, row: Row) -> LLM:
-        settings = dict[str, Any](kv_cache=row.kv_cache, speculate=row.speculate, max_batch=max(16, row.sequences))
+        settings = dict[str, Any](kv_cache=row.kv_cache, speculate=row.speculate, max_batch=max(32, row.sequences))
         if self._llm is None or settings != self._settings:
             self._unload()
             self._settings = settings

@@ -1,5 +1,6 @@
 """Speculation with a smaller model of the same vocabulary."""
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +42,8 @@ class _Shadow:
 class DraftModel(Speculator):
     """The draft samples with the row's own settings and random numbers, so it agrees at any temperature.
 
-    Its cache is f16, where taking tokens back costs nothing. `draft_cost` is its step as a share of the target's.
+    Its cache is f16, where taking tokens back costs nothing. `draft_cost` is its step as a share of the target's,
+    and follows what is measured.
     """
 
     def __init__(self, runner: Runner, token_cost: float, draft_cost: float) -> None:
@@ -63,13 +65,19 @@ class DraftModel(Speculator):
         if drafting:
             shadows = [self.shadows[sequence] for sequence, _ in drafting]
             spans = [Span(own, own.computed, own.tokens[-1:]) for own in (shadow.sequence for shadow in shadows)]
+            began = time.perf_counter()
             drawn = self.runner.decode(spans, [sampler for _, sampler in drafting], [], steps)
+            self.draft_timed(len(rows), (time.perf_counter() - began) / steps)
             for row, shadow in enumerate(shadows):
                 shadow.sequence.computed += 1
                 shadow.guess = drawn.tokens[:, row].tolist()
         return [
             self.shadows[row[0]].guess[:length] if length else [] for row, length in zip(rows, lengths, strict=True)
         ]
+
+    def draft_timed(self, rows: int, seconds: float) -> None:
+        if plain := self._plain_seconds.get(rows):
+            self.draft_cost += 0.2 * (min(seconds / plain, 1.0) - self.draft_cost)
 
     def recover(self) -> None:
         self.runner.recover()

@@ -14,6 +14,7 @@ from jaxinfer.text.tokenizer import Tokenizer
 MAX_DIGITS = 20  # in a row, in a JSON number
 _SPECIAL = b"\xff"  # llguidance's mark on a token that no text can stand for
 _CACHED_GRAMMARS = 32
+_LONGEST_TOKEN = 1000  # bytes; llguidance panics beyond about 1,024
 
 
 class Matcher:
@@ -91,6 +92,8 @@ class _Vocabulary:
         for token in range(len(texts)):
             if tokenizer.is_control(token) or token in tokenizer.eos_ids:
                 self.tokens[token] = _SPECIAL + self.tokens[token]
+            if len(self.tokens[token]) > _LONGEST_TOKEN:
+                self.tokens[token] = b""  # never offered; shorter tokens can spell the same text
         self._byte_tokens = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, data: bytes) -> list[int]:

@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
-from jaxinfer.errors import warn_once
+from jaxinfer.errors import UnsupportedError, warn_once
 from jaxinfer.ops import device_records
 
 # These end the process's use of the card, so the next process must not run the check again.
 _FATAL = "CUDA_ERROR_ILLEGAL", "CUDA_ERROR_MISALIGNED", "CUDA_ERROR_LAUNCH_FAILED"
 SLOWER = "so the XLA reference runs in its place, which is many times slower"
+_lost_devices: set[str] = set()  # every later check on one of these would fail too, and blame a sound kernel
 
 
 class DeviceTuning(Protocol):
@@ -39,7 +40,7 @@ def _judge(check: Callable[[], Outcome]) -> dict[str, Any]:
             outcome = thread.submit(check).result()
     except Exception as error:  # a compiler can fail in any way
         fault = f"does not run ({type(error).__name__}: {str(error).strip()[:300]})"
-        return {"fault": fault, "lasting": any(name in str(error) for name in _FATAL)}
+        return {"fault": fault, "lasting": any(name in str(error) for name in _FATAL), "raised": True}
     fault = f"disagrees with the reference ({outcome.error:.3g} times the allowed error)"
     return {"fault": None if outcome.passed else fault, "lasting": True, "same_bits": outcome.same_bits}
 
@@ -51,9 +52,17 @@ def is_trusted(kernel: str, check: Callable[..., Outcome], case: tuple[Any, ...]
         return True
     verdict = device_records.read(kernel, tuning)
     if verdict is None or "fault" not in verdict:
+        if tuning.device in _lost_devices:
+            raise UnsupportedError(f"a kernel has ended this process's use of the {tuning.device}; start it again")
         verdict = _judge(partial(check, *case, tuning))
         if verdict["lasting"]:
             device_records.write(verdict, kernel, tuning)
+        if verdict["lasting"] and verdict.get("raised"):
+            _lost_devices.add(tuning.device)
+            raise UnsupportedError(
+                f"On the {tuning.device}, the {kernel} {verdict['fault']}, which ends this process's use of the card. "
+                "Start it again, and the XLA reference will run in that kernel's place"
+            )
     if verdict["fault"]:
         warn_once(f"On the {tuning.device}, the {kernel} {verdict['fault']}, {SLOWER}")
     elif not verdict.get("same_bits"):

@@ -123,7 +123,9 @@ def compare_attention(format: CacheFormat, group: int, dim: int, kernels: Kernel
     q, k, v = (rng.standard_normal((tokens, count, dim), np.float32) for count in (heads * group, heads, heads))
 
     def arguments(pool: PagePool, begin: int) -> tuple[Any, ...]:
-        fields: list[Any] = [np.asarray(x, np.int32) for x in ([0, tokens - begin], [begin], table[None], [0])]
+        idle = [0] * (_FEW - 1) if begin else []  # a decode step has a row for each token, which picks its tiles
+        starts, tables = [0] + [tokens - begin] * (1 + len(idle)), [table] * (1 + len(idle))
+        fields: list[Any] = [np.asarray(x, np.int32) for x in (starts, [begin, *idle], tables, [0, *idle])]
         return q[begin:], (k[begin:], v[begin:]), pool, RaggedBatch(*fields)
 
     many, pool = run_case(_attend, kernels.attention, *arguments(empty, 0))

@@ -63,7 +63,8 @@ class Tuning:
         if all(format.quantized for format in formats):
             return tile
         # Float weights take 2 to 7 times the shared memory.
-        return Tile(64, min(tile.tokens, 32), 4, 2 if F32 in formats else min(tile.stages, 3))
+        stages = 2 if F32 in formats else min(tile.stages, 3)
+        return Tile(min(tile.rows, 64), min(tile.tokens, 32), min(tile.warps, 4), stages)
 
 
 def tuning_for(capability: int, cores: int, lowering: str = "triton") -> Tuning:

@@ -108,7 +108,7 @@ class Footprint:
         return 4 * sizes.logit_rows * self.config.vocab_size * (CPU_LOGIT_COPIES if self.on_cpu else LOGIT_COPIES)
 
     def _sampling_settings(self, sizes: Sizes) -> int:
-        """Each row's history and token mask: blank ones for two widths of batch, and a step's own."""
+        """Each row's history and token mask: blank ones for each width of batch, and a step's own."""
         if self.on_cpu:  # what is never written takes no memory there
             return 0
         return 3 * sizes.logit_rows * (4 * sizes.tokens_in(sizes.table_pages) + self.config.vocab_size // 8)

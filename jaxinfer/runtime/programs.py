@@ -17,7 +17,7 @@ from jaxinfer.runtime.compile_cache import persistent_cache
 from jaxinfer.runtime.memory_plan import Sizes
 from jaxinfer.runtime.sampling_batch import SamplingPacker
 
-NARROW = 8  # an accelerator's cheapest decode tile has this many rows
+NARROW, WIDE = 8, 32  # the rows of an accelerator's cheapest decode tile, and the most that its decode kernels take
 CPU_STEPS, ACCELERATOR_STEPS = 16, 8
 
 Key = tuple[Any, ...]  # a function's name in `step`, then its sizes
@@ -42,7 +42,8 @@ class Programs:
         """`model` may be abstract. With a `platform` in place of a device, programs can be traced but not compiled."""
         self.sizes, self.device, self.config = sizes, device, model.config
         self.on_cpu = (platform or device.platform) == "cpu"
-        self.widths = [sizes.logit_rows] if self.on_cpu else sorted({min(NARROW, sizes.logit_rows), sizes.logit_rows})
+        narrower = () if self.on_cpu else (NARROW, WIDE)
+        self.widths = [*(width for width in narrower if width < sizes.logit_rows), sizes.logit_rows]
         self.lengths = sorted({*self.widths, sizes.chunk})
         self.max_steps = CPU_STEPS if self.on_cpu else ACCELERATOR_STEPS
         self.packer = SamplingPacker(model.config.vocab_size, sizes.tokens_in(sizes.table_pages), device)

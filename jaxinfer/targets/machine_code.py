@@ -95,13 +95,13 @@ def _describe(binary: bytes, *options: str) -> str:
 
 
 def _mosaic_kernel(name: str, stem: Path) -> Kernel:
-    report, resources, listing = (
-        Path(f"{stem}.{suffix}").read_text() for suffix in ("ptxas", "resources.txt", "sass_ctrl")
-    )
+    report, listing = (Path(f"{stem}.{suffix}").read_text() for suffix in ("ptxas", "sass_ctrl"))
+    # These are numbered as kernels are lowered, not compiled, so take the most that any kernel of this name asks for.
+    namesakes = stem.parent.glob(f"{stem.name.rpartition('_')[0]}_[0-9]*.resources.txt")
     labels = dict(re.findall(r"(?m)^(\.L\w+):\n(?:\.L\w+:\n)*.*?/\*([0-9a-f]+)\*/", listing))
     listing = re.sub(r"`\((\.L\w+)\)", lambda match: f"0x{labels.get(match[1], 'ffffff')}", listing)
     registers, stack = _number(r"Used (\d+) registers", report), _number(r"(\d+) bytes stack frame", report)
-    shared = _number(r"smem_scratch_bytes=(\d+)", resources)
+    shared = max(_number(r"smem_scratch_bytes=(\d+)", path.read_text()) for path in namesakes)
     return Kernel(name, registers, stack, shared, _MOSAIC_THREADS, inner_loops(listing, "LDG"), listing)
 
 

@@ -17,7 +17,7 @@ _MODEL_TYPE, _BPE = 3, 2
 _CHARACTER_MAP, _DUMMY_PREFIX = 2, 3
 # A trainer with model_type BPE and byte_fallback; a normalizer that adds no prefix and keeps every space.
 _PLAIN_BPE = b"\x12\x05\x18\x02\x98\x02\x01" + b"\x1a\x04\x18\x00\x20\x00"
-_FLOAT = struct.Struct("<f")
+_FLOAT, _LARGEST_FLOAT = struct.Struct("<f"), 3.4e38
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,7 @@ def _read_piece(data: bytes) -> tuple[str, float, int]:
 
 def _piece(token: str, score: float, kind: int) -> bytes:
     text = token.encode(errors="surrogateescape")
+    score = max(-_LARGEST_FLOAT, min(score, _LARGEST_FLOAT))  # a GGUF may hold float64
     body = b"\x0a%b%b\x15%b\x18%c" % (_varint(len(text)), text, _FLOAT.pack(score), kind)
     return b"\x0a%b%b" % (_varint(len(body)), body)
 

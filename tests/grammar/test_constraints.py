@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import cache
 
 import jsonschema
@@ -18,6 +19,7 @@ from jaxinfer.grammar.lark import MAX_REFERENCE_LEVELS
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.chat import ChatTemplate
 from jaxinfer.text.output import Output
+from jaxinfer.text.tokenizer import Tokenizer
 from tests.text.vocabularies import TEMPLATES, byte_tokenizer, real_tokenizer, user
 
 SHORT = {"type": "string", "maxLength": 6}
@@ -272,3 +274,12 @@ def test_min_tokens_holds_back_the_end():
 def test_what_cannot_be_enforced_is_refused(settings, cause):
     with pytest.raises(InputError, match=cause):
         Reply(**settings)
+
+
+def test_a_token_too_long_for_llguidance_is_never_offered():
+    known = byte_tokenizer().vocabulary
+    longest = replace(known, tokens=[*known.tokens, "a" * 1000, "a" * 5000], types=[*known.types, 1, 1])
+    size = len(longest.tokens)
+    params = SamplingParams(regex="a+").resolved()
+    mask = ChoiceSampler(params, 0, [1], Constraints(Tokenizer(longest, "long"), size), None).mask()
+    assert masks.allows(mask, size - 2) and not masks.allows(mask, size - 1)

@@ -16,8 +16,8 @@ from jaxinfer.ops import device_records, first_use, gpu, gpu_checks, gpu_tuner
 from jaxinfer.ops.dispatch import Backend, choose_backend
 from jaxinfer.ops.first_use import Outcome
 from jaxinfer.pallas import gpu_matmul
-from jaxinfer.pallas.tiles import Tile, Tuning
-from jaxinfer.quant.formats import Q4_0
+from jaxinfer.pallas.tiles import Tile, Tuning, tuning_for
+from jaxinfer.quant.formats import FORMATS, Q4_0
 from tests.ops.test_attention import Sequences
 from tests.ops.test_matmul import activations, assert_product, random_rows
 
@@ -28,6 +28,7 @@ CARD = Backend("interpret", tuning=Tuning(interpret=True, device="test card"))
 def _new_process(monkeypatch, tmp_path):
     monkeypatch.setenv("JAXINFER_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(errors, "_warned", set())
+    monkeypatch.setattr(first_use, "_lost_devices", set())
     first_use.is_trusted.cache_clear()
     gpu_checks.unchecked.cache_clear()
 
@@ -73,10 +74,20 @@ def test_a_check_that_took_down_the_card_is_not_run_again():
     def crash(tuning):
         raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
 
-    for check in crash, pytest.fail:
-        errors._warned.clear()
-        with pytest.warns(JaxinferWarning, match="ILLEGAL_ADDRESS"):
-            assert not first_use.is_trusted("kernel", check, (), CARD.tuning)
+    with pytest.raises(UnsupportedError, match=r"ILLEGAL_ADDRESS.*Start it again"):
+        first_use.is_trusted("kernel", crash, (), CARD.tuning)
+    with pytest.raises(UnsupportedError, match="start it again"):
+        first_use.is_trusted("sound kernel", crash, (), CARD.tuning)
+    first_use._lost_devices.clear()  # a new process
+    assert first_use.is_trusted("sound kernel", lambda _: Outcome(0.5, True), (), CARD.tuning)
+    with pytest.warns(JaxinferWarning, match="ILLEGAL_ADDRESS"):
+        assert not first_use.is_trusted("kernel", pytest.fail, (), CARD.tuning)
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 512])
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_no_tile_of_an_h100_is_a_whole_warp_group(format, tokens):
+    assert tuning_for(90, 132).tile(tokens, {format}).warps < 4
 
 
 def test_attention_falls_back_for_a_failed_check_and_for_large_heads(monkeypatch):

@@ -35,11 +35,12 @@ def test_faults_fail_the_run_and_the_rest_goes_on(run, monkeypatch):
     failed, report = run("--sections", "kernels", "matmul")
     assert failed and "no card was used" in report
     assert "| 0.50 | ok | FAILED |" in report and "FAILED: 'division by zero'" in report
-    assert re.search(r"Q4_0 \| 1 \| \d", report)
+    assert re.search(r"Q4_0 \| 1 \| \d.*% of a plain read", report)
 
 
 def test_it_stops_when_time_is_up(run):
-    assert run("--minutes", "0")[1].count("Out of time") == 5
+    failed, report = run("--minutes", "0")
+    assert failed and report.count("Out of time") == 5
 
 
 def test_without_a_card_it_says_what_to_install(run, monkeypatch):

@@ -1,6 +1,8 @@
 import random
 from types import SimpleNamespace
 
+from jaxinfer.config import CACHE_FORMATS
+from jaxinfer.engine.draft import DraftModel
 from jaxinfer.scheduling.plan import Sequence
 from jaxinfer.scheduling.speculation import PromptLookup
 
@@ -50,3 +52,13 @@ def test_drafts_shorten_when_verifying_is_measured_to_be_dear():
         lookup.timed(1, 4, 3.0)
     assert abs(lookup.token_cost - 0.5) < 0.01
     assert lookup.worthwhile([[0.8] * 15], 31)[0] <= 2 < 6 <= cheap
+
+
+def test_a_draft_model_that_is_measured_to_be_slow_stops_drafting():
+    sizes = SimpleNamespace(tokens_in=int, table_pages=4, format=CACHE_FORMATS["f16"], pages=4, idle_pages=0)
+    draft = DraftModel(SimpleNamespace(sizes=sizes), token_cost=0.2, draft_cost=0.25)
+    assert draft.worthwhile([[0.8] * 4], 31, draft.draft_cost) != [0]
+    draft.timed(1, 0, 1.0)
+    for _ in range(10):
+        draft.draft_timed(1, 0.9)
+    assert draft.worthwhile([[0.8] * 4], 31, draft.draft_cost) == [0]

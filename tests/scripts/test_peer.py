@@ -32,7 +32,9 @@ def test_chunked_logits_are_the_golden_ones(peer, monkeypatch):
     assert context.prefill(golden["tokens"].tolist()) == logits[-1].argmax()
 
 
-@pytest.mark.parametrize(("cache", "flash"), [("f16", False), ("f16", True), ("q8_0", True), ("q4_0", True)])
+@pytest.mark.parametrize(
+    ("cache", "flash"), [("f16", False), ("f16", True), ("q8_0", False), ("q8_0", True), ("q4_0", True)]
+)
 def test_a_synthetic_cache_is_as_large_as_a_real_one_and_is_read(peer, script, cache, flash):
     context = peer.PeerContext(peer.PeerModel(GOLDEN), length=301, threads=1, cache=cache, flash=flash)
     alone = context.forward([(5, 0, 0)], 1).copy()

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelError, UnsupportedError
 from jaxinfer.sources.resolve import resolve
-from jaxinfer.text import gguf_metadata, gguf_vocabulary
+from jaxinfer.text import gguf_metadata, gguf_vocabulary, sentencepiece
 from jaxinfer.text.bpe import BYTE_OF_SYMBOL
 from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.vocabulary import Vocabulary
 from tests.text.vocabularies import DATA, real_tokenizer, vectors, write_keys, write_nanbeige_folder
 
 NAMES = ["llama-bpe", "llama-spm", "qwen2", "nanbeige"]
@@ -286,3 +287,9 @@ def test_needs_no_jax():
         f"import sys, jaxinfer; jaxinfer.Tokenizer.load({str(GOLDEN)!r}).encode('a'); assert 'jax' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=DATA.parent.parent)
+
+
+def test_scores_beyond_float32_keep_their_order():
+    tokens = ["a", "b", "c", "ab", "bc"]
+    known = Vocabulary(byte_level=False, tokens=tokens, types=[1] * 5, scores=[0.0, 0.0, 0.0, -1e300, 1e300])
+    assert sentencepiece.build_encoder(known, "wide")("abc") == [0, 4]

@@ -73,6 +73,7 @@ struct Pool {
   int64_t count = 0;
   std::atomic<int64_t> longest_run{1};
   std::atomic<int> threads{1};
+  std::atomic<bool> out_of_memory{false};
   alignas(64) std::atomic<int64_t> unclaimed{0};
   alignas(64) std::atomic<int64_t> unfinished{0};
 
@@ -85,7 +86,11 @@ struct Pool {
       // Runs shrink towards the end, so that the threads finish together.
       const int64_t run = std::clamp<int64_t>(left / (2 * threads), 1, longest_run.load());
       if (!unclaimed.compare_exchange_weak(left, left - run)) continue;
-      work(context, count - left, count - left + run);
+      try {
+        work(context, count - left, count - left + run);
+      } catch (const std::bad_alloc&) {
+        out_of_memory = true;  // the caller throws it, once no thread is left in the job
+      }
       unfinished -= run;
       left = unclaimed;
     }
@@ -140,6 +145,7 @@ void Team::run(int64_t count, int64_t longest_run, void (*work)(void*, int64_t, 
   }
   p.drain();
   for (int spins = 1; p.unfinished > 0; ++spins) wait_a_little(spins);
+  if (p.out_of_memory.exchange(false)) throw std::bad_alloc();
 }
 
 void* thread_scratch(int64_t bytes) {
