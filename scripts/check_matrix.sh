@@ -6,6 +6,7 @@
 #   neon         the Arm kernels under QEMU (Debian: g++-aarch64-linux-gnu and qemu-user)
 #   no-compiler  an install without a C++ compiler, which must work and say that it is slow
 #   interpret    the whole op suite on the interpreted GPU kernels
+#   cards        the whole step compiled for every card and flagship model (docs/gpu.md says how to get the compiler)
 #   eval         the evaluation back end through the real harness
 #   batch        batch jobs under random kills, and their memory
 #   fuzz         damaged files and replies through every parser, under caps on time and memory
@@ -23,7 +24,7 @@ build_comparison() {
   cmake --build "$work/$step" --parallel 2 >/dev/null
 }
 
-[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret eval batch fuzz install pythons
+[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret cards eval batch fuzz install pythons
 for step in "$@"; do
   echo "== $step"
   case $step in
@@ -54,6 +55,7 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       grep -q "kernels were not built" "$work/said"
       ;;
     interpret) JAXINFER_SLOW_TESTS=1 pytest -q -n 2 -k "interpret or gpu_check" "$root/tests" ;;
+    cards) python "$root/scripts/gpu_compile_report.py" ;;
     eval)
       python3 -m venv "$work/eval"
       (cd "$root" && "$work/eval/bin/pip" install --quiet -e ".[dev,eval]" && "$work/eval/bin/pytest" -q tests/test_harness.py)

@@ -26,7 +26,7 @@ FLOAT32_LIMIT = 2.0**-15
 # The CPU kernels round activations to 8 bits for quantized weights, and queries and softmax weights to 14 bits for
 # q8 pages and to 8 bits for smaller ones. Each limit is about twice the error that this gives.
 _CPU_MATMUL_LIMITS = {32: 2.0**-6, 256: 2.0**-5}  # by the values that share a scale
-_CPU_ATTENTION_LIMITS = {"q8": 2.0**-9, "q4": 0.08, "q3": 0.08}
+_CPU_ATTENTION_LIMITS = {"q8": 2.0**-11, "q4": 2.0**-5, "q3": 2.0**-5}
 
 
 class Op(NamedTuple):

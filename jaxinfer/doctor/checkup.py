@@ -1,5 +1,6 @@
 """Runs every kernel and the tiny model on each device, beside the reference."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from jaxinfer.errors import InputError, JaxinferWarning, UnsupportedError
 from jaxinfer.ops import limits
 from jaxinfer.ops.dispatch import Backend, choose_backend
 from jaxinfer.ops.timing import best_seconds
+from jaxinfer.runtime.devices import other_card_reason
 from jaxinfer.targets.cards import find_card
 
 # Bytes that a timed program goes through: beyond the usual caches, but little for the slow reference.
@@ -38,6 +40,8 @@ def check_machine(
     if all(device.platform != "gpu" for device in devices):
         report["advice"] += nvidia.advice(found, versions)
     report["devices"] = [machine.describe(device) for device in devices]
+    report["advice"] += [reason for device in devices if (reason := other_card_reason(device))]
+    devices = [device for device in devices if not other_card_reason(device)]
     try:
         plans = list(_plans(devices, backend, threads)) if devices else []
     except UnsupportedError as error:
@@ -54,10 +58,11 @@ def _plans(
     devices: list[jax.Device], name: str | None, threads: int | None
 ) -> Iterator[tuple[jax.Device, Backend, str]]:
     """What to run where, and why."""
-    if name is not None and name.strip().lower() != "auto":
-        backend = choose_backend(name, threads)
-        yield from ((d, backend, "--backend names it") for d in devices if d.platform == backend.platform)
-        return
+    for setting, value in ("--backend", name), ("JAXINFER_BACKEND", os.environ.get("JAXINFER_BACKEND")):
+        if value is not None and value.strip().lower() not in ("", "auto"):
+            backend = choose_backend(name or "auto", threads)
+            yield from ((d, backend, f"{setting} names it") for d in devices if d.platform == backend.platform)
+            return
     with warnings.catch_warnings(action="ignore", category=JaxinferWarning):  # the report gives the reason
         default = choose_backend("auto")
     for device in devices:
@@ -137,6 +142,8 @@ def _op_row(op: cases.Op, backend: Backend, device: jax.Device) -> dict[str, Any
         row |= {"error": error, "same_bits": bool(same_bits)}
         if not error <= row["limit"]:
             row["fault"] = "it disagrees with the reference"
+        elif not same_bits:
+            row["fault"] = "its results depend on the batch"
         if not backend.interpreted:
             work = op.work(raw, op.timed_tokens, TIMED_BYTES.get(backend.name, ACCELERATOR_TIMED_BYTES))
             row["bytes_per_s"] = workloads.bytes_per_second(work, device)

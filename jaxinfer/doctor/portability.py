@@ -1,5 +1,6 @@
 """`--save` and `--compare`: a user's model, recorded on one machine and checked on another."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from jaxinfer.loaders.recipes import find_recipe
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.ops.dispatch import choose_backend
 from jaxinfer.ops.storage import default_device
+from jaxinfer.sources.files import open_file
 from jaxinfer.sources.fingerprint import fingerprint
 from jaxinfer.sources.resolve import Source, resolve
 from jaxinfer.text.tokenizer import Tokenizer
@@ -34,6 +36,16 @@ def _recipe_name(quantize: str | None) -> str:
     return recipe.name if recipe else ""
 
 
+def whole_hash(source: Source) -> str:
+    """The fingerprint only samples the weights, and a damaged copy would then look like a fault of the hardware."""
+    digest = hashlib.sha256(fingerprint(source).encode())
+    for path in source.files:
+        with open_file(path) as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()[:32]
+
+
 @contextmanager
 def _loaded(
     source: Source, quantize: str, backend: str = "auto", threads: int | None = None, progress: bool | None = None
@@ -44,7 +56,7 @@ def _loaded(
     versions = ", ".join(f"{name} {version}" for name, version in machine.versions().items())
     name = "".join(character if character.isprintable() else "?" for character in source.name)
     origin = Origin(
-        name, fingerprint(source), quantize, str(chosen), machine.describe(default_device(chosen))["kind"], versions
+        name, whole_hash(source), quantize, str(chosen), machine.describe(default_device(chosen))["kind"], versions
     )
     try:
         yield assemble(checkpoint, chosen, progress=progress), origin

@@ -97,6 +97,8 @@ def load_prefix(engine: Engine, identity: dict[str, str], path: Path) -> int:
         with path.open("rb") as file, engine.paused() as store:
             tokens, checksum = _read_header(file, path, identity)
             engine.prompts.check_length(len(tokens))
+            if not all(0 <= token < engine.runner.config.vocab_size for token in tokens):
+                raise _damaged(path, "it has tokens that the model lacks")
             shapes = engine.runner.programs.page_shapes()
             pages = store.format.pages_for(len(tokens)) if tokens else 0
             expected = file.tell() + pages * store.format.page_bytes(engine.runner.config) + _CHECKSUM.size

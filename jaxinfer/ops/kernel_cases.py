@@ -20,6 +20,7 @@ from jaxinfer.quant.formats import Q4_K, Q5_K, Q6_K, Format
 from jaxinfer.quant.kv import PagePool, abstract_pool
 
 _FEW, _MANY = 3, 37  # tokens that every back end treats as decode, and as prefill
+_LENGTHS = 4 * PAGE_TOKENS + 9, PAGE_TOKENS + 5  # of the sequences that attend
 _PACKING_LIMIT = 1.05  # of the reference's own error in quantizing a page
 
 
@@ -114,25 +115,50 @@ def _attend(attention: Callable[..., Any], q: jax.Array, new: Any, pool: PagePoo
     return attention(q, new, pool, batch, jnp.int32(1), None, q.shape[-1] ** -0.5)[::2]
 
 
+class _Run(NamedTuple):
+    """Some consecutive tokens of one of the case's sequences."""
+
+    sequence: int
+    begin: int
+    end: int
+    tail: int
+
+    @property
+    def rows(self) -> np.ndarray:
+        return sum(_LENGTHS[: self.sequence]) + np.arange(self.begin, self.end)
+
+
 def compare_attention(format: CacheFormat, group: int, dim: int, kernels: Kernels) -> Agreement:
-    """A prompt of several pages at once, and then its last tokens again as a decode step would run them."""
-    rng, tokens, heads = np.random.default_rng(0), 4 * PAGE_TOKENS + 9, 2
-    config = ModelConfig("check", 1, 1, 1, 2, heads * group, heads, dim, tokens, 0.0, ())
-    table = rng.permutation(format.pages_for(tokens)).astype(np.int32)
-    empty = jax.tree.map(lambda plane: np.zeros(plane.shape, plane.dtype), abstract_pool(config, format, len(table), 1))
-    q, k, v = (rng.standard_normal((tokens, count, dim), np.float32) for count in (heads * group, heads, heads))
+    """Two prompts of several pages at once, and then their last tokens again as a decode step would run them."""
+    rng, heads, (first, second) = np.random.default_rng(0), 2, _LENGTHS
+    prefill = [_Run(0, 0, first, 0), _Run(1, 0, second, 1)]
+    # A decode step has a row for each token, and that picks its tiles.
+    decode = [_Run(0, first - 2, first, 0), _Run(1, second - 1, second, 1), _Run(1, 0, 0, 2)]
+    # The reference completes no page and so reads the kernel's, since a tie may give two packers different codes.
+    edges = [(sequence, begin) for sequence, length in enumerate(_LENGTHS) for begin in range(0, length, PAGE_TOKENS)]
+    most = PAGE_TOKENS - format.quantized
+    pieces = [_Run(s, begin, min(begin + most, _LENGTHS[s]), i) for i, (s, begin) in enumerate(edges)]
 
-    def arguments(pool: PagePool, begin: int) -> tuple[Any, ...]:
-        idle = [0] * (_FEW - 1) if begin else []  # a decode step has a row for each token, which picks its tiles
-        starts, tables = [0] + [tokens - begin] * (1 + len(idle)), [table] * (1 + len(idle))
-        fields: list[Any] = [np.asarray(x, np.int32) for x in (starts, [begin, *idle], tables, [0, *idle])]
-        return q[begin:], (k[begin:], v[begin:]), pool, RaggedBatch(*fields)
+    config = ModelConfig("check", 1, 1, 1, 2, heads * group, heads, dim, first, 0.0, ())
+    tables = rng.permutation(2 * format.pages_for(first)).reshape(2, -1)
+    shapes = abstract_pool(config, format, tables.size, len(pieces))
+    q, k, v = (rng.standard_normal((first + second, count, dim), np.float32) for count in (heads * group, heads, heads))
 
-    many, pool = run_case(_attend, kernels.attention, *arguments(empty, 0))
-    few = run_case(_attend, kernels.attention, *arguments(pool, tokens - _FEW))[0]
-    # The reference reads the kernel's pages, since a tie in rounding may give the two packers different codes.
-    want = run_reference(_attend, REFERENCE.attention, *arguments(pool, tokens - _FEW))[0]
-    second = slice(PAGE_TOKENS, 2 * PAGE_TOKENS)
-    is_stored = _is_well_stored(pool, table[format.sink_pages + 1], k[second], v[second])
-    error = distance(np.concatenate([many[-_FEW:], few]), np.concatenate([want, want])) if is_stored else np.inf
-    return Agreement(error, np.array_equal(many[-_FEW:], few))
+    def attend(run: Callable[..., Any], owner: Kernels, pool: PagePool, runs: list[_Run]) -> tuple[Any, Any, PagePool]:
+        sequences, begins, ends, tails = np.array(runs).T
+        fields: list[Any] = [
+            x.astype(np.int32) for x in (np.cumsum([0, *(ends - begins)]), begins, tables[sequences], tails)
+        ]
+        rows = np.concatenate([each.rows for each in runs])
+        out, pool = run(_attend, owner.attention, q[rows], (k[rows], v[rows]), pool, RaggedBatch(*fields))
+        return rows, out.reshape(len(rows), -1), pool
+
+    _, many, pool = attend(run_case, kernels, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), prefill)
+    decoded, few, _ = attend(run_case, kernels, pool, decode)
+    known, want, _ = attend(run_reference, REFERENCE, pool, pieces)
+    sizes = np.sqrt((want**2).mean(1, keepdims=True))  # an early token averages fewer values, so it is larger
+    last = np.searchsorted(known, decoded)
+    errors = distance(many[known] / sizes, want / sizes), distance(few / sizes[last], want[last] / sizes[last])
+    page = slice(PAGE_TOKENS, 2 * PAGE_TOKENS)
+    is_sound = np.isfinite(many).all() and _is_well_stored(pool, tables[0, format.sink_pages + 1], k[page], v[page])
+    return Agreement(float(np.max(errors)) if is_sound else np.inf, np.array_equal(many[decoded], few))

@@ -43,6 +43,8 @@ def choose_devices(devices: Any, replicas: Any, platform: str) -> list[Group]:
             f"the devices are of different kinds ({', '.join(kinds)}), which would round differently; list devices of "
             "one kind, or choose them with CUDA_VISIBLE_DEVICES"
         )
+    if reason := other_card_reason(chosen[0]):
+        raise UnsupportedError(reason)
     groups = [tuple(chosen[start : start + size]) for start in range(0, len(chosen), size)]
     if copies > 1 and len(own_devices(chosen)) < len(chosen):
         raise UnsupportedError(
@@ -52,6 +54,16 @@ def choose_devices(devices: Any, replicas: Any, platform: str) -> list[Group]:
     if not own_devices(chosen):
         raise InputError("none of the devices belongs to this process; choose from jax.local_devices()")
     return groups
+
+
+def other_card_reason(device: jax.Device) -> str | None:
+    """The GPU kernels are chosen and checked for a process's first card, and may not suit another kind."""
+    if device.platform != "gpu" or (first := jax.local_devices(backend="gpu")[0]).device_kind == device.device_kind:
+        return None
+    return (
+        f"the {device.device_kind} cannot be used while the first card is a {first.device_kind}; select it with "
+        "CUDA_VISIBLE_DEVICES"
+    )
 
 
 def own_devices(devices: Sequence[jax.Device]) -> list[jax.Device]:

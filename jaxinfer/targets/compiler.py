@@ -20,8 +20,8 @@ from jaxinfer.errors import UnsupportedError
 from jaxinfer.targets.cards import Card
 
 _INSTALL = (
-    f"pip install --no-deps jax-cuda13-plugin=={jax.__version__} jax-cuda13-pjrt=={jax.__version__} "
-    "nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm"
+    f"run `pip install --no-deps --target DIR jax-cuda13-plugin=={jax.__version__} jax-cuda13-pjrt=={jax.__version__} "
+    "nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm`, and set PYTHONPATH=DIR for this command"
 )
 _MOSAIC_TARGET: dict[str, str] = {}
 _MOSAIC_DUMPS: dict[str, Path] = {}  # by the hash of the kernel
@@ -57,9 +57,9 @@ def find_tool(name: str) -> str | None:
 def missing_reason() -> str | None:
     """Why this environment cannot compile for a card."""
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
-        return f"JAX's CUDA plugin is not installed; run `{_INSTALL}`"
+        return f"JAX's CUDA plugin is not installed; {_INSTALL}"
     missing = [name for name in ("ptxas", "cuobjdump", "nvdisasm") if find_tool(name) is None]
-    return f"{' and '.join(missing)} cannot be found; run `{_INSTALL}`" if missing else None
+    return f"{' and '.join(missing)} cannot be found; {_INSTALL}" if missing else None
 
 
 @cache

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxinfer.doctor import cases, checkup
 from jaxinfer.ops import first_use, gpu_checks
 from jaxinfer.ops.dispatch import Backend
 from jaxinfer.pallas.tiles import Tuning
+from jaxinfer.runtime.devices import other_card_reason
 from tests.ops.backends import needs_kernels, slow
 
 
@@ -62,6 +64,35 @@ def test_nan_and_a_badly_written_cache_fail(doctor, plant):
     flags = plant(attention=forgetful, rms_norm=lambda op, *args: op(*args).at[-1, -1].set(jnp.nan))
     status, report, _ = doctor("--only", "attention:f16,rms_norm", "--json", *flags)
     assert (status, [(row["ok"], row["error"]) for row in rows_of(report).values()]) == (1, [(False, None)] * 2)
+
+
+@needs_kernels
+@pytest.mark.parametrize("token", [0, 70, 300])
+def test_a_fault_anywhere_in_a_prefill_of_two_prompts_fails(doctor, plant, token):
+    def attention(op, q, *rest):
+        out, *others = op(q, *rest)
+        return out.at[token].multiply(1.5) if len(q) > token + 3 else out, *others
+
+    status, out, _ = doctor("--only", "attention:q4", *plant(attention=attention))
+    assert status == 1 and "attention:q4: it disagrees" in out
+
+
+@needs_kernels
+def test_results_that_depend_on_the_batch_fail(doctor, plant):
+    flags = plant(rope=lambda op, x, *rest: op(x, *rest) * (1 + 2**-20 * (len(x) > 3)))
+    status, out, _ = doctor("--only", "rope", *flags)
+    assert status == 1 and "rope: its results depend on the batch" in out
+
+
+def test_the_back_end_that_the_environment_names_is_the_one_checked(doctor, monkeypatch):
+    monkeypatch.setenv("JAXINFER_BACKEND", "xla")
+    assert "JAXINFER_BACKEND names it" in doctor("--only", "rope")[1]
+
+
+def test_a_card_of_another_kind_than_the_first_is_refused(monkeypatch):
+    first, second = (SimpleNamespace(platform="gpu", device_kind=kind) for kind in ("RTX 3060", "RTX 2070"))
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [first, second])
+    assert other_card_reason(first) is None and "CUDA_VISIBLE_DEVICES" in other_card_reason(second)
 
 
 @needs_kernels

@@ -11,7 +11,9 @@ import pytest
 
 from jaxinfer.cli import main
 from jaxinfer.doctor import record_file
+from jaxinfer.doctor.portability import whole_hash
 from jaxinfer.errors import InputError
+from jaxinfer.sources.resolve import resolve
 from tests.ops.backends import needs_kernels
 from tests.tiny_models import GOLDEN, read_raw_gguf, write_raw_gguf
 
@@ -81,6 +83,16 @@ def test_another_hash_fails_even_if_the_logits_agree(saved, doctor, tmp_path):
     other = write_raw_gguf(tmp_path / "other.gguf", keys | {"general.name": "renamed"}, tensors)
     status, report, _ = doctor("--compare", saved, "--model", other, "--json")
     assert (status, report["same_model"], report["same_bits"]) == (1, False, True)
+
+
+def test_the_hash_covers_every_byte(tmp_path):
+    data, hashes = bytearray(MODEL.read_bytes()), set()
+    for at in range(len(data) // 2, len(data), len(data) // 40):
+        data[at] ^= 1
+        (tmp_path / "copy.gguf").write_bytes(data)
+        found = whole_hash(resolve(tmp_path / "copy.gguf"))
+        assert found not in hashes
+        hashes.add(found)
 
 
 def test_the_comparison_follows_the_recorded_quantization(doctor, tiny_folder, tmp_path):

@@ -1,4 +1,6 @@
+import json
 import random
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +79,17 @@ def test_no_damaged_file_reaches_the_cache(q4, tmp_path):
     path.write_bytes(good[:16] + b"\2" + good[17:])
     with pytest.raises(InputError, match="format version 2"):
         q4.load_prefix(path)
+
+
+def test_tokens_outside_the_vocabulary_are_refused_under_a_right_checksum(q4, tmp_path):
+    good = FIXTURE.read_bytes()
+    end = 24 + int.from_bytes(good[20:24], "little")
+    header = json.loads(good[24:end])
+    text = json.dumps(header | {"tokens": [-1, *header["tokens"][1:]]}).encode()
+    data = good[:20] + len(text).to_bytes(4, "little") + text + good[end:-4]
+    (tmp_path / "saved").write_bytes(data + zlib.crc32(data).to_bytes(4, "little"))
+    with pytest.raises(InputError, match="tokens that the model lacks"):
+        q4.load_prefix(tmp_path / "saved")
 
 
 def test_saving_destroys_no_other_file(tiny_llm, tmp_path):

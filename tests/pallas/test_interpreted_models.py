@@ -8,7 +8,8 @@ from tests.tiny_models import GOLDEN
 
 
 @pytest.mark.parametrize("name", [NAMES[0], *(pytest.param(name, marks=slow) for name in NAMES[1:])])
-def test_golden_logits(name):
+@pytest.mark.parametrize("backend", ["interpret", pytest.param("interpret-mosaic", marks=slow)])
+def test_golden_logits(name, backend):
     """Activations in f16 have three more bits than llama.cpp's int8."""
-    model, golden = load_model(GOLDEN / f"{name}.gguf", backend="interpret"), np.load(GOLDEN / f"{name}.npz")
+    model, golden = load_model(GOLDEN / f"{name}.gguf", backend=backend), np.load(GOLDEN / f"{name}.npz")
     assert rms_error(model, model.init_cache(1, 80), golden) < golden["peer_rms_error"] / 4
