@@ -28,7 +28,7 @@ def check_resume(
     job = state.job
     assert job is not None
     changes = _shard_change(job, shard) + job.settings.differences(settings) + model.plan_differences(job.plan)
-    changes += ["the input is different"] * (spool.digest != job.input)
+    changes += ["the input is different"] * ((spool.digest, spool.count) != (job.input, job.rows))
     changes = changes or model.differences(job)
     if not changes:
         return job

@@ -126,6 +126,16 @@ def test_an_edited_output_is_set_aside_and_a_damaged_row_runs_again(jobs, uneven
     assert (jobs.output.read_bytes(), (jobs.folder / "out.jsonl.changed-1").read_bytes()) == (whole, edited)
 
 
+def test_a_state_that_miscounts_the_rows_is_not_trusted(jobs):
+    jobs.run(["a", "b"])
+    state = jobs.folder / "out.jsonl.state"
+    first, job, *rest = state.read_bytes().splitlines(keepends=True)
+    entry = job[9:-1].replace(b'"rows": 2', b'"rows": 3')
+    state.write_bytes(b"".join([first, b"%08x %s\n" % (zlib.crc32(entry), entry), *rest]))
+    with pytest.raises(InputError, match="the input is different"):
+        jobs.run(["a", "b"])
+
+
 def test_a_resumed_job_keeps_its_plan_whatever_is_free(jobs, tiny_folder, monkeypatch):
     """The memory that is free is stood in for by the cache and context that LLM would choose with it."""
     free, loaded = {"kv_cache": "q8", "context": 512}, {}
