@@ -67,7 +67,7 @@ def large_copies(compiled: Compiled, *trees: object) -> list[str]:
 
     def outline(dtype: str | None, shape: Iterable[int], is_copy: bool) -> tuple[object, ...]:
         axes = sorted(size for size in shape if size > 1)
-        return dtype, *([math.prod(axes)] if is_copy else axes)  # a plain copy may follow a reshape
+        return dtype, is_copy, *([math.prod(axes)] if is_copy else axes)  # a plain copy may follow a reshape
 
     leaves = [leaf for leaf in jax.tree.leaves(trees) if leaf.size >= _SMALL]
     known = {
