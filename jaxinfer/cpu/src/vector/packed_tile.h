@@ -88,6 +88,20 @@ struct LinePrefetcher {
   void skip_pass() { lines.address += kRuns * kLines * lines.step; }
 };
 
+// Codes 4 * group to 4 * group + 3 of a run, one in each byte.
+template <class W>
+INLINE Ints unpack_codes(const uint8_t* data, int run, int group, int v) {
+  auto word = [&](int at, int i) { return load<Words>(data + at + i * kWordRowBytes + v * sizeof(Words)); };
+  if constexpr (W::low_bits == 8) return Ints(word(W::low_at, group));
+  Words codes = word(W::low_at, run * (W::scale_run / 8) + group / 2) >> group % 2 * 4 & 0x0f0f0f0f;
+  if constexpr (W::high_bits > 0) {
+    const Words high = word(W::high_at, run);
+    const int at = group * W::high_bits;
+    codes |= (at < 4 ? high << (4 - at) : high >> (at - 4)) & 0x10101010 * ((1 << W::high_bits) - 1);
+  }
+  return Ints(codes);
+}
+
 // A block read where it lies, unpacked in registers: for few tokens, where memory is the limit.
 template <class W>
 struct PackedBlock {
@@ -96,18 +110,7 @@ struct PackedBlock {
 
   INLINE explicit PackedBlock(const uint8_t* block) : data(block) { scales.read(block); }
 
-  // Codes 4 * group to 4 * group + 3 of a run, one in each byte.
-  INLINE Ints codes(int run, int group, int v) const {
-    auto word = [&](int at, int i) { return load<Words>(data + at + i * kWordRowBytes + v * sizeof(Words)); };
-    if constexpr (W::low_bits == 8) return Ints(word(W::low_at, group));
-    Words codes = word(W::low_at, run * (W::scale_run / 8) + group / 2) >> group % 2 * 4 & 0x0f0f0f0f;
-    if constexpr (W::high_bits > 0) {
-      const Words high = word(W::high_at, run);
-      const int at = group * W::high_bits;
-      codes |= (at < 4 ? high << (4 - at) : high >> (at - 4)) & 0x10101010 * ((1 << W::high_bits) - 1);
-    }
-    return Ints(codes);
-  }
+  INLINE Ints codes(int run, int group, int v) const { return unpack_codes<W>(data, run, group, v); }
 };
 
 // A block unpacked once into the first-level cache: for many tokens, where arithmetic is the limit.
@@ -117,16 +120,36 @@ struct UnpackedBlock {
   BlockScales<W> scales;
 
   INLINE void read(const uint8_t* data) {
-    const PackedBlock<W> packed(data);
     scales.read(data);
     for (int run = 0; run < BlockScales<W>::runs; ++run) {
       UNROLLED_FOR (int group = 0; group < W::scale_run / 4; ++group)
-        UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) bytes[run][group][v] = packed.codes(run, group, v);
+        UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) bytes[run][group][v] = unpack_codes<W>(data, run, group, v);
     }
   }
 
   INLINE Ints codes(int run, int group, int v) const { return bytes[run][group][v]; }
 };
+
+// Fills an UnpackedBlock as the first tokens pass, so that the arithmetic hides the loads and stores.
+template <class W>
+struct UnpackingBlock {
+  const uint8_t* data;
+  UnpackedBlock<W>* into;
+
+  INLINE Ints codes(int run, int group, int v) const {
+    return into->bytes[run][group][v] = unpack_codes<W>(data, run, group, v);
+  }
+};
+
+template <class Block>
+INLINE const auto& scales_of(const Block& block) {
+  return block.scales;
+}
+
+template <class W>
+INLINE const auto& scales_of(const UnpackingBlock<W>& block) {
+  return block.into->scales;
+}
 
 // The same block of `Count` tiles, as one wider tile. Each activation that is loaded then serves them all.
 template <class Block, int Count>
@@ -140,7 +163,7 @@ struct BlockGroup {
   INLINE Ints codes(int run, int group, int v) const {
     return blocks[v / kTileVectors].codes(run, group, v % kTileVectors);
   }
-  INLINE const auto& scales(int v) const { return blocks[v / kTileVectors].scales; }
+  INLINE const auto& scales(int v) const { return scales_of(blocks[v / kTileVectors]); }
   INLINE Floats& total(int t, int v) const { return totals[v / kTileVectors * tokens + t][v % kTileVectors]; }
 };
 
@@ -242,6 +265,19 @@ NOINLINE void add_unpacked_panel(const UnpackedBlock<W> (*blocks)[kGroupTiles], 
     add_block<W, Tokens>(BlockGroup<UnpackedBlock<W>, kGroupTiles>{blocks[i], totals, tokens}, x, i, ahead);
 }
 
+template <class W, class Panel>
+NOINLINE void add_while_unpacking(const uint8_t* data, int64_t tile_stride, UnpackedBlock<W> (*blocks)[kGroupTiles],
+                                  int count, const Panel* x, TileRow* totals, int tokens, LinePrefetcher<W> ahead) {
+  for (int i = 0; i < (W::values == kPanel ? 1 : count); ++i) {
+    UnpackingBlock<W> group[kGroupTiles];
+    UNROLLED_FOR (int tile = 0; tile < kGroupTiles; ++tile) {
+      group[tile] = {data + tile * tile_stride + i * W::tile_bytes, &blocks[i][tile]};
+      blocks[i][tile].scales.read(group[tile].data);
+    }
+    add_block<W, kGroupTokens>(BlockGroup<UnpackingBlock<W>, kGroupTiles>{group, totals, tokens}, x, i, ahead);
+  }
+}
+
 // Adds the products with `tokens` tokens, whose panels are `stride` apart, to totals [tile, token].
 template <class W, class Panel>
 void add_tiles(Tiles tiles, int64_t columns, const Panel* x, int64_t stride, int tokens, TileRow* totals) {
@@ -256,12 +292,17 @@ void add_tiles(Tiles tiles, int64_t columns, const Panel* x, int64_t stride, int
   for (int64_t first = 0; first < blocks; first += per_panel, x += stride) {
     const int count = lesser<int64_t>(per_panel, blocks - first);
     const uint8_t* data = tiles.first + first * W::tile_bytes;
-    for (int i = 0; i < count; ++i)
-      for (int tile = 0; tile < kGroupTiles; ++tile) panel[i][tile].read(data + tile * tile_stride + i * W::tile_bytes);
+    if constexpr (kGroupTiles == 1)  // it has no registers to spare for unpacking on the way
+      for (int i = 0; i < count; ++i) panel[i][0].read(data + i * W::tile_bytes);
     LinePrefetcher<W> ahead(data, tile_stride, passes);
     for (int t = 0; t < tokens; t += kGroupTokens, ahead.skip_pass()) {
       ahead.inputs =
           reinterpret_cast<uintptr_t>(x) + (t + kGroupTokens < tokens ? t + kGroupTokens : stride) * sizeof *x;
+      if constexpr (kGroupTiles > 1)
+        if (t == 0) {
+          add_while_unpacking<W>(data, tile_stride, panel, count, x, totals, tokens, ahead);
+          continue;
+        }
       with_constant<kGroupTokens>(lesser(kGroupTokens, tokens - t), [&](auto n) {
         add_unpacked_panel<W, n.value>(panel, count, x + t, totals + t, tokens, ahead);
       });
