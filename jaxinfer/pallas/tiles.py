@@ -73,5 +73,7 @@ def tuning_for(capability: int, cores: int, lowering: str = "triton") -> Tuning:
         return Tuning(cores, lowering="mosaic")
     if capability // 10 in (9, 10, 11):
         # Four warps would get these cards' warp-group instructions for prefill only, and those sum in another order.
-        return Tuning(cores, Tile(32, 16, 2, 5), Tile(32, 64, 2, 3), attention_warps=2)
+        return Tuning(cores, Tile(32, 16, 2, 5), Tile(32, 64, 2, 2), attention_warps=2)
+    if capability == 80:  # with five stages, ptxas spills a register to fit one more program on a core
+        return Tuning(cores, _DECODE._replace(stages=6))
     return Tuning(cores)
