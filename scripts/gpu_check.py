@@ -58,7 +58,7 @@ class Scale:
     rows: tuple[str, ...]  # of the benchmark
 
 
-TINY = Scale(Shape("Tiny", "llama", 1, 256, 256, 2, 512, 256, 1e4, 1, 16), 2, (1,), (130,), ("depth-70",))
+TINY = Scale(Shape("Tiny", "llama", 1, 256, 256, 2, 512, 256, 1e4, 1), 2, (1,), (130,), ("depth-70",))
 
 
 @dataclass
