@@ -34,16 +34,17 @@ class Attention {
     const int64_t staged = std::count_if(runs_.begin(), runs_.end(), [&](const Run& run) { return is_staged(run); });
     uint8_t* scratch = team_.scratch(split_bytes + staged * 2 * plane_bytes());
     float* states = reinterpret_cast<float*>(scratch);
-    if (call_.k) {
-      place_runs(scratch + split_bytes);
-      team_.for_each(runs_.size() * call_.kv_heads, 4,
-                     [&](int64_t i) { store(runs_[i / call_.kv_heads], i % call_.kv_heads); });
-    }
+    if (call_.k) place_runs(scratch + split_bytes);
+    if (call_.k && !std::all_of(runs_.begin(), runs_.end(), [&](const Run& run) { return is_stored_late(run); }))
+      team_.for_each(runs_.size() * call_.kv_heads, 4, [&](int64_t i) {
+        if (const Run& run = runs_[i / call_.kv_heads]; !is_stored_late(run)) store(run, i % call_.kv_heads);
+      });
     if (share_splits)
       team_.for_each(splits_.size(), 4, [&](int64_t i) {
         vector_.attend_split(query_block(blocks_[splits_[i].block]), splits_[i].index, states + splits_[i].offset);
       });
     team_.for_each(blocks_.size(), 4, [&](int64_t i) {
+      if (const Run& run = runs_[blocks_[i].run]; is_stored_late(run)) store(run, blocks_[i].head);
       vector_.attend(query_block(blocks_[i]), share_splits ? states + blocks_[i].offset : nullptr);
     });
     for (const Run& run : runs_)
@@ -81,6 +82,11 @@ class Attention {
   // A sequence has one tail, so the further pages that it touches in this call are built in scratch memory.
   bool is_staged(const Run& run) const { return call_.k && quantized_ && !run.first; }
 
+  // Only one block reads the page of such a token. It stores the token itself, so the page comes from memory once.
+  bool is_stored_late(const Run& run) const {
+    return call_.k && run.count == 1 && run.first && !run.fills_page() && group() <= kBlockQueries;
+  }
+
   void find_runs() {
     for (int s = 0; s < call_.sequences; ++s)
       for (int token = call_.starts[s], end = call_.starts[s + 1]; token < end; token += runs_.back().count) {
@@ -115,6 +121,8 @@ class Attention {
   void store(const Run& run, int head) const {
     const int dim = call_.shape.dim;
     const Page exact = page_after(run.exact, exact_shape_, head);
+    for (int d = 0; d < dim; ++d)  // a key touches a line in each channel, and stores would wait for them in turn
+      __builtin_prefetch(exact.keys + 2 * (d * kPageTokens + run.position % kPageTokens), 1);
     for (int i = 0; i < run.count; ++i) {
       const int64_t at = (int64_t{run.token + i} * call_.kv_heads + head) * dim;
       vector_.write_token(call_.k + at, call_.v + at, dim, (run.position + i) % kPageTokens, exact);
