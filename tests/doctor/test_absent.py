@@ -7,6 +7,7 @@ from jaxinfer.doctor import absent
 from jaxinfer.ops import tpu
 from jaxinfer.targets import compiler
 from tests.ops.backends import slow
+from tests.pallas.test_targets import needs_compiler
 from tests.tiny_models import GOLDEN
 
 
@@ -46,7 +47,7 @@ def test_without_the_compiler_its_install_is_named(doctor, monkeypatch):
     assert status == 1 and "pip install" in err
 
 
-@pytest.mark.skipif(bool(compiler.missing_reason()), reason="the CUDA compiler is not installed")
+@needs_compiler
 def test_a_kernel_compiles_for_a_card(doctor):
     status, report, _ = doctor("--target", "sm_86", "--only", "matmul:Q4_K", "--json")
     assert (status, report["proof"], len(report["rows"])) == (0, "compiled", 2)

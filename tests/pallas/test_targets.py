@@ -80,8 +80,8 @@ def test_cards_are_found_by_their_usual_names():
 def test_a_pool_beyond_32_bit_offsets_is_updated_in_place():
     """Pallas takes 64-bit offsets above 4 GiB. Below, it counts elements in 31 bits, so none may be a single byte."""
     config = ModelConfig("test", 1, 1, 1, 64, 8, 8, 64, 1, 0, ())
-    pool = abstract_pool(config, CACHE_FORMATS["f16"], 1100, 1)
-    assert pool.keys.size > 2**31
+    pool = abstract_pool(config, CACHE_FORMATS["f16"], 2200, 1)
+    assert pool.keys.size > 2**32  # below this, LLVM rightly narrows the offsets again
     assert (
         min(p.dtype.itemsize for f in CACHE_FORMATS.values() for p in jax.tree.leaves(abstract_pool(config, f, 1, 1)))
         > 1
