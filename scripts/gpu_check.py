@@ -70,7 +70,7 @@ class Run:
 
     @property
     def tuning(self) -> gpu.Tuning:
-        return self.backend.tuning or gpu.Tuning(interpret=True, lowering=gpu.lowering_for(self.backend.name))
+        return self.backend.tuning or gpu.default_tuning(self.backend.name)
 
 
 def verdict(passed: bool) -> str:

@@ -1,6 +1,5 @@
 """Runs every kernel and the tiny model on each device, beside the reference."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,7 +14,7 @@ from jaxinfer.doctor import cases, comparison, machine, nvidia, recording, tiny_
 from jaxinfer.doctor.routes import trace_route
 from jaxinfer.errors import InputError, JaxinferWarning, UnsupportedError
 from jaxinfer.ops import limits
-from jaxinfer.ops.dispatch import Backend, choose_backend
+from jaxinfer.ops.dispatch import Backend, choose_backend, requested_backend
 from jaxinfer.ops.timing import best_seconds
 from jaxinfer.runtime.devices import other_card_reason
 from jaxinfer.targets.cards import find_card
@@ -58,11 +57,11 @@ def _plans(
     devices: list[jax.Device], name: str | None, threads: int | None
 ) -> Iterator[tuple[jax.Device, Backend, str]]:
     """What to run where, and why."""
-    for setting, value in ("--backend", name), ("JAXINFER_BACKEND", os.environ.get("JAXINFER_BACKEND")):
-        if value is not None and value.strip().lower() not in ("", "auto"):
-            backend = choose_backend(name or "auto", threads)
-            yield from ((d, backend, f"{setting} names it") for d in devices if d.platform == backend.platform)
-            return
+    requested, variable = requested_backend(name or "auto")
+    if requested != "auto":
+        backend, setting = choose_backend(name or "auto", threads), "JAXINFER_BACKEND" if variable else "--backend"
+        yield from ((d, backend, f"{setting} names it") for d in devices if d.platform == backend.platform)
+        return
     with warnings.catch_warnings(action="ignore", category=JaxinferWarning):  # the report gives the reason
         default = choose_backend("auto")
     for device in devices:

@@ -53,14 +53,19 @@ class Backend:
         return f"cpu ({library.instruction_set()}, {self.threads} threads)" if self.name == "cpu" else self.name
 
 
+def requested_backend(backend: str) -> tuple[str, str]:
+    """The name asked for, and the value of JAXINFER_BACKEND if that gave it."""
+    name = str(backend).strip().lower()
+    variable = os.environ.get("JAXINFER_BACKEND", "").strip() if name == "auto" else ""
+    return variable.lower() or name, variable
+
+
 def choose_backend(backend: str | Backend = "auto", threads: int | None = None) -> Backend:
     """A back end named outright is used or refused; "auto" warns when it has to take the slow reference."""
     if isinstance(backend, Backend):
         return backend
-    name = str(backend).strip().lower()
-    setting = f"backend={backend!r}"
-    if name == "auto" and (preferred := os.environ.get("JAXINFER_BACKEND", "").strip()):
-        name, setting = preferred.lower(), f"JAXINFER_BACKEND={preferred}"
+    name, variable = requested_backend(backend)
+    setting = f"JAXINFER_BACKEND={variable}" if variable else f"backend={backend!r}"
     if name not in BACKENDS:
         raise InputError(f"{setting} is not known; choose one of {', '.join(BACKENDS)}")
     if threads is not None and (type(threads) is not int or not 1 <= threads <= MAX_THREADS):

@@ -52,6 +52,11 @@ def lowering_for(name: str) -> str:
     return "triton" if "mosaic" not in name and find_spec("jax.experimental.pallas.triton") else "mosaic"
 
 
+def default_tuning(name: str) -> Tuning:
+    """For a typical card, where none is present."""
+    return Tuning(interpret=name.startswith("interpret"), lowering=lowering_for(name))
+
+
 def device_tuning(name: str) -> Tuning:
     """The table's entry for the card that is present, with the tuner's tiles if it has been run."""
     device = _card()
@@ -100,6 +105,6 @@ def _embed(tokens: jax.Array, table: QuantArray, count: jax.Array) -> jax.Array:
 
 def kernels(name: str, tuning: Tuning | None, guard: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Kernels:
     """`guard` wraps each op that is a Pallas kernel."""
-    tuning = tuning or Tuning(interpret=name.startswith("interpret"), lowering=lowering_for(name))
+    tuning = tuning or default_tuning(name)
     linear, attention, rms_norm = (guard(partial(op, tuning)) for op in (_linear, _attention, _rms_norm))
     return Kernels("gpu", gpu_layout.repack, linear, attention, rms_norm, REFERENCE.rope, _embed)
