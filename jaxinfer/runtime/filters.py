@@ -62,6 +62,18 @@ def draw(
     return when(wide, redraw, narrow), failed
 
 
+def needs_only_candidates(integers: Integers, reals: Reals) -> jax.Array:
+    """The rows whose settings alone show that `draw_plainly` gives what `draw` does, bool [R, 1]."""
+    return (integers.top_k <= CANDIDATES) & (integers.mirostat == 0) & (reals.typical_p >= 1) & (reals.tail_free_z >= 1)
+
+
+def draw_plainly(logits: jax.Array, top_k: jax.Array, reals: Reals, uniform: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A token by top-k, top-p and min-p alone, and the row's largest logit."""
+    values, tokens = largest(logits, CANDIDATES)
+    peak = values[:, :1]
+    return _draw_among_candidates(values - peak, tokens, top_k, reals, uniform).token, peak
+
+
 def _draw_among_candidates(
     gaps: jax.Array, tokens: jax.Array, top_k: jax.Array, reals: Reals, uniform: jax.Array
 ) -> Draw:

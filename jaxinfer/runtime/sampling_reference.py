@@ -4,6 +4,7 @@ Features that no row uses are skipped by conditionals, which a GPU decides itsel
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,45 +13,89 @@ from jax import lax
 
 from jaxinfer.runtime import filters
 from jaxinfer.runtime.sampling_batch import Integers, Reals, SamplerState, SamplingBatch
-from jaxinfer.runtime.selection import BLOCK, fraction_sum, largest, padded, pick, when
+from jaxinfer.runtime.selection import BLOCK, first_largest, fraction_sum, largest, padded, pick, when
 
 
-def draw(logits: jax.Array, active: jax.Array, batch: SamplingBatch, state: SamplerState) -> tuple[jax.Array, ...]:
-    """Tokens, failures and mirostat thresholds, each [R], for the active rows of float32 [R, V]."""
-    live, steps = active[:, None], state.steps[:, None]
-    integers = Integers(*jnp.split(batch.integers, len(Integers._fields), axis=1))._replace(live=live)
-    reals = Reals(*jnp.split(batch.reals, len(Reals._fields), axis=1))._replace(mu=state.mu[:, None])
+class Drawn(NamedTuple):
+    tokens: jax.Array  # int32 [R]
+    failed: jax.Array  # bool [R]
+    mu: jax.Array  # float32 [R], mirostat's threshold
+
+
+def draw(logits: jax.Array, active: jax.Array, batch: SamplingBatch, state: SamplerState) -> Drawn:
+    """Draws for the active rows of float32 [R, V].
+
+    Of three ways, each gives what the ones before it do, with more launches. The most demanding row chooses.
+    """
+    integers, reals = _settings(active, batch, state)
+    is_plain = filters.needs_only_candidates(integers, reals) & ~_is_adjusted(integers)
+    way = jnp.where(is_plain, jnp.where(integers.top_k == 1, 0, 1), 2)
+    ways = _draw_greedily, _draw_plainly, _draw_with_everything
+    return lax.switch(jnp.where(integers.live, way, 0).max(), ways, logits, active, batch, state)
+
+
+def _settings(active: jax.Array, batch: SamplingBatch, state: SamplerState) -> tuple[Integers, Reals]:
+    """Columns [R, 1]. Each branch cuts its own, since a column that is passed into a branch costs a launch."""
+    integers = Integers(*jnp.split(batch.integers, len(Integers._fields), axis=1))
+    reals = Reals(*jnp.split(batch.reals, len(Reals._fields), axis=1))
+    return integers._replace(live=active[:, None]), reals._replace(mu=state.mu[:, None])
+
+
+def _is_adjusted(integers: Integers) -> jax.Array:
+    return (integers.masked | integers.biased | integers.penalty_window) != 0
+
+
+def _uniform(integers: Integers, state: SamplerState) -> jax.Array:
+    return uniform_at(integers.key_low, integers.key_high, integers.position + state.steps[:, None])
+
+
+def _drawn(logits: jax.Array, active: jax.Array, token: jax.Array, failed: jax.Array, mu: jax.Array) -> Drawn:
+    token, failed = token[:, 0], failed[:, 0]
+    return Drawn(jnp.where(active & ~failed, jnp.clip(token, 0, logits.shape[1] - 1), 0), active & failed, mu)
+
+
+def _draw_greedily(logits: jax.Array, active: jax.Array, _: SamplingBatch, state: SamplerState) -> Drawn:
+    values = _without_nan(logits)
+    token = first_largest(values)
+    return _drawn(logits, active, token, ~jnp.isfinite(pick(values, token)), state.mu)
+
+
+def _draw_plainly(logits: jax.Array, active: jax.Array, batch: SamplingBatch, state: SamplerState) -> Drawn:
+    integers, reals = _settings(active, batch, state)
+    token, peak = filters.draw_plainly(_without_nan(padded(logits)), integers.top_k, reals, _uniform(integers, state))
+    return _drawn(logits, active, token, ~jnp.isfinite(peak), state.mu)
+
+
+def _draw_with_everything(logits: jax.Array, active: jax.Array, batch: SamplingBatch, state: SamplerState) -> Drawn:
+    integers, reals = _settings(active, batch, state)
+    live = integers.live
 
     def adjust(values: jax.Array) -> jax.Array:
         values = values.at[_row_index(values), batch.bias_tokens].add(batch.bias_values, mode="drop")
-        penalize = partial(_penalized, batch.history, state.recent, steps, integers, reals)
+        penalize = partial(_penalized, batch.history, state.recent, state.steps[:, None], integers, reals)
         values = when(live & (integers.penalty_window > 0), penalize, values)
         return _masked(values, batch.allowed, integers.masked != 0)
 
-    values = when(live & ((integers.masked | integers.biased | integers.penalty_window) != 0), adjust, padded(logits))
-    uniform = uniform_at(integers.key_low, integers.key_high, integers.position + steps)
-    (token, probability), failed = filters.draw(_without_nan(values), integers, reals, uniform, logits.shape[1])
-    drew = live & ~failed
-    token = jnp.where(drew, jnp.clip(token, 0, logits.shape[1] - 1), 0)
-    mu = jnp.where(drew & (integers.mirostat != 0), _next_mu(probability, reals), reals.mu)
-    return token[:, 0], (live & failed)[:, 0], mu[:, 0]
+    values = _without_nan(when(live & _is_adjusted(integers), adjust, padded(logits)))
+    (token, probability), failed = filters.draw(values, integers, reals, _uniform(integers, state), logits.shape[1])
+    mu = jnp.where(live & ~failed & (integers.mirostat != 0), _next_mu(probability, reals), reals.mu)
+    return _drawn(logits, active, token, failed, mu[:, 0])
 
 
 def logprobs(logits: jax.Array, active: jax.Array, tokens: jax.Array, top: int) -> tuple[jax.Array, ...]:
     """Each token's logprob [R], and the `top` likeliest tokens and their logprobs [R, top]; 0 in idle rows."""
 
-    def report(_: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def report(_: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         values, top_tokens = largest(_without_nan(padded(logits)), top)
         peak = values[:, :1]
         log_total = jnp.where(jnp.isfinite(peak), jnp.log(fraction_sum(jnp.exp(logits - peak))), jnp.nan)
         own = pick(logits, jnp.clip(tokens, 0, logits.shape[1] - 1)[:, None])
-        results = jnp.concatenate([own, values], axis=1) - peak - log_total
         top_tokens = jnp.where(active[:, None] & (values > -jnp.inf), top_tokens, 0)
-        return jnp.where(active[:, None], results, 0), top_tokens
+        own, values = (jnp.where(active[:, None], each - peak - log_total, 0) for each in (own, values))
+        return own[:, 0], top_tokens, values
 
-    idle = jnp.zeros((len(logits), 1 + top), jnp.float32), jnp.zeros((len(logits), top), jnp.int32)
-    results, top_tokens = when(active, report, idle)
-    return results[:, 0], top_tokens, results[:, 1:]
+    zeros = jnp.zeros((len(logits), top), jnp.float32)
+    return when(active, report, (zeros[:, 0], zeros.astype(jnp.int32), zeros))
 
 
 def _row_index(values: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ from jax import lax
 
 CANDIDATES = 128
 BLOCK = 32
+_GROUP = 8  # `top_places_by_counting` ranks this many entries for each that it keeps
 _DIGITS = np.array([[1, 2, 3]], np.uint32)
 T = TypeVar("T")
 
@@ -52,16 +53,49 @@ def fraction_sum(values: jax.Array) -> jax.Array:
     return (high + (middle + low / 4096) / 4096) / 4096
 
 
+def _ordered(values: jax.Array) -> jax.Array:
+    """Int32 keys in the order that `lax.top_k` gives floats, with -0 below 0."""
+    bits = lax.bitcast_convert_type(values, jnp.int32)
+    return jnp.where(bits < 0, bits ^ np.int32(2**31 - 1), bits)
+
+
+def first_largest(values: jax.Array) -> jax.Array:
+    return jnp.argmax(_ordered(values), axis=1, keepdims=True).astype(jnp.int32)
+
+
+def top_places_by_counting(keys: jax.Array, count: int) -> jax.Array:
+    """The places of the `count` largest int32 keys, as `lax.top_k` orders them. A key's rank is how many precede it."""
+    rows, size = keys.shape
+    places = lax.broadcasted_iota(jnp.int32, keys.shape, 1)
+    if size > count * _GROUP:  # counting takes the square of the size, so only the best groups take part
+        groups = lax.pad(keys, np.int32(-(2**31)), [(0, 0, 0), (0, -size % _GROUP, 0)]).reshape(rows, -1, _GROUP)
+        best = top_places_by_counting(groups.max(axis=2), count)[:, :, None]
+        keys = pick(groups, best).reshape(rows, -1)
+        places = (best * _GROUP + np.arange(_GROUP, dtype=np.int32)).reshape(rows, -1)
+    own, other = keys[:, :, None], keys[:, None]
+    ranks = jnp.where(places[:, None] < places[:, :, None], other >= own, other > own).sum(axis=2, dtype=jnp.int32)
+    has_rank = ranks[:, None] == lax.iota(jnp.int32, count)[:, None]
+    return jnp.where(has_rank, places[:, None], 0).sum(axis=2, dtype=jnp.int32)
+
+
+def _top_places(values: jax.Array, count: int) -> jax.Array:
+    """On a GPU, `lax.top_k` becomes CUB's sort. No CUDA graph can hold that, so the host would wait for each token."""
+    return lax.platform_dependent(
+        cuda=lambda: top_places_by_counting(_ordered(values), count), default=lambda: lax.top_k(values, count)[1]
+    )
+
+
 def largest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The `count` largest of padded logits in falling order, and their tokens. They lie in the `count` best blocks."""
     rows, size = logits.shape
     if size <= count * BLOCK:
-        values, tokens = lax.top_k(logits, count)
-        return values, tokens
+        tokens = _top_places(logits, count)
+        return pick(logits, tokens), tokens
     blocks = logits.reshape(rows, -1, BLOCK)
-    best = lax.top_k(blocks.max(axis=2), count)[1]
-    values, places = lax.top_k(pick(blocks, best[:, :, None]).reshape(rows, -1), count)
-    return values, pick(best, lax.div(places, BLOCK)) * BLOCK + (places & BLOCK - 1)
+    best = _top_places(blocks.max(axis=2), count)
+    values = pick(blocks, best[:, :, None]).reshape(rows, -1)
+    places = _top_places(values, count)
+    return pick(values, places), pick(best, lax.div(places, BLOCK)) * BLOCK + (places & BLOCK - 1)
 
 
 def sum_before(masses: jax.Array, order: jax.Array | None = None) -> jax.Array:

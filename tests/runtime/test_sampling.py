@@ -12,6 +12,7 @@ from jaxinfer.ops.dispatch import Backend
 from jaxinfer.runtime.sampling import sample, sample_step, start_state, token_logprobs
 from jaxinfer.runtime.sampling_batch import SamplingPacker
 from jaxinfer.runtime.sampling_reference import uniform_at
+from jaxinfer.runtime.selection import top_places_by_counting
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.runtime.sampling_rules import distribution, softmax
@@ -223,7 +224,29 @@ def test_the_accelerator_form_lowers_without_a_sort():
     )
     for platform in ("cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert "top_k" in text and "stablehlo.sort" not in text and "jaxinfer_draw" not in text
+        assert "stablehlo.sort" not in text and "jaxinfer_draw" not in text
+        assert ("chlo.top_k" in text) == (platform == "tpu")  # a GPU would sort for it
+
+
+@pytest.mark.parametrize(("size", "count"), [(128, 128), (1029, 128), (1301, 20)])
+def test_the_gpus_way_to_the_largest_orders_them_as_a_stable_sort_does(size, count):
+    keys = np.random.default_rng(size).integers(-(2**31), 2**31, (4, size)).astype(np.int32)
+    keys[1] %= 40  # ties
+    keys[2] = -(2**31)  # equal to the padding
+    keys[3].sort()  # all the largest lie in the last groups
+    found = jax.jit(top_places_by_counting, static_argnums=1)(keys, count)
+    np.testing.assert_array_equal(found, np.argsort(-keys.astype(np.int64), kind="stable")[:, :count])
+
+
+@pytest.mark.parametrize("rule", ["greedy", "defaults"])
+def test_the_short_ways_agree_with_the_long_one_on_ties_and_bad_logits(rule):
+    logits = np.round(random_logits(11))
+    logits[0, 70], logits[1, -1], logits[2], logits[3] = np.nan, np.inf, -np.inf, np.minimum(logits[3], 0)
+    samplers = [sampler(RULES[rule], seed) for seed in range(ROWS - 1)]
+    short, long = (run(Backend("xla", threads=2), logits, [*samplers, last]) for last in (None, sampler(PENALTIES)))
+    assert short.failed.nonzero()[0].tolist() == [0, 1, 2]
+    for field, other in zip(short, long, strict=True):
+        assert field[:-1].tobytes() == other[:-1].tobytes()
 
 
 def test_sample_in_a_scan_draws_what_the_engine_does():
