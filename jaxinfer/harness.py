@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxinfer.errors import InputError, JaxinferError, ModelError, UnsupportedError, warn_once
 from jaxinfer.llm import LLM
+from jaxinfer.protocol.other_engines import SYNONYMS, UNSUPPORTED, refuse_unsupported
 from jaxinfer.results import Result, Score
 from jaxinfer.sampling_params import FIELD_NAMES, SamplingParams
 
@@ -46,6 +47,7 @@ class JaxinferLM(TemplateLM):
         batch_size: Any = None,  # the harness always passes these three; jaxinfer batches and places by itself
         max_batch_size: Any = None,
         device: Any = None,
+        trust_remote_code: Any = None,  # some datasets need the flag; jaxinfer never runs a model's code
         **options: Any,
     ) -> None:
         super().__init__()
@@ -161,8 +163,12 @@ class JaxinferLM(TemplateLM):
         values = dict(normalize_gen_kwargs(settings, self.max_gen_toks))
         values |= {"max_tokens": values.pop("max_gen_toks"), "stop": [stop for stop in values.pop("until") if stop]}
         values.setdefault("temperature", 1.0 if values.pop("do_sample") else 0.0)
+        values = {SYNONYMS.get(name, name): value for name, value in values.items()}
         for name in values.keys() - {*FIELD_NAMES, "do_sample"}:
-            warn_once(f"the generation setting {name!r} is not one of jaxinfer's, and is ignored")
+            if name in UNSUPPORTED:
+                refuse_unsupported(name, values[name])
+            else:
+                warn_once(f"the generation setting {name!r} is not one of jaxinfer's, and is ignored")
         known = {name: value for name, value in values.items() if name in FIELD_NAMES}
         return SamplingParams.from_dict({"seed": seed, **known}, _UNFILTERED)
 

@@ -29,7 +29,7 @@ from jaxinfer.runtime.budget import claim_device_memory
 from jaxinfer.runtime.devices import Devices, choose_devices, count_devices
 from jaxinfer.runtime.memory_plan import Plan
 from jaxinfer.runtime.planner import Options
-from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.sampling_params import SamplingParams, narrow_tools
 from jaxinfer.sources.fingerprint import fingerprint
 from jaxinfer.sources.sampling_defaults import sampling_defaults
 from jaxinfer.text.chat import ChatTemplate
@@ -120,6 +120,7 @@ class LLM:
         if items and all(isinstance(item, str) for item in items):
             raise InputError("chat takes messages such as [{'role': 'user', 'content': 'Hello'}]; generate takes text")
         items = [items] if is_conversation(items) else items
+        tools, tool_choice = narrow_tools(tools, tool_choice)
         each, prompts = _params_for(params, len(items), tool_choice), self.engine.prompts
         if not prompts.template.available:
             prompts.render([], None, None)  # raises with the remedy, once for the whole call
@@ -139,6 +140,7 @@ class LLM:
         The last chunk has the whole `result`. A prompt that cannot run raises here.
         """
         self.engine.check_open()
+        tools, tool_choice = narrow_tools(tools, tool_choice)
         (settings,), prompts = _params_for(params, 1, tool_choice), self.engine.prompts
         if is_conversation(prompt_or_messages):
             return self._chunks(prompts.chat(prompt_or_messages, settings, tools, template_args, stream=True))

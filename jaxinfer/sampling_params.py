@@ -19,6 +19,8 @@ MAX_STOP_STRINGS = 256
 MAX_CHOICES = 1024
 MAX_SCHEMA_BYTES = 1 << 20
 TOOL_MODES = ("auto", "none", "required")
+_MAX_TOOLS = 4096
+_MAX_BIAS = 1e9
 _INT32_MAX = 2**31 - 1
 _ANSWER_FORMS = ("json_schema", "regex", "choices")
 
@@ -46,7 +48,7 @@ _INTEGERS = {
 }
 _REALS = {  # lowest, highest, whether the lowest itself is allowed
     "temperature": (0, 100, True),
-    "top_p": (0, 1, False),
+    "top_p": (0, 1, True),
     "min_p": (0, 1, True),
     "typical_p": (0, 1, False),
     "tail_free_z": (0, 1, False),
@@ -163,6 +165,27 @@ def describe_unknown_field(name: object, known: Iterable[str] = FIELD_NAMES) -> 
     return f"unknown field {name!r:.60}" + (f" (did you mean {meant!r}?)" if meant else "")
 
 
+def narrow_tools(tools: Any, tool_choice: Any) -> tuple[Any, Any]:
+    """OpenAI's `allowed_tools` choice as fewer tools and a plain mode. With any other choice, both stay as they are."""
+    if not isinstance(tool_choice, Mapping) or tool_choice.get("type") != "allowed_tools":
+        return tools, tool_choice
+    allowed = tool_choice.get("allowed_tools", tool_choice)  # the Responses API does not nest it
+    if not isinstance(allowed, Mapping) or (mode := allowed.get("mode", "auto")) not in ("auto", "required"):
+        raise InputError('allowed_tools must be {"mode": "auto" or "required", "tools": [...]}')
+    offered = {_tool_name("tools", tool) for tool in _items("tools", tools or (), _MAX_TOOLS)}
+    names = {_tool_name("allowed_tools", tool) for tool in _items("allowed_tools", allowed.get("tools"), _MAX_TOOLS)}
+    if missing := sorted(names - offered):
+        raise InputError(f"allowed_tools names {missing[0]!r:.80}, which is not among the tools")
+    return [tool for tool in tools or () if _tool_name("tools", tool) in names], mode
+
+
+def _tool_name(name: str, tool: Any) -> str:
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else {"name": tool}
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InputError(f"{name} must name a function, not {tool!r:.80}")
+    return str(function["name"])
+
+
 def _checked(name: str, value: Any) -> Any:
     """The value in its one stored form."""
     if name in _INTEGERS:
@@ -218,7 +241,9 @@ def _items(name: str, value: Any, limit: int) -> tuple[Any, ...]:
 
 
 def _stop(name: str, value: Any) -> tuple[str, ...]:
-    return tuple(_text(name, s) for s in _items(name, [value] if isinstance(value, str) else value, MAX_STOP_STRINGS))
+    """An empty string is how many clients say "none"."""
+    stops = _items(name, [value] if isinstance(value, str) else value, MAX_STOP_STRINGS)
+    return tuple(_text(name, stop) for stop in stops if stop != "")
 
 
 def _stop_token_ids(name: str, value: Any) -> tuple[int, ...]:
@@ -232,14 +257,18 @@ def _choices(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _logit_bias(name: str, value: Any) -> dict[int, float] | None:
-    if not isinstance(value, Mapping):
-        raise InputError(f"logit_bias must map token ids to numbers, not {value!r:.60}")
-    biases = {}
-    for key, bias in _items(name, value.items(), MAX_LOGIT_BIASES):
+    """From a mapping or from llama.cpp's list of pairs, in which false bans a token and repeats add up."""
+    pairs = value.items() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else None
+    if pairs is None or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise InputError(f"logit_bias must map token ids to numbers, or list [id, number] pairs, not {value!r:.60}")
+    biases: dict[int, float] = {}
+    for key, bias in _items(name, pairs, MAX_LOGIT_BIASES):
         token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key  # JSON keys are text
-        banned = _is_number(bias) and bias == -math.inf
-        checked = -math.inf if banned else _real("each logit_bias value", bias, -1e9, 1e9, True)
-        biases[_integer("each logit_bias key (a token id)", token)] = checked
+        token = _integer("each logit_bias key (a token id)", token)
+        banned = bias is False or (_is_number(bias) and bias == -math.inf)
+        checked = -math.inf if banned else _real("each logit_bias value", bias, -_MAX_BIAS, _MAX_BIAS, True)
+        total = biases.get(token, 0) + checked
+        biases[token] = total if total == -math.inf else max(-_MAX_BIAS, min(total, _MAX_BIAS))
     return biases or None
 
 
@@ -264,10 +293,10 @@ def _tool_choice(name: str, value: Any) -> Any:
     """One of TOOL_MODES, or OpenAI's object that names a function."""
     if isinstance(value, str) and value in TOOL_MODES:
         return value
-    function = value.get("function", value) if isinstance(value, Mapping) else {"name": value}
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise InputError(f"tool_choice must be 'auto', 'none', 'required' or a tool's name, not {value!r:.80}")
-    return {"type": "function", "function": {"name": _text(name, function["name"])}}
+    if isinstance(value, Mapping) and value.get("type") == "allowed_tools":
+        raise InputError("a tool_choice of allowed_tools goes beside the tools: pass it to chat or stream")
+    tool = _tool_name("a tool_choice other than 'auto', 'none' and 'required'", value)
+    return {"type": "function", "function": {"name": _text(name, tool)}}
 
 
 _CHECKS = {

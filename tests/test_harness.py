@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from jaxinfer import InputError, JaxinferWarning, SamplingParams
+from jaxinfer import InputError, JaxinferWarning, SamplingParams, UnsupportedError
 from tests.tiny_models import IM_END
 
 pytest.importorskip("lm_eval", reason="lm-evaluation-harness comes with the eval extra")
@@ -124,3 +124,9 @@ def test_a_chat_may_end_in_the_start_of_its_answer(tiny_llm):
     assert model.apply_chat_template(asked) == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     begun = model.apply_chat_template([*asked, {"role": "assistant", "content": "So"}], add_generation_prompt=False)
     assert begun == model.apply_chat_template(asked) + "So"
+
+
+def test_trust_remote_code_is_accepted_and_beam_search_is_not(tiny_llm):
+    model = JaxinferLM(tiny_llm, trust_remote_code=True)
+    with pytest.raises(UnsupportedError, match="num_beams"):
+        model.generate_until(requests(("Hi", {"until": [], "num_beams": 4})))

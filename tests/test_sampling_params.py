@@ -28,6 +28,12 @@ def test_settings_are_frozen_hashable_copies():
         params.n = 2
 
 
+def test_what_other_clients_send_for_stops_and_biases():
+    assert SamplingParams(stop="", logit_bias=[]) == SamplingParams(stop=[""]) == SamplingParams()
+    assert SamplingParams(stop=["", "x"]).stop == ("x",)
+    assert SamplingParams(logit_bias=[[5, 1], [6, False], [5, 0.5]]).logit_bias == {5: 1.5, 6: -np.inf}
+
+
 def test_a_dict_changes_only_what_it_names():
     base = SamplingParams(max_tokens=9, temperature=0.1)
     assert SamplingParams.from_dict({"temperature": 0, "max_tokens": None}, base).to_dict() == {
@@ -52,7 +58,7 @@ def test_a_misspelt_field_is_reported(wrong, meant):
 
 
 @pytest.mark.parametrize("name", FIELD_NAMES)
-@pytest.mark.parametrize("value", [float("nan"), float("inf"), -(10**400), [[]], "", object()])
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -(10**400), [[]], b"x", object()])
 def test_every_field_refuses_nonsense(name, value):
     with pytest.raises(InputError, match=name):
         SamplingParams(**{name: value})
@@ -63,7 +69,10 @@ def test_every_field_refuses_nonsense(name, value):
     [
         {"max_tokens": 0},
         {"temperature": "0.5"},
-        {"top_p": 0},
+        {"top_p": -0.1},
+        {"regex": ""},
+        {"logit_bias": [[1, 2, 3]]},
+        {"logit_bias": [[1, True]]},
         {"top_k": 1.5},
         {"n": True},
         {"logprobs": 21},

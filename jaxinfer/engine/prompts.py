@@ -81,9 +81,11 @@ class Prompts:
     def check_length(self, tokens: int, room: int = 0) -> None:
         if tokens + room > self.context:
             why = ", which leaves no room to answer" if tokens <= self.context else ""
+            # LangChain and LiteLLM know an overflow by the first phrase or the second, and then trim or fall back.
             raise CapacityError(
-                f"the prompt has {tokens:,} tokens and the context is {self.context:,}{why}; shorten it, or load the "
-                "model with a larger context (`jaxinfer plan` shows what fits)"
+                f"the prompt is too long and exceeds the available context size: it has {tokens:,} tokens and the "
+                f"context is {self.context:,}{why}; shorten it, or load the model with a larger context "
+                "(`jaxinfer plan` shows what fits)"
             )
 
     def _request(

@@ -1,5 +1,6 @@
 """Work for the engine, and the state of its answers. Never imports JAX."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from jaxinfer.text.output import Delta, Output
 from jaxinfer.text.reply import ReplyFormat
 
 NOT_FINITE = "the model produced NaN or infinity for this prompt; its weights may be damaged"
+ALL_BANNED = "logit_bias bans every token that the other settings allow"
 
 
 def token_logprob(
@@ -80,6 +82,7 @@ class Request(Task):
         self.chunks: deque[Chunk] = deque()
         self.result: Result | None = None
         self.cached = 0
+        self.engine_failed = False  # otherwise an `error` comes from what was asked for
         self._created, self._started, self._first_token = time.perf_counter(), 0.0, 0.0
         limit = min(context, len(prompt) + (params.max_tokens or context))
         self.choices = [Answer(self, index, constraints, reply) for index in range(params.n)]
@@ -138,7 +141,10 @@ class Answer:
     def accept(self, drawn: Any, at: Any) -> None:
         """Takes the token at index `at` of the sampler's arrays."""
         if drawn.failed[at]:
-            return self.fail(self.sampler.error or NOT_FINITE + ", or the sampling settings allow no token")
+            bans = -math.inf in (self.task.params.logit_bias or {}).values()
+            if self.sampler.error or bans:
+                return self._end_with(self.sampler.error or f"{ALL_BANNED}, or else {NOT_FINITE}")
+            return self.fail(NOT_FINITE + ", or the sampling settings allow no token")
         token, sampler, params = int(drawn.tokens[at]), self.sampler, self.task.params
         self.sequence.tokens.append(token)
         sampler.accept(token, drawn.mu[at])
@@ -160,8 +166,12 @@ class Answer:
 
     def fail(self, error: str) -> None:
         if self.final is None:
-            self.task.error = self.task.error or error
-            self._emit(Chunk(index=self.index, finish_reason="error"))
+            self.task.engine_failed |= not self.task.error
+            self._end_with(error)
+
+    def _end_with(self, error: str) -> None:
+        self.task.error = self.task.error or error
+        self._emit(Chunk(index=self.index, finish_reason="error"))
 
     def _emit(self, chunk: Chunk) -> None:
         if reason := chunk.finish_reason:

@@ -7,31 +7,19 @@ from typing import Any
 
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.engine.requests import Request
-from jaxinfer.errors import InputError, ModelError, UnsupportedError
-from jaxinfer.sampling_params import FIELD_NAMES, OTHER_ENGINES_NAMES, SamplingParams, describe_unknown_field
+from jaxinfer.errors import InputError, ModelError
+from jaxinfer.protocol.other_engines import SYNONYMS, UNSUPPORTED, refuse_unsupported
+from jaxinfer.sampling_params import FIELD_NAMES, SamplingParams, describe_unknown_field, narrow_tools
 from jaxinfer.sources.files import parse_json
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 _MAX_FIELDS = 256
-_MISSPELT = 0.88  # likeness to a known name; llama.cpp's reasoning_format is 0.875 of reasoning_effort
+_MISSPELT = 0.88  # likeness to a known name
 _SHARED = {"model", "stream", "stream_options", "response_format"}
 _CHAT = {"messages", "tools", "parallel_tool_calls", "top_logprobs", "chat_template_kwargs", "reasoning_effort"}
+_CHAT |= {"enable_thinking"}
 _COMPLETION = {"prompt", "echo"}
 _BOOKKEEPING = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "cache_prompt"}
-# Ignoring one of these would answer another question than the one asked.
-_REFUSED = {
-    "audio": "jaxinfer writes text only",
-    "best_of": "ask for n choices with logprobs, and pick one",
-    "chat_template": "start the server with --chat-template",
-    "function_call": "use tool_choice",
-    "functions": "use tools",
-    "grammar": "use response_format, regex or choices",
-    "guided_grammar": "use response_format, regex or choices",
-    "prompt_logprobs": "use /v1/completions with echo and logprobs",
-    "structured_outputs": "use response_format, regex or choices",
-    "suffix": "write the model's own fill-in tokens into the prompt",
-    "web_search_options": "offer a search tool in tools",
-}
 
 
 @dataclass(frozen=True)
@@ -76,8 +64,9 @@ def chat_call(body: dict[str, Any], defaults: SamplingParams, template_args: Map
     body = _stated(body)
     if "messages" not in body:
         raise InputError('messages is required, such as [{"role": "user", "content": "Hi"}]')
+    tools, body["tool_choice"] = narrow_tools(body.get("tools"), body.get("tool_choice"))
     values = _sampling_values(body)
-    if "response_format" in body and body.get("tool_choice", "auto") not in ("auto", "none"):
+    if "response_format" in body and body["tool_choice"] not in (None, "auto", "none"):
         values.pop("json_schema", None)  # the format is for content, and a forced call has none
     if _typed(body, "logprobs", bool, False):
         values["logprobs"] = body.get("top_logprobs", 0)
@@ -88,9 +77,11 @@ def chat_call(body: dict[str, Any], defaults: SamplingParams, template_args: Map
     template_args = dict(template_args or {})
     if effort := _typed(body, "reasoning_effort", str, ""):
         template_args["enable_thinking"] = effort.strip().lower() != "none"
+    if "enable_thinking" in body:
+        template_args["enable_thinking"] = _typed(body, "enable_thinking", bool, None)
     return replace(
         _call(True, [body["messages"]], body, SamplingParams.from_dict(values, defaults)),
-        tools=body.get("tools"),
+        tools=tools,
         parallel_tool_calls=_typed(body, "parallel_tool_calls", bool, True),
         template_args=template_args | _typed(body, "chat_template_kwargs", dict, {}),
     )
@@ -129,8 +120,8 @@ def _typed(values: dict[str, Any], name: str, kind: type, default: Any) -> Any:
 def _sampling_values(body: dict[str, Any]) -> dict[str, Any]:
     """The fields of SamplingParams, under their own names."""
     values = {name: value for name, value in body.items() if name in FIELD_NAMES}
-    values |= {ours: body[theirs] for theirs, ours in OTHER_ENGINES_NAMES.items() if theirs in body}
-    for name in ("seed", "max_tokens"):  # llama.cpp's clients send -1 for "unset"
+    values |= {ours: body[theirs] for theirs, ours in SYNONYMS.items() if theirs in body}
+    for name in ("seed", "max_tokens", "thinking_budget"):  # llama.cpp's clients send -1 for "unset"
         if values.get(name) == -1:
             del values[name]
     return values | _answer_format(_typed(body, "response_format", dict, {"type": "text"}))
@@ -138,12 +129,14 @@ def _sampling_values(body: dict[str, Any]) -> dict[str, Any]:
 
 def _unknown_fields(body: dict[str, Any], own_fields: set[str]) -> list[str]:
     """Those that can be ignored. A refused or misspelt one raises."""
-    known = {*FIELD_NAMES, *OTHER_ENGINES_NAMES, *_SHARED, *own_fields, *_BOOKKEEPING} - _REFUSED.keys()
+    known = {*FIELD_NAMES, *SYNONYMS, *_SHARED, *own_fields, *_BOOKKEEPING} - UNSUPPORTED.keys()
+    # At these values, they ask for what happens anyway.
+    implied = {"best_of": body.get("n", 1), "add_special_tokens": own_fields is _COMPLETION}
     unknown = []
     for name in sorted(body.keys() - known):
-        if name in _REFUSED:
-            if body[name] and (name != "best_of" or body[name] != body.get("n", 1)):
-                raise UnsupportedError(f"{name} is not supported; {_REFUSED[name]}")
+        if name in UNSUPPORTED:
+            if body[name] != implied.get(name):
+                refuse_unsupported(name, body[name])
         elif name in _CHAT | _COMPLETION:
             if body[name]:
                 raise InputError(f"{name} belongs to /v1/{'chat/' if name in _CHAT else ''}completions")

@@ -12,6 +12,7 @@ from jaxinfer.sampling_params import MAX_LOGIT_BIASES, SamplingParams
 
 NO_LIMIT = 2**31 - 1
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+_LEAST_REPETITION_PENALTY = 1e-20  # the same; at this one, the likeliest repeated token already always wins
 
 
 class Integers(NamedTuple):
@@ -76,8 +77,8 @@ def settings_row(
     params: SamplingParams, key: np.ndarray, position: int, prompt_length: int, mu: float, masked: bool
 ) -> tuple[Integers, Reals]:
     """One row for resolved `params`. Greedy becomes top-1, and filters that do not apply become neutral."""
-    assert params.temperature is not None and params.top_k is not None
-    greedy = params.temperature < _GREEDY_BELOW
+    assert params.temperature is not None and params.top_k is not None and params.repetition_penalty is not None
+    greedy = params.temperature < _GREEDY_BELOW or (params.top_p == 0 and not params.mirostat)
     temperature = 1.0 if greedy else params.temperature
     filtered = not greedy and not params.mirostat
     integers = Integers(
@@ -100,7 +101,7 @@ def settings_row(
         min_p=params.min_p if filtered else 0.0,
         typical_p=params.typical_p if filtered else 1.0,
         tail_free_z=params.tail_free_z if filtered else 1.0,
-        repetition_penalty=params.repetition_penalty,
+        repetition_penalty=max(params.repetition_penalty, _LEAST_REPETITION_PENALTY),
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
         mirostat_tau=params.mirostat_tau,

@@ -148,7 +148,7 @@ async def _send_whole(job: Job, reply: Reply, scope: Scope, receive: Receive, se
     while not job.done:
         await job.wait()
     if job.error:
-        raise Refusal(500, job.error)
+        raise Refusal(job.error_status, job.error)
     response = await asyncio.to_thread(lambda: json_response(reply.whole()))
     await response(scope, receive, send)
 
@@ -169,7 +169,7 @@ async def _events(job: Job, reply: Reply) -> AsyncIterator[str]:
         done = job.done  # read first: every chunk is there by the time this is true
         chunks = list(job.new_chunks())
         if job.error:
-            yield written(error_body(500, job.error))
+            yield written(error_body(job.error_status, job.error))
             return
         if events := [event for place, chunk in chunks for event in reply.events(place, chunk)]:
             yield "".join(map(written, events))

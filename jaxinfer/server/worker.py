@@ -29,6 +29,11 @@ class Job:
     def error(self) -> str | None:
         return next((request.error for request in self.requests if request.error), None)
 
+    @property
+    def error_status(self) -> int:
+        """Trying again cannot help a request whose own settings could not be followed."""
+        return 500 if any(request.engine_failed for request in self.requests) else 400
+
     def wake(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits
             self._loop.call_soon_threadsafe(self._news.set)

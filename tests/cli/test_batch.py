@@ -26,7 +26,9 @@ def test_the_status_and_the_summary_tell_of_failed_and_cut_rows(run):
     assert run("--limit", "1")[0] == 0
     status, out, err = run("--progress")
     assert (status, out) == (3, "")
-    assert all(part in err for part in ("line 3: the prompt has", "3 of 3 rows", "1 with errors", "2 cut by length"))
+    assert all(
+        part in err for part in ("line 3: the prompt is too long", "3 of 3 rows", "1 with errors", "2 cut by length")
+    )
     assert "1/3 rows" in err and " left" in err and "tokens/s" in err
     status, out, _ = run("--json", "--redo", "length", "--max-tokens", "5")
     assert (status, json.loads(out)["ran"], json.loads(out)["completion_tokens"]) == (3, 2, 10)

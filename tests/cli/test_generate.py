@@ -40,7 +40,7 @@ def test_a_file_has_a_prompt_on_each_line(run, tiny_llm, tmp_path, encoding):
 
 def test_a_failed_prompt_sets_the_status_and_the_rest_finish(run):
     status, out, err = run("x" * 600, "ok", "--choices", "yes")
-    assert status == 1 and "(error: the prompt has" in out and "[2] ok\nyes\n" in out
+    assert status == 1 and "(error: the prompt is too long" in out and "[2] ok\nyes\n" in out
     assert err.startswith("warning: 1 of 2 prompts failed")
 
 
@@ -59,7 +59,7 @@ def test_an_answer_cannot_drive_the_terminal(run, monkeypatch, prompts):
         (["hi", "--json-schema", "{oops"], "error: --json-schema is not valid JSON"),
         (["hi", "--json-schema", "nowhere.json"], "error: --json-schema takes a JSON object or a file"),
         (["-f", "nowhere.txt"], "nowhere.txt"),
-        (["x" * 600], "error: the prompt has"),
+        (["x" * 600], "error: the prompt is too long"),
         (["hi", "--max-tokens", "many"], "--max-tokens"),
     ],
 )

@@ -1,7 +1,7 @@
 import pytest
 
 from jaxinfer.errors import InputError, UnsupportedError
-from jaxinfer.protocol.calls import chat_call
+from jaxinfer.protocol.calls import chat_call, completion_call
 from jaxinfer.sampling_params import SamplingParams
 
 
@@ -9,9 +9,53 @@ def call(**fields):
     return chat_call({"messages": [{"role": "user", "content": "Hi"}], **fields}, SamplingParams())
 
 
-@pytest.mark.parametrize("name", ["reasoning_format", "repetition_penalty_range", "top_a", "dry_multiplier"])
-def test_another_engines_field_is_no_misspelling(name):
+@pytest.mark.parametrize("name", ["dry_base", "xtc_threshold", "length_penalty", "request_id", "stream_interval"])
+def test_a_field_that_cannot_change_the_answer_by_itself_is_ignored(name):
     assert call(**{name: 1}).ignored == [name]
+
+
+@pytest.mark.parametrize(
+    ("name", "default", "value"),  # the defaults are vLLM's and llama.cpp's
+    [
+        ("bad_words", [], ["the"]),
+        ("use_beam_search", False, True),
+        ("truncate_prompt_tokens", None, -1),
+        ("allowed_token_ids", None, [0]),
+        ("include_stop_str_in_output", False, True),
+        ("skip_special_tokens", True, False),
+        ("add_special_tokens", False, True),
+        ("documents", None, [{"text": "x"}]),
+        ("dry_multiplier", 0.0, 0.8),
+        ("xtc_probability", 0.0, 0.5),
+        ("dynatemp_range", 0.0, 1),
+        ("top_n_sigma", -1.0, 1),
+        ("lora", [], [{"id": 0, "scale": 1}]),
+        ("best_of", 1, 2),
+    ],
+)
+def test_a_field_that_would_change_the_answer_is_refused_unless_it_has_its_default(name, default, value):
+    assert call(**{name: default}) == call()
+    with pytest.raises(UnsupportedError, match=f"{name} is not supported; "):
+        call(**{name: value})
+
+
+def test_other_engines_names_are_followed():
+    asked = call(thinking_token_budget=5, n_cmpl=2, stop_sequences=["x"], enable_thinking=False)
+    assert asked.params == SamplingParams(thinking_budget=5, n=2, stop="x")
+    assert asked.template_args == {"enable_thinking": False}
+    assert call(reasoning_budget_tokens=-1, n=2, best_of=2).params == SamplingParams(n=2)
+    assert not completion_call({"prompt": "Hi", "add_special_tokens": True}, SamplingParams()).ignored
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_narrows_the_tools(mode):
+    tide, wind = ({"type": "function", "function": {"name": name}} for name in ("tide", "wind"))
+    nested = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [wind]}}
+    flat = {"type": "allowed_tools", "mode": mode, "tools": [{"type": "function", "name": "wind"}]}
+    for choice in (nested, flat):
+        assert call(tools=[tide, wind], tool_choice=choice) == call(tools=[wind], tool_choice=mode)
+    with pytest.raises(InputError, match="'wind', which is not among the tools"):
+        call(tools=[tide], tool_choice=nested)
 
 
 @pytest.mark.parametrize("name", ["topk", "max_token", "maxTokens", "promt_cache_key", "Seed", "presense_penalty"])

@@ -138,6 +138,26 @@ def test_no_value_of_a_field_crashes_a_request(server, path):
             assert status == 200 or (status == 400 and json.loads(text)["error"]["message"]), (field, value)
 
 
+def test_extreme_sampling_values_mean_what_their_limits_do(server):
+    greedy = server.complete("abc", temperature=0).choices[0].text
+    assert server.complete("abc", temperature=1, top_p=0, stop="").choices[0].text == greedy
+    # The bias makes the one repeated token's logit positive, and the penalty then divides it by next to nothing.
+    rewarded = server.complete("a", extra_body={"repetition_penalty": 1e-300, "logit_bias": [[97, 20], [98, 100]]})
+    assert rewarded.choices[0].text == "a" * 12
+
+
+def test_settings_that_allow_no_token_are_the_requests_fault(server):
+    body = {"prompt": "Hi", "regex": "aa", "logit_bias": [[97, False]]}
+    status, text, _ = server.send("/v1/completions", body)
+    assert status == 400 and "logit_bias bans every token" in text
+    assert "invalid_request_error" in server.send("/v1/completions", body | {"stream": True})[1]
+
+
+def test_an_overflow_has_the_words_that_langchain_and_litellm_look_for(server):
+    with pytest.raises(openai.BadRequestError, match=r"prompt is too long.*exceeds the available context size"):
+        server.chat("x" * 600)
+
+
 def test_other_engines_fields_are_followed_or_reported(server, caplog):
     plain = server.chat(extra_body={"repetition_penalty": 3, "max_tokens": 5}).choices[0].message
     assert server.chat(extra_body={"repeat_penalty": 3, "n_predict": 5, "xtc": 1}).choices[0].message == plain
