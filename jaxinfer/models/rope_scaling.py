@@ -1,11 +1,13 @@
 """RoPE's frequencies under each kind of scaling, as config.json and GGUF describe them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from jaxinfer.errors import warn_once
 from jaxinfer.models.settings import Settings
 
 _MAX_FACTOR = 1e6
@@ -64,21 +66,24 @@ def rope_from_hf(config: Settings, head_dim: int, context: int) -> Rope:
     if kinds[0] not in ("default", kind):
         raise config.invalid("rope_scaling", "absent or the same as rope_parameters")
 
+    # transformers lets a value at the top of the file overrule the one in the section.
+    original_key = "original_max_position_embeddings"
+    original = config.integer(original_key, scaling.integer(original_key, 8192 if kind == "llama3" else context))
     if kind == "default":
         scaling.require("factor", 1.0)
         rope = Rope(theta)
     elif kind == "linear":
         rope = Rope(theta, _factor(scaling, "factor"))
     elif kind == "llama3":
-        rope = Rope(theta, divisors=_llama3_divisors(scaling, theta, head_dim))
+        rope = Rope(theta, divisors=_llama3_divisors(scaling, theta, head_dim, original))
     elif kind == "yarn":
-        original = scaling.integer("original_max_position_embeddings", context)
-        rope = Rope(theta, _factor(scaling, "factor"), _yarn(scaling, original, ""))
-        rope = _with_magnitude(rope, scaling, "attention_factor")
+        factor = _factor(scaling, "factor", context / original if context > original else None)
+        rope = _with_stated_magnitude(Rope(theta, factor, _yarn(scaling, original, "")), scaling)
+        scaling.require("extrapolation_factor", 1.0)
     else:
         key = "rope_type" if "rope_type" in scaling else "type"
         raise scaling.unsupported(key, "the RoPE scalings are linear, llama3 and yarn")
-    scaling.ignore("finetuned | original_max_position_embeddings")
+    scaling.ignore("finetuned")
     scaling.refuse_unread()
     return rope
 
@@ -98,7 +103,10 @@ def rope_from_gguf(keys: Settings, context: int, divisors: tuple[float, ...] | N
         keys.number("rope.scaling.attn_factor", 1.0, maximum=100),
     )
     keys.require("rope.scaling.yarn_ext_factor", 1.0, -1.0)
-    return _with_magnitude(rope, keys, "rope.scaling.yarn_attn_factor") if rope.yarn else rope
+    # The converter fills yarn_attn_factor from a setting that replaces the magnitude or from one that multiplies it,
+    # so a reader cannot know which is meant.
+    _ignore_magnitudes(keys, ("rope.scaling.yarn_attn_factor", "rope.scaling.yarn_log_multiplier"), rope, "llama.cpp")
+    return rope
 
 
 def rope_to_gguf(rope: Rope) -> dict[str, Any]:
@@ -118,8 +126,8 @@ def _theta(settings: Settings, key: str, default: float) -> float:
     return settings.number(key, default, minimum=2)
 
 
-def _factor(settings: Settings, key: str) -> float:
-    return settings.number(key, minimum=1 / _MAX_FACTOR, maximum=_MAX_FACTOR)
+def _factor(settings: Settings, key: str, default: float | None = None) -> float:
+    return settings.number(key, default, minimum=1 / _MAX_FACTOR, maximum=_MAX_FACTOR)
 
 
 def _plain_frequencies(theta: float, head_dim: int) -> np.ndarray:
@@ -132,24 +140,39 @@ def _yarn(settings: Settings, original_context: int, prefix: str) -> Yarn:
     return Yarn(original_context, fast, slow, settings.flag(f"{prefix}truncate", True))
 
 
-def _yarn_magnitude(factor: float) -> float:
-    return 1 + 0.1 * math.log(max(factor, 1.0))
+def _yarn_magnitude(factor: float, mscale: float = 1.0) -> float:
+    return 1 + 0.1 * mscale * math.log(max(factor, 1.0))
 
 
-def _with_magnitude(rope: Rope, settings: Settings, key: str) -> Rope:
-    """A stated magnitude replaces YaRN's own."""
-    if key not in settings:
-        return rope
-    relative = settings.number(key, maximum=100) / _yarn_magnitude(rope.factor)
-    return replace(rope, attention_factor=float(np.float32(relative)))
+def _with_stated_magnitude(rope: Rope, scaling: Settings) -> Rope:
+    """As in transformers: `attention_factor`, or else the ratio of the two mscales, replaces YaRN's own magnitude."""
+    unused: tuple[str, ...]
+    mscales = ("mscale", "mscale_all_dim")
+    above, below = (scaling.number(key, 0, minimum=0, maximum=100) for key in mscales)
+    if "attention_factor" in scaling:
+        magnitude, unused = scaling.number("attention_factor", maximum=100), mscales
+    elif above and below:
+        magnitude, unused = _yarn_magnitude(rope.factor, above) / _yarn_magnitude(rope.factor, below), ()
+    else:
+        magnitude, unused = rope.magnitude, mscales
+    rope = replace(rope, attention_factor=float(np.float32(magnitude / rope.magnitude)))
+    _ignore_magnitudes(scaling, ("attn_factor", *unused), rope, "transformers")
+    return rope
 
 
-def _llama3_divisors(scaling: Settings, theta: float, head_dim: int) -> tuple[float, ...]:
+def _ignore_magnitudes(settings: Settings, keys: Sequence[str], rope: Rope, reference: str) -> None:
+    for key in keys:
+        if settings.get(key):
+            warn_once(
+                f"{settings.quote(key)}, which is ignored, as in {reference}; RoPE's magnitude is {rope.magnitude:.3f}"
+            )
+
+
+def _llama3_divisors(scaling: Settings, theta: float, head_dim: int, original_context: int) -> tuple[float, ...]:
     factor = _factor(scaling, "factor")
     low, high = scaling.number("low_freq_factor", 1.0), scaling.number("high_freq_factor", 4.0)
     if high <= low:
         raise scaling.invalid("high_freq_factor", "above low_freq_factor")
-    original_context = scaling.integer("original_max_position_embeddings", 8192)
     turns = original_context * _plain_frequencies(theta, head_dim) / (2 * math.pi)
     kept_share = np.clip((turns - low) / (high - low), 0, 1)
     return tuple((1 / ((1 - kept_share) / factor + kept_share)).astype(np.float32).tolist())

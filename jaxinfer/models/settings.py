@@ -75,12 +75,12 @@ class Settings:
                 raise self.unsupported(key, "this setting is not understood, and may change what the model computes")
 
     def unsupported(self, key: str, reason: str) -> UnsupportedError:
-        return UnsupportedError(f"{self._quote(key)}, which jaxinfer does not support: {reason}")
+        return UnsupportedError(f"{self.quote(key)}, which jaxinfer does not support: {reason}")
 
     def invalid(self, key: str, expected: str) -> ModelError:
-        return ModelError(f"{self._quote(key)}, but it must be {expected}")
+        return ModelError(f"{self.quote(key)}, but it must be {expected}")
 
-    def _quote(self, key: str) -> str:
+    def quote(self, key: str) -> str:
         if key not in self._values:
             return f"{self.where} leaves {self._prefix}{key} at its default"
         return f"{self.where} sets {self._prefix}{key:.100} to {self._values[key]!r:.80}"

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxinfer.errors import JaxinferError, ModelError, UnsupportedError
+from jaxinfer.errors import JaxinferError, JaxinferWarning, ModelError, UnsupportedError
 from jaxinfer.models.gguf_config import spec_from_gguf, spec_to_gguf
 from jaxinfer.models.hf_config import spec_from_hf
 from jaxinfer.models.registry import FAMILIES
@@ -74,6 +74,39 @@ def test_yarn_scaling():
     assert from_hf(rope_scaling=YARN | {"attention_factor": 1.5}).config.rope_magnitude == pytest.approx(1.5)
 
 
+@pytest.mark.parametrize(
+    ("settings", "magnitude", "ignored"),  # the magnitudes are those of transformers 5.27
+    [
+        ({"attn_factor": 0.8782488562869419}, 1.138629, "attn_factor"),
+        ({"mscale": 0.707}, 1.138629, "mscale"),
+        ({"mscale": 1.0, "mscale_all_dim": 1.0}, 1.0, None),
+        ({"mscale": 1.0, "mscale_all_dim": 0.707}, 1.036993, None),
+        ({"mscale": 1.0, "mscale_all_dim": 0.5, "attention_factor": 1.25}, 1.25, "mscale"),
+        ({"extrapolation_factor": 1, "attn_factor": None}, 1.138629, None),
+    ],
+)
+def test_yarns_magnitude_in_a_folder(recwarn, settings, magnitude, ignored):
+    spec = from_hf(rope_scaling=YARN | settings)
+    assert spec.config.rope_magnitude == pytest.approx(magnitude, rel=1e-6)
+    assert from_gguf(spec) == spec
+    assert f"rope_scaling.{ignored} to" in str(recwarn[0].message) if ignored else not recwarn.list
+
+
+@pytest.mark.parametrize("key", ["yarn_attn_factor", "yarn_log_multiplier"])
+def test_yarns_magnitude_in_a_gguf_is_llama_cpps(key):
+    with pytest.warns(JaxinferWarning, match=f"{key} to 0.878, which is ignored, as in llama.cpp.* is 1.139"):
+        spec = from_gguf(from_hf(rope_scaling=YARN), **{f"llama.rope.scaling.{key}": 0.878})
+    assert spec.config.rope_magnitude == pytest.approx(1.138629, rel=1e-6)
+
+
+def test_yarn_takes_what_its_section_leaves_out_from_the_contexts():
+    whole = from_hf(rope_scaling=YARN, max_position_embeddings=131072)
+    bare = {"type": "yarn", "factor": None}
+    assert from_hf(rope_scaling=bare, max_position_embeddings=131072, original_max_position_embeddings=32768) == whole
+    with pytest.raises(ModelError, match=r"lacks the setting rope_scaling\.factor"):
+        from_hf(rope_scaling=bare)
+
+
 @pytest.mark.parametrize("key", ["llama.rope.scale_linear", "llama.rope.scaling.factor"])
 def test_a_gguf_factor_without_a_type_is_linear(key):
     config = from_gguf(from_hf(), **{key: 2.0}).config
@@ -125,7 +158,7 @@ def test_bookkeeping_is_accepted():
         ("llama", {"quantization_config": {"quant_method": "gptq"}}),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}),
         ("llama", {"rope_scaling": {"factor": 2}}),
-        ("llama", {"rope_scaling": YARN | {"mscale": 0.7}}),
+        ("llama", {"rope_scaling": YARN | {"extrapolation_factor": 0.7}}),
         ("qwen2", {"max_window_layers": 1, "use_sliding_window": True, "sliding_window": 8}),
         ("nanbeige", {"loop_share_kv": True}),
         ("nanbeige", {"qk_layernorm": True}),
@@ -185,7 +218,7 @@ def test_any_value_for_any_setting_gives_a_sane_config_or_our_error(family):
     names = [*hf_config(family), "layer_types", "architectures", "rope_scaling", "sliding_window", "loop_loss_weights"]
     attempts = [lambda value, key=key: from_hf(family, **{key: value}) for key in names]
     attempts += [lambda value, key=key: from_gguf(spec, **{key: value}) for key in spec_to_gguf(spec)]
-    for scaling in (YARN | {"beta_fast": 32, "attention_factor": 1}, LLAMA3):
+    for scaling in (YARN | {"beta_fast": 32, "attention_factor": 1}, YARN | {"mscale": 1, "mscale_all_dim": 1}, LLAMA3):
         attempts += [lambda value, k=key, s=scaling: from_hf(family, rope_scaling=s | {k: value}) for key in scaling]
     for attempt in attempts:
         for value in odd:
