@@ -1,7 +1,10 @@
 """Opening a GGUF, whole or split."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from jaxinfer.config import ModelConfig
 from jaxinfer.errors import ModelError, UnsupportedError
 from jaxinfer.loaders.stored import Located, StoredModel, check_tensors
 from jaxinfer.models.gguf_config import spec_from_gguf
@@ -9,6 +12,7 @@ from jaxinfer.models.spec import LIMITS
 from jaxinfer.sources.resolve import Source, read_stored
 
 ROPE_DIVISORS = "rope_freqs.weight"
+FUSED_QKV = ".attn_qkv."  # from the converter's --fuse-qkv
 FORMAT_VERSION_KEY, FORMAT_VERSION = "jaxinfer.format_version", 1  # in the files that `convert` writes
 
 
@@ -21,8 +25,9 @@ def open_gguf(source: Source) -> StoredModel:
         for name, tensor in header.tensors.items()
         if name != ROPE_DIVISORS
     }
-    shapes = {name: located.tensor.shape for name, located in tensors.items()}
+    shapes = {part: located.tensor.shape for name, located in tensors.items() for part in _unfused_names(name)}
     spec = spec_from_gguf(source.metadata, shapes, _rope_divisors(source), source.name)
+    tensors = _unfused(tensors, spec.config, source.name)
     check_tensors(tensors, spec.shapes(), source.name)
     tokens = source.metadata.get("tokenizer.ggml.tokens")
     if isinstance(tokens, list) and len(tokens) > spec.config.vocab_size:
@@ -37,6 +42,35 @@ def interleave_heads(rows: np.ndarray, head_dim: int) -> np.ndarray:
 
 def deinterleave_heads(rows: np.ndarray, head_dim: int) -> np.ndarray:
     return rows.reshape(-1, head_dim // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def _unfused_names(name: str) -> list[str]:
+    return [name.replace(FUSED_QKV, f".attn_{part}.") for part in "qkv"] if FUSED_QKV in name else [name]
+
+
+def _unfused(tensors: dict[str, Located], config: ModelConfig, where: str) -> dict[str, Located]:
+    """A fused tensor is the query, key and value rows one after another, so each part can be read where it lies."""
+    row_counts = [heads * config.head_dim for heads in (config.heads, config.kv_heads, config.kv_heads)]
+    separate = {}
+    for name, located in tensors.items():
+        if FUSED_QKV not in name:
+            separate[name] = located
+            continue
+        rows, *columns = located.tensor.shape
+        if rows != sum(row_counts):
+            raise ModelError(
+                f"{where}: the tensor {name:.200} has {rows} rows, but the settings imply {sum(row_counts)}"
+            )
+        offset = located.tensor.offset
+        for part_name, count in zip(_unfused_names(name), row_counts, strict=True):
+            if part_name in tensors:
+                raise ModelError(f"{where} is damaged: it holds both {name:.200} and {part_name:.200}")
+            part = replace(located.tensor, shape=(count, *columns), offset=offset)
+            if part.shape[-1] % part.type.block_values:
+                raise UnsupportedError(f"{where}: the {part.type.name} blocks of {name:.200} span its three parts")
+            separate[part_name] = replace(located, tensor=part)
+            offset += part.nbytes
+    return separate
 
 
 def _rope_divisors(source: Source) -> tuple[float, ...] | None:

@@ -1,10 +1,14 @@
 """Opening a Hugging Face folder of safetensors, whole or sharded."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from jaxinfer.errors import ModelError
+import numpy as np
+
+from jaxinfer.errors import ModelError, warn_once
 from jaxinfer.loaders.stored import Located, StoredModel, check_tensors
+from jaxinfer.loaders.widen import to_float32
 from jaxinfer.models.hf_config import spec_from_hf
 from jaxinfer.models.spec import hf_name
 from jaxinfer.sources import layout
@@ -14,29 +18,51 @@ from jaxinfer.sources.gguf_header import StoredTensor
 from jaxinfer.sources.safetensors_header import read_safetensors_header
 
 _DTYPES = {"float32": "F32", "float16": "F16"}
+_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_COMPARED_ROWS = 256
 
 
 def open_folder(name: str, folder: Path, shards: Sequence[Path]) -> StoredModel:
     """Without `shards`, the tensors are those that config.json implies."""
     config = read_json(folder / layout.CONFIG)
     spec = spec_from_hf(config, f"the {layout.CONFIG} of {name}")
-    shapes = spec.shapes()
     if not shards:
         kind = GGML_TYPES_BY_NAME[_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "BF16")]
-        implied = {key: Located(None, StoredTensor(kind, shape, 0)) for key, shape in shapes.items()}
+        implied = {key: Located(None, StoredTensor(kind, shape, 0)) for key, shape in spec.shapes().items()}
         return StoredModel(name, spec, implied, is_gguf=False)
 
-    # Older checkpoints store RoPE's frequencies, and some tied ones a copy of the embeddings.
-    unused = (".rotary_emb.inv_freq", *spec.family.unused_tensors, *(["lm_head.weight"] if spec.tied else []))
     found: dict[str, Located] = {}
     for path in shards:
         for key, tensor in read_safetensors_header(path).tensors.items():
             if key in found:
                 raise ModelError(f"{name} holds the tensor {key:.200} in two shards; download it again")
             found[key] = Located(path, tensor)
-    if spec.tied and "lm_head.weight" in found and "model.embed_tokens.weight" not in found:
-        found = {key.replace("lm_head", "model.embed_tokens"): located for key, located in found.items()}
+    if spec.tied and _HEAD in found:
+        if _EMBEDDINGS not in found:
+            found = {_EMBEDDINGS if key == _HEAD else key: located for key, located in found.items()}
+        elif _equal(found[_HEAD], found[_EMBEDDINGS], spec.shapes()["token_embd.weight"]):
+            del found[_HEAD]
+        else:
+            warn_once(
+                f"{name} sets tie_word_embeddings, but its {_HEAD} differs from its embeddings, so both are used, as "
+                "in transformers; set it to false in config.json"
+            )
+            spec = replace(spec, tied=False)
+    unused = (".rotary_emb.inv_freq", *spec.family.unused_tensors)  # older checkpoints store RoPE's frequencies
     found = {key: located for key, located in found.items() if not key.endswith(unused)}
+    shapes = spec.shapes()
     gguf_names = {hf_name(key): key for key in shapes}
     check_tensors(found, {key: shapes[gguf_name] for key, gguf_name in gguf_names.items()}, name)
     return StoredModel(name, spec, {gguf_names[key]: located for key, located in found.items()}, is_gguf=False)
+
+
+def _equal(first: Located, second: Located, shape: tuple[int, ...]) -> bool:
+    """Every row counts: fine-tuning may have changed only those of a few added tokens."""
+    if not first.tensor.shape == second.tensor.shape == shape:
+        return False
+    for rows, others in zip(first.read_rows(_COMPARED_ROWS), second.read_rows(_COMPARED_ROWS), strict=True):
+        if first.tensor.type != second.tensor.type:
+            rows, others = to_float32(rows, first.tensor.type), to_float32(others, second.tensor.type)
+        if not np.array_equal(rows, others):
+            return False
+    return True

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import os
@@ -83,6 +84,7 @@ def test_safetensors_arrive_exactly(tmp_path, dtype, shards, small_chunks):
 def test_tensors_known_not_to_matter_are_left_out(tmp_path):
     spare = ["model.early_exit_gate.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"]
     weights = hf_weights(hf_config("ouro")) | {name: np.ones(4, np.float32) for name in spare}
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
     checkpoint = open_checkpoint(write_folder(tmp_path, "ouro", weights=weights, tie_word_embeddings=True))
     assert len(checkpoint.tensors) == len(weights) - 3 and "output.weight" not in checkpoint.tensors
     for name, original in [("post_attention_norm", "input_layernorm_2"), ("ffn_norm", "post_attention_layernorm")]:
@@ -93,7 +95,8 @@ def test_tensors_known_not_to_matter_are_left_out(tmp_path):
 @pytest.mark.parametrize(
     ("name", "tensor", "error", "message"),
     [
-        ("blk.0.attn_qkv.weight", ("F32", (4, 16)), UnsupportedError, "holds the tensor blk.0.attn_qkv.weight"),
+        ("blk.0.attn_qkv.weight", ("F32", (4, 16)), ModelError, "attn_qkv.weight has 4 rows, but .* imply 320"),
+        ("blk.0.attn_qkv.weight", ("F32", (320, 768)), ModelError, "both blk.0.attn_qkv.weight and blk.0.attn_q"),
         ("blk.1.ffn_up.scale", ("F32", (4,)), UnsupportedError, "holds the tensor blk.1.ffn_up.scale"),
         ("blk.3.ffn_norm.weight", ("F32", (768,)), UnsupportedError, "holds the tensor blk.3"),
         ("blk.0.attn_q.bias", ("F32", (768,)), ModelError, "lacks the tensor blk.1.attn_q.bias"),
@@ -118,6 +121,39 @@ def test_safetensors_must_match_the_config(tmp_path):
         open_checkpoint(write_folder(tmp_path, weights=hf_weights(hf_config("qwen2"))))
     with pytest.raises(ModelError, match=r"lacks the tensor lm_head\.weight"):
         open_checkpoint(write_folder(tmp_path, weights=hf_weights(hf_config(tie_word_embeddings=True))))
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
+def test_a_tied_models_stored_head_is_used_if_any_row_differs(tmp_path, dtype):
+    weights = hf_weights(hf_config(tie_word_embeddings=True))
+    head = weights["lm_head.weight"] = weights["model.embed_tokens.weight"].astype(dtype)
+    copy = write_folder(tmp_path / "copy", weights=weights, tie_word_embeddings=True)
+    assert "output.weight" not in open_checkpoint(copy).tensors
+    head[-1, -1] = 1
+    tuned = write_folder(tmp_path / "tuned", weights=weights, tie_word_embeddings=True)
+    with pytest.warns(JaxinferWarning, match="differs from its embeddings, so both are used"):
+        checkpoint = open_checkpoint(tuned)
+    np.testing.assert_array_equal(values(checkpoint, "output.weight"), head.astype(np.float32))
+    assert describe(tuned).tensors == checkpoint.tensors
+
+
+@pytest.mark.parametrize(
+    ("model", "kinds"),
+    [("qwen2-q4_0", ["weight", "bias"]), ("qwen2-q4_0", ["weight"]), ("llama-narrow-q4_k_m", ["weight"])],
+)
+def test_fused_queries_keys_and_values_load_as_separate_ones(tmp_path, model, kinds, small_chunks):
+    keys, tensors = read_raw_gguf(GOLDEN / f"{model}.gguf")
+    for layer, kind in itertools.product(range(keys[f"{keys['general.architecture']}.block_count"]), kinds):
+        names = [f"blk.{layer}.attn_{part}.{kind}" for part in "qkv"]
+        if len({tensors[name][0] for name in names}) == 1:
+            types, rows = zip(*map(tensors.pop, names), strict=True)
+            tensors[f"blk.{layer}.attn_qkv.{kind}"] = types[0], np.concatenate(rows)
+    assert any("attn_qkv" in name for name in tensors)
+    fused = open_checkpoint(write_raw_gguf(tmp_path / "m.gguf", keys, tensors))
+    separate = open_checkpoint(GOLDEN / f"{model}.gguf")
+    assert (fused.config, fused.tensors) == (separate.config, separate.tensors)
+    for name in separate.tensors:
+        np.testing.assert_array_equal(read_rows(fused, name), read_rows(separate, name))
 
 
 def test_a_file_that_shrinks_while_open(tmp_path):
