@@ -42,7 +42,10 @@ def from_hub(
             layout.check_parts(headers, names)
             return Source(name, headers=headers, remote_files=tuple(names), repo=repo, revision=commit)
         fetch(names, progress)
-    source = local.from_file(name, cache.snapshot(commit) / names[0], weights)
+    if names[0].lower().endswith(".gguf"):
+        source = local.from_file(name, cache.snapshot(commit) / names[0], weights)
+    else:
+        source = local.from_transformers_folder(name, cache.snapshot(commit), weights)
     return replace(source, repo=repo, revision=commit)
 
 
@@ -52,12 +55,12 @@ def _is_gguf(files: Collection[str], choice: str | None) -> bool:
 
 def _small_files(files: Collection[str]) -> list[str]:
     """config.json comes last, so that an interrupted download does not look complete."""
-    return [file for file in reversed(layout.SMALL_FILES) if file in files]
+    return layout.small_files(files)[::-1]
 
 
 def _needed_files(folder: Path, files: Collection[str], choice: str | None, weights: bool, repo: str) -> list[str]:
     if _is_gguf(files, choice):
-        return layout.all_parts(layout.choose_gguf(files, choice, repo))
+        return layout.all_parts(layout.choose_gguf(files, choice, repo, is_repository=True))
     small = _small_files(files)
     return small if small and not weights else small + layout.shard_names(folder, files, repo)
 
@@ -71,7 +74,9 @@ def _cached_files(cache: RepoCache, commit: str, choice: str | None, weights: bo
         files = present
         if _is_gguf(files, choice):
             choice = choice or layout.DEFAULT_QUANTIZATION
-        elif layout.CONFIG not in files or not {"tokenizer.json", "tokenizer.model"} & set(files):
+            if len(layout.matching_ggufs(files, choice)) != 1:
+                return None
+        elif layout.CONFIG not in files or not set(layout.TOKENIZERS) & set(files):
             return None
     with suppress(JaxinferError):
         needed = _needed_files(cache.snapshot(commit), files, choice, weights, cache.repo)

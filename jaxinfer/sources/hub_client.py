@@ -78,19 +78,30 @@ def _explain(error: Exception, repo: str, revision: str) -> JaxinferError:
     log_in = "run `hf auth login` or set HF_TOKEN"
     if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
         error = error.__cause__
+    # It tells an expired token from one with too few rights, or from a request that awaits review.
+    said = getattr(error, "server_message", None)
+    hub_says = f". The hub says: {said!r:.400}" if said else ""
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     match error:
         case errors.HFValidationError():
             return InputError(f"{repo} is neither on disk nor a valid hub id")
         case errors.GatedRepoError():
-            return ModelError(f"{repo} is gated: accept its terms at {constants.ENDPOINT}/{repo}, then {log_in}")
+            return ModelError(
+                f"{repo} is gated: accept its terms at {constants.ENDPOINT}/{repo}, then {log_in}{hub_says}"
+            )
         case errors.RevisionNotFoundError():
             return ModelError(f"{repo} has no revision {revision!r}")
         case errors.OfflineModeIsEnabled():
             return ModelError(f"{repo} is not on disk or fully cached, and HF_HUB_OFFLINE forbids downloading it")
-        case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
+        case errors.HfHubHTTPError() if status in (401, 403, 404):
             return ModelError(
-                f"{repo} is not on disk, and {constants.ENDPOINT} does not offer it "
-                f"(HTTP {error.response.status_code}); check the name, and if it is private or gated, {log_in}"
+                f"{repo} is not on disk, and {constants.ENDPOINT} does not offer it (HTTP {status}); "
+                f"check the name, and if it is private or gated, {log_in}{hub_says}"
+            )
+        case errors.HfHubHTTPError():
+            return ModelError(
+                f"{repo} is not on disk or fully cached, and {constants.ENDPOINT} answers HTTP {status}; "
+                f"try again later, or give a local path{hub_says}"
             )
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             return CapacityError(f"the disk of {constants.HF_HUB_CACHE} is full; free some space or set HF_HOME")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 
-from jaxinfer.errors import ModelError, UnsupportedError
+from jaxinfer.errors import ModelError, UnsupportedError, warn_once
 from jaxinfer.sources.files import read_json
 from jaxinfer.sources.gguf_header import Header
 
@@ -23,10 +23,15 @@ SMALL_FILES = (
     "chat_template.json",
     INDEX,
 )
+TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+VOCAB, MERGES = "vocab.json", "merges.txt"  # what older tokenizers save in place of those
+TEMPLATE_FILES = {name: f"additional_chat_templates/{name}.jinja" for name in ("default", "tool_use")}
 DEFAULT_QUANTIZATION = "Q4_K_M"
 MAX_PARTS = 1024
 
 _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.(gguf|safetensors))", re.IGNORECASE)
+_NO_MODEL = re.compile(r"^\._|mmproj|imatrix\.gguf$", re.IGNORECASE)
+_DRAFT = re.compile(r"(mtp|dflash|eagle3|dspark)-")  # in lower case only: Model-MTP-Q8_0.gguf is a whole model
 _LABEL = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?FP?(?:16|32)|MXFP4))(?=[-._/]|$)")
 
 
@@ -53,11 +58,24 @@ def check_parts(headers: Sequence[Header], names: Sequence[str]) -> None:
         raise ModelError(f"the parts of {names[0]} do not belong together; download them again")
 
 
+def small_files(files: Collection[str]) -> list[str]:
+    """Those of `files` that hold a folder's settings, tokenizer and templates, starting with config.json."""
+    older_tokenizer = () if any(name in files for name in TOKENIZERS) else (VOCAB, MERGES)
+    return [name for name in (*SMALL_FILES, *older_tokenizer, *TEMPLATE_FILES.values()) if name in files]
+
+
 def gguf_models(files: Collection[str]) -> list[str]:
-    """The first part of each GGUF model among `files`. Vision projectors and importance matrices are not models."""
-    names = (name for name in files if name.lower().endswith(".gguf"))
-    wanted = (name for name in names if not re.search(r"^\._|mmproj|imatrix\.gguf$", PurePosixPath(name).name.lower()))
-    return sorted({all_parts(name)[0] for name in wanted})
+    """The first part of each GGUF model among `files`, less vision projectors, importance matrices and draft heads."""
+    names = {name: PurePosixPath(name).name for name in _first_parts(files)}
+    models = [name for name, base in names.items() if not _NO_MODEL.search(base)]
+    models = [name for name in models if not _DRAFT.search(names[name])] or models
+    # An imatrix-Q4_K_M.gguf is a model that was made with an importance matrix. Without a label it is the matrix.
+    models = [name for name in models if "imatrix" not in names[name].lower() or _LABEL.search(name.upper())]
+    return sorted(models, key=lambda name: ("imatrix" in names[name], name))
+
+
+def _first_parts(files: Collection[str]) -> list[str]:
+    return sorted({all_parts(name)[0] for name in files if name.lower().endswith(".gguf")})
 
 
 def quantization_label(name: str) -> str:
@@ -66,31 +84,54 @@ def quantization_label(name: str) -> str:
     return labels[-1] if labels else name
 
 
-def matching_ggufs(files: Collection[str], wanted: str) -> list[str]:
-    """The models that a quantization label or a file name stands for."""
+def matching_ggufs(files: Collection[str], wanted: str | None) -> list[str]:
+    """The models that a file name, a quantization label or any other tag stands for; by default, the usual one."""
     models = gguf_models(files)
+    if wanted is None:
+        return models if len(models) == 1 else matching_ggufs(files, DEFAULT_QUANTIZATION)
     first = all_parts(wanted)[0].lower()
-    by_name = [name for name in models if first in (name.lower(), PurePosixPath(name).name.lower())]
-    return by_name or [name for name in models if quantization_label(name) == wanted.upper()]
+    tag = re.compile(rf"(^|[-./]){re.escape(wanted)}[-.]", re.IGNORECASE)  # as for llama.cpp's -hf
+    matches = (
+        [name for name in _first_parts(files) if first in (name.lower(), PurePosixPath(name).name.lower())]
+        or [name for name in models if quantization_label(name) == wanted.upper()]
+        or [name for name in models if tag.search(name)]
+    )
+    return _one_form_each(matches, files)
 
 
-def choose_gguf(files: Collection[str], wanted: str | None, where: str) -> str:
-    """The first part of the GGUF asked for; by default the only one, or else the Q4_K_M one."""
-    models = gguf_models(files)
+def _one_form_each(models: list[str], files: Collection[str]) -> list[str]:
+    """A model may be there both whole and split. The first complete form stands for it."""
+    forms: dict[str, str] = {}
+    for name in sorted(models, key=lambda name: not all(part in files for part in all_parts(name))):
+        forms.setdefault(_PART.sub(r"\g<stem>\g<suffix>", name), name)
+    return list(forms.values())
+
+
+def choose_gguf(files: Collection[str], wanted: str | None, where: str, *, is_repository: bool = False) -> str:
+    """The first part of the GGUF asked for.
+
+    A repository holds one model, so where the choice is open it gives what llama.cpp takes. A folder may hold any.
+    """
+    models, matches = gguf_models(files), matching_ggufs(files, wanted)
+    if len(matches) == 1:
+        return matches[0]
     if not models:
         raise ModelError(
             f"{where} has no GGUF file, so ':{wanted}' selects nothing; to quantize its weights while loading, "
             "leave that out and use quantize= (--quantize)"
         )
-    matches = models if wanted is None and len(models) == 1 else matching_ggufs(files, wanted or DEFAULT_QUANTIZATION)
-    if len(matches) == 1:
-        return matches[0]
+    models = _one_form_each(models, files)
+    if wanted is None and len(models) == 1:
+        return models[0]
     labels = [quantization_label(name) for name in models]
     choices = matches or [label if labels.count(label) == 1 else n for label, n in zip(labels, models, strict=True)]
-    raise ModelError(
-        f"{where} has {'several files for' if matches else 'no'} {wanted or DEFAULT_QUANTIZATION}; "
-        f"write {where}:CHOICE with one of {', '.join(choices)}"
-    )
+    problem = f"{where} has {'several files for' if matches else 'no'} {wanted or DEFAULT_QUANTIZATION}"
+    remedy = f"write {where}:CHOICE with one of {', '.join(choices)}"
+    if not is_repository or (wanted is not None and not matches):
+        raise ModelError(f"{problem}; {remedy}")
+    chosen = (matches or matching_ggufs(files, "Q8_0") or models)[0]
+    warn_once(f"{problem}, so {chosen} is used; for another, {remedy}")
+    return chosen
 
 
 def holds_gguf(files: Collection[str]) -> bool:

@@ -12,7 +12,7 @@ from jaxinfer.sources.source import Source
 def from_file(name: str, path: Path, weights: bool) -> Source:
     """Any part of a GGUF, or a file that stands for its folder."""
     if path.suffix == ".safetensors" or path.name in layout.SMALL_FILES:
-        return _from_transformers_folder(name, path.parent, weights)
+        return from_transformers_folder(name, path.parent, weights)
     names = layout.all_parts(path.name)
     files = _require(path.parent, names)
     headers = tuple(read_header(file) for file in files)
@@ -22,9 +22,12 @@ def from_file(name: str, path: Path, weights: bool) -> Source:
 
 def from_folder(name: str, folder: Path, quantization: str | None, weights: bool) -> Source:
     files = list_files(folder)
+    if not layout.matching_ggufs(files, quantization) and (quantization or not layout.small_files(files)):
+        # A downloaded repository keeps each large quantization in a subfolder.
+        files += [path.relative_to(folder).as_posix() for path in folder.glob("*/*.gguf")]
     if quantization or layout.holds_gguf(files):
         return from_file(name, folder / layout.choose_gguf(files, quantization, str(folder)), weights)
-    return _from_transformers_folder(name, folder, weights)
+    return from_transformers_folder(name, folder, weights)
 
 
 def list_files(folder: Path) -> list[str]:
@@ -38,7 +41,7 @@ def find_shards(folder: Path) -> tuple[Path, ...]:
     return _require(folder, layout.shard_names(folder, list_files(folder), str(folder)))
 
 
-def _from_transformers_folder(name: str, folder: Path, weights: bool) -> Source:
+def from_transformers_folder(name: str, folder: Path, weights: bool) -> Source:
     if not weights and any((folder / file).exists() for file in layout.SMALL_FILES):
         return Source(name, folder=folder)
     shards = find_shards(folder)

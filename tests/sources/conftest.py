@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.commits, self.main = {}, None
         self.requests, self.downloads, self.ranged_bytes = [], [], 0
         self.gated, self.honours_ranges, self.lists_sizes, self.forbidden = False, True, True, set()
+        self.refusal = None  # (status, reason) for every request
 
     def publish(self, files):
         self.main = f"{len(self.commits) + 1:040x}"
@@ -32,6 +33,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.split("?")[0]
         hub.requests.append(path)
+        if hub.refusal:
+            return self.reply(hub.refusal[0], headers={"X-Error-Message": hub.refusal[1]})
         match = re.fullmatch(r"(?:/api/models)?/owner/repo(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
         if not match:
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
@@ -54,7 +57,8 @@ class Handler(BaseHTTPRequestHandler):
     def send_file(self, commit, name, data):
         hub = self.server
         if hub.gated or name in hub.forbidden:
-            return self.reply(403, headers={"X-Error-Code": "GatedRepo"} if hub.gated else {})
+            code = {"X-Error-Code": "GatedRepo"} if hub.gated else {}
+            return self.reply(403, headers={"X-Error-Message": "Awaiting review"} | code)
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if wanted and hub.honours_ranges:

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import socket
 from pathlib import Path
@@ -7,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
-from jaxinfer.errors import CapacityError, InputError, ModelError, UnsupportedError
+from jaxinfer.errors import CapacityError, InputError, JaxinferWarning, ModelError, UnsupportedError
 from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.sources import gguf_header, hub_client
+from jaxinfer.sources.layout import choose_gguf
 from jaxinfer.sources.resolve import resolve
 from tests.tiny_models import GOLDEN, hf_config, read_raw_gguf, write_folder, write_raw_gguf
 
@@ -101,7 +103,7 @@ def test_a_split_gguf_in_a_subfolder(hub, tmp_path):
 def test_an_interrupted_download_is_completed(hub, sharded, lost):
     hub.publish(sharded)
     hub.forbidden = {lost}
-    with pytest.raises(ModelError, match="HTTP 403"):
+    with pytest.raises(ModelError, match=r"HTTP 403.*Awaiting review"):
         resolve("owner/repo")
     hub.forbidden = set()
     assert (resolve("owner/repo").folder / lost).exists()
@@ -122,8 +124,86 @@ def test_disk_space_is_checked_first(hub, monkeypatch, lists_sizes):
 def test_a_gated_repository_is_explained(hub, weights):
     hub.publish(QUANTS)
     hub.gated = True
-    with pytest.raises(ModelError, match=r"gated: accept its terms at .*/owner/repo, then run `hf auth login`"):
+    with pytest.raises(
+        ModelError, match=r"gated: accept its terms at .*/owner/repo, then run `hf auth login`.*Awaiting review"
+    ):
         resolve("owner/repo", weights=weights)
+
+
+@pytest.mark.parametrize(
+    ("status", "reason"),
+    [
+        (401, "Invalid credentials in Authorization header"),
+        (401, "Token expired"),
+        (403, "No read access"),
+        (400, "No"),
+    ],
+)
+def test_the_hubs_own_reason_is_passed_on(hub, status, reason):
+    hub.refusal = status, reason
+    with pytest.raises(ModelError, match=f"HTTP {status}.*The hub says: '{reason}'"):
+        resolve("owner/repo")
+
+
+def split(stem):
+    return [f"{stem}-0000{part}-of-00002.gguf" for part in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("files", "tag", "expected", "warning"),  # what find_best_model in llama.cpp's common/download.cpp takes
+    [
+        (["m-q4_k_m.gguf", *split("m-q4_k_m"), "m-q8_0.gguf"], "Q4_K_M", "m-q4_k_m-00001-of-00002.gguf", None),
+        (["m-f16.gguf", *split("m-f16")], None, "m-f16-00001-of-00002.gguf", None),
+        (["m-BF16.gguf", "m-Q8_0.gguf"], None, "m-Q8_0.gguf", "no Q4_K_M, so m-Q8_0.gguf is used.*BF16, Q8_0"),
+        (["m-Q5_0.gguf", "m-Q6_K.gguf", "imatrix_m.gguf"], None, "m-Q5_0.gguf", "no Q4_K_M"),
+        (["m-UD-Q4_K_XL.gguf", "m-Q4_K_M.gguf"], "q4_k_xl", "m-UD-Q4_K_XL.gguf", None),
+        (["m-BF16.gguf", "m-F16.gguf"], "F16", "m-F16.gguf", None),
+        (["m-NVFP4.gguf", "m-Q4_K_M.gguf"], "NVFP4", "m-NVFP4.gguf", None),
+        (["m-Q4_K_M-f16.gguf", "m-Q8_0.gguf"], "Q4_K_M", "m-Q4_K_M-f16.gguf", None),
+        (
+            [f"{kind}-x-Q8_0.gguf" for kind in ("dflash", "dspark", "eagle3", "mtp", "x-MTP")],
+            "Q8_0",
+            "x-MTP-x-Q8_0.gguf",
+            None,
+        ),
+        (["imatrix_unsloth.gguf", "mmproj-F16.gguf", "x.gguf"], None, "x.gguf", None),
+        (
+            [*split("UD-Q4_K_XL/m-UD-Q4_K_XL"), "m-Q8_0.gguf"],
+            "Q4_K_XL",
+            "UD-Q4_K_XL/m-UD-Q4_K_XL-00001-of-00002.gguf",
+            None,
+        ),
+        (["a-imatrix-Q8_0.gguf", "b-Q8_0.gguf", "c-Q8_0.gguf"], "Q8_0", "b-Q8_0.gguf", "several files for Q8_0"),
+    ],
+)
+def test_a_tag_resolves_as_in_llama_cpp(recwarn, files, tag, expected, warning):
+    assert choose_gguf(files, tag, "owner/repo", is_repository=True) == expected
+    assert re.search(warning, str(recwarn.pop().message)) if warning else not recwarn.list
+
+
+def test_a_tag_never_takes_a_sidecar_but_a_file_name_may():
+    files = ["m-Q4_K_M.gguf", "mtp-m-Q8_0.gguf", "m-Q6_K-imatrix.gguf"]
+    with pytest.raises(ModelError, match=r"no Q8_0.* one of Q4_K_M$"):
+        choose_gguf(files, "Q8_0", "owner/repo", is_repository=True)
+    assert choose_gguf(files, files[2], "owner/repo", is_repository=True) == files[2]
+
+
+def test_a_repository_without_q4_k_m_is_fetched_once(hub):
+    hub.publish({"n-Q5_0.gguf": b"x", "n-Q8_0.gguf": SMALL, "mtp-n-Q4_K_M.gguf": b"x"})
+    with pytest.warns(JaxinferWarning, match="no Q4_K_M"):
+        source = resolve("owner/repo")
+    hub.requests.clear()
+    assert resolve("owner/repo") == source
+    assert (hub.downloads, hub.requests) == (["n-Q8_0.gguf"], [])
+
+
+@pytest.mark.parametrize("has_tokenizer_json", [True, False])
+def test_templates_and_older_tokenizer_files_are_fetched_where_they_are_read(hub, sharded, has_tokenizer_json):
+    template, older = "additional_chat_templates/tool_use.jinja", {"vocab.json", "merges.txt"}
+    files = {name: data for name, data in sharded.items() if has_tokenizer_json or name != "tokenizer.json"}
+    hub.publish(files | {name: name.encode() for name in (template, *older)})
+    assert (resolve("owner/repo", weights=False).folder / template).exists()
+    assert older & set(hub.downloads) == (set() if has_tokenizer_json else older)
 
 
 def test_wrong_names_are_explained(hub, sharded):

@@ -69,6 +69,18 @@ def test_a_folder_takes_a_quantization_too(tmp_path):
     assert resolve(f"{tmp_path}:q8_0").files[0].name == "m-Q8_0.gguf"
 
 
+def test_a_folders_subfolders_come_second(tmp_path):
+    for name in ("Q8_0/m-Q8_0.gguf", "old/m-Q4_K_M.gguf", "m-Q4_K_M.gguf"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copy(SAMPLE, tmp_path / name)
+    assert resolve(tmp_path).files == (tmp_path / "m-Q4_K_M.gguf",)
+    assert resolve(f"{tmp_path}:q8_0").files == (tmp_path / "Q8_0/m-Q8_0.gguf",)
+
+
+def test_a_whole_file_stands_in_for_its_incomplete_parts():
+    assert choose_gguf(["m-Q8_0-00001-of-00002.gguf", "m-Q8_0.gguf"], "Q8_0", "there") == "m-Q8_0.gguf"
+
+
 @pytest.mark.parametrize("name", ["model.gguf", "models/typo.gguf", "./a/b", "/no/such", "a/b/c", ":Q4", "a\0b"])
 def test_a_missing_path_is_not_sought_on_the_hub(hub, name):
     with pytest.raises(ModelError, match="does not exist"):
