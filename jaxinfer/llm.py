@@ -32,7 +32,7 @@ from jaxinfer.runtime.planner import Options
 from jaxinfer.sampling_params import SamplingParams, narrow_tools
 from jaxinfer.sources.fingerprint import fingerprint
 from jaxinfer.sources.sampling_defaults import sampling_defaults
-from jaxinfer.text.chat import ChatTemplate
+from jaxinfer.text.chat import ChatTemplate, continuing
 from jaxinfer.text.tokenizer import Tokenizer
 
 PathLike = str | os.PathLike[str]
@@ -114,6 +114,7 @@ class LLM:
         tools: Sequence[Any] | None = None,
         tool_choice: Any = None,
         template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[Result]:
         """Answers one list of OpenAI-style messages, or many. `tool_choice` overrides the one in `params`."""
         items = _listed(conversations, "conversations")
@@ -121,6 +122,7 @@ class LLM:
             raise InputError("chat takes messages such as [{'role': 'user', 'content': 'Hello'}]; generate takes text")
         items = [items] if is_conversation(items) else items
         tools, tool_choice = narrow_tools(tools, tool_choice)
+        template_args = continuing(template_args, continue_final_message)
         each, prompts = _params_for(params, len(items), tool_choice), self.engine.prompts
         if not prompts.template.available:
             prompts.render([], None, None)  # raises with the remedy, once for the whole call
@@ -134,6 +136,7 @@ class LLM:
         tools: Sequence[Any] | None = None,
         tool_choice: Any = None,
         template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> Generator[Chunk, None, None]:
         """One prompt's or conversation's answer, a token at a time. Closing the iterator cancels the request.
 
@@ -141,11 +144,14 @@ class LLM:
         """
         self.engine.check_open()
         tools, tool_choice = narrow_tools(tools, tool_choice)
+        template_args = continuing(template_args, continue_final_message)
         (settings,), prompts = _params_for(params, 1, tool_choice), self.engine.prompts
         if is_conversation(prompt_or_messages):
             return self._chunks(prompts.chat(prompt_or_messages, settings, tools, template_args, stream=True))
         if tools or template_args:
-            raise InputError("tools and template_args apply to chat messages, and this prompt is text or token ids")
+            raise InputError(
+                "tools, template_args and continue_final_message apply to chat messages, and this prompt is text or ids"
+            )
         return self._chunks(prompts.completion(prompt_or_messages, settings, stream=True))
 
     def score(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> list[Score]:

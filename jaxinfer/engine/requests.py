@@ -176,7 +176,7 @@ class Answer:
     def _emit(self, chunk: Chunk) -> None:
         if reason := chunk.finish_reason:
             output = self.output
-            rest = output.finish()
+            rest = output.finish(cut_off=reason != "stop")
             reason = "tool_calls" if reason == "stop" and output.tool_calls else reason
             tokens = list(self.sampler.generated)
             self.final = Choice(output.text, tokens, reason, output.reasoning, output.tool_calls, self.logprobs)

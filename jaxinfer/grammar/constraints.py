@@ -32,7 +32,7 @@ class Constraints:
         if params.thinking_budget is not None and reply.think is None:
             warn_once("thinking_budget is ignored: it applies to chats whose template has a <think> block")
         budget = params.thinking_budget if may_reason else None
-        rules = answer_rules(params, reply, self.tokenizer.is_control)
+        rules = answer_rules(params, reply, self.tokenizer.controls.ids)
         if rules is None:
             return None if budget is None else Constraint(self, reply, budget, None, None)
         setting = next(

@@ -1,7 +1,7 @@
 """A request's constraint as a grammar in llguidance's Lark dialect."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxinfer.errors import InputError
@@ -23,9 +23,9 @@ _ANY_BYTES = "(/a/ | ~/a/)"
 _XML_MARKUP = rf"({_ANY_BYTES} /<\/parameter>|<parameter=|<\/function>/ {_ANY_BYTES})"
 
 
-def answer_rules(params: SamplingParams, reply: ReplyFormat, is_control: Callable[[int], bool]) -> str | None:
+def answer_rules(params: SamplingParams, reply: ReplyFormat, controls: Mapping[str, int]) -> str | None:
     """Rules that define `answer`, or None if the answer is free."""
-    rules = _Rules(is_control)
+    rules = _Rules(controls)
     if params.forces_tool_call:
         body = rules.calls(_chosen_tools(params.tool_choice, reply), reply, several=params.tool_choice == "required")
     elif params.json_schema is not None:
@@ -56,9 +56,9 @@ def _chosen_tools(tool_choice: Any, reply: ReplyFormat) -> tuple[dict[str, Any],
 class _Rules:
     """Each method returns an expression, and adds the rules that it refers to."""
 
-    def __init__(self, is_control: Callable[[int], bool]) -> None:
+    def __init__(self, controls: Mapping[str, int]) -> None:
         self.lines: list[str] = []
-        self._is_control = is_control
+        self._controls = controls
         self._xml_values = 0
 
     def _define(self, kind: str, body: str) -> str:
@@ -80,7 +80,7 @@ class _Rules:
         assert form is not None
         write = self._xml_call if form.name == "xml" else self._json_call
         call = self._define("call", " | ".join(write(tool, form) for tool in tools))
-        opener, closer = self._marker(form.open, form.open_ids), self._marker(form.close, form.close_ids)
+        opener, closer = self._marker(form.open), self._marker(form.close)
         more = f"{{0,{MAX_CALLS - 1}}}"
         if form.name == "llama":
             return call
@@ -89,9 +89,9 @@ class _Rules:
         block = self._define("block", f'{opener} "\\n" {call} "\\n" {closer}')
         return f'{block} ("\\n" {block}){more}' if several else block
 
-    def _marker(self, text: str, ids: tuple[int, ...]) -> str:
-        if len(ids) == 1 and self._is_control(ids[0]):
-            return f"<[{ids[0]}]>"
+    def _marker(self, text: str) -> str:
+        if text in self._controls:
+            return f"<[{self._controls[text]}]>"
         return _literal(text) if text else ""
 
     def _json_call(self, tool: dict[str, Any], form: ToolFormat) -> str:

@@ -17,7 +17,8 @@ _MAX_FIELDS = 256
 _MISSPELT = 0.88  # likeness to a known name
 _SHARED = {"model", "stream", "stream_options", "response_format"}
 _CHAT = {"messages", "tools", "parallel_tool_calls", "top_logprobs", "chat_template_kwargs", "reasoning_effort"}
-_CHAT |= {"enable_thinking"}
+_TEMPLATE_SWITCHES = {"enable_thinking", "continue_final_message", "add_generation_prompt"}
+_CHAT |= _TEMPLATE_SWITCHES
 _COMPLETION = {"prompt", "echo"}
 _BOOKKEEPING = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "cache_prompt"}
 
@@ -77,8 +78,7 @@ def chat_call(body: dict[str, Any], defaults: SamplingParams, template_args: Map
     template_args = dict(template_args or {})
     if effort := _typed(body, "reasoning_effort", str, ""):
         template_args["enable_thinking"] = effort.strip().lower() != "none"
-    if "enable_thinking" in body:
-        template_args["enable_thinking"] = _typed(body, "enable_thinking", bool, None)
+    template_args |= {name: _typed(body, name, bool, None) for name in _TEMPLATE_SWITCHES if name in body}
     return replace(
         _call(True, [body["messages"]], body, SamplingParams.from_dict(values, defaults)),
         tools=tools,

@@ -93,10 +93,6 @@ _UNSUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {
         ("options", "extra_body", "sampling_params", "generation_config"), _NO_VALUE
     ),
     "the server has one model and no adapters": dict.fromkeys(("lora", "lora_path"), _NO_VALUE),
-    "end messages with a turn that the assistant can answer": {
-        "continue_final_message": _OFF,
-        "add_generation_prompt": _ON,
-    },
 }
 UNSUPPORTED = {name: (neutral, remedy) for remedy, fields in _UNSUPPORTED.items() for name, neutral in fields.items()}
 

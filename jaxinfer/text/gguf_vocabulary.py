@@ -9,6 +9,7 @@ from jaxinfer.text.vocabulary import MAX_TOKENS, SpacePrefix, TokenType, Vocabul
 
 _PREFIX = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
+_END_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _LLAMA3_TOKENS = 128256
 _REMEDY = "pass tokenizer= (--tokenizer) with the model's Hugging Face folder or repository"
 
@@ -57,7 +58,7 @@ def read(metadata: dict[str, Any], name: str) -> Vocabulary | None:
         eos_id=token_id("eos", 2),
         unk_id=token_id("unknown", 0),
         pad_id=token_id("padding"),
-        end_ids={index for role in ("eot", "eom") if (index := token_id(role)) is not None},
+        end_ids={index for role in _END_ROLES if (index := token_id(role)) is not None},
         templates={key: text for key, text in templates.items() if text and isinstance(text, str)},
         **own,
     )

@@ -3,15 +3,18 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
-from jaxinfer.errors import InputError
+from jaxinfer.errors import InputError, warn_once
 from jaxinfer.text.arguments import MAX_DEPTH, read_json
 from jaxinfer.text.tool_calls import call_id
 
 Message = dict[str, Any]
 
 ROLES = ("system", "user", "assistant", "tool")
+UNREADABLE = "invalid_json"
 _ROLE_ALIASES = {"developer": "system", "function": "tool"}
 _MEDIA = ("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url", "file")
 _TOOL_NAME = re.compile(r'[^\s<>"\\]{1,128}')
@@ -36,7 +39,12 @@ def normalize_messages(messages: Any, template: str) -> list[Message]:
     """Roles beyond OpenAI's are allowed if the `template` source names them."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError('a conversation is a non-empty list such as [{"role": "user", "content": "Hi"}]')
-    return [_message(message, f"messages[{index}]", template) for index, message in enumerate(plain(messages))]
+    checked = [_message(message, f"messages[{index}]", template) for index, message in enumerate(plain(messages))]
+    # Many templates take one system message, and some drop the others without a word.
+    leading = list(takewhile(lambda message: message["role"] == "system", checked))
+    if len(leading) > 1:
+        checked[: len(leading)] = [leading[0] | {"content": "\n\n".join(m["content"] for m in leading if m["content"])}]
+    return checked
 
 
 def normalize_tools(tools: Any) -> list[dict[str, Any]]:
@@ -73,6 +81,20 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
     return messages
 
 
+def with_thinking_parts(messages: list[Message]) -> list[Message]:
+    """Mistral's templates read earlier reasoning from a part of the content."""
+
+    def parts(message: Message) -> list[dict[str, str]]:
+        return [
+            {"type": "thinking", "thinking": message["reasoning_content"]},
+            {"type": "text", "text": message["content"]},
+        ]
+
+    return [
+        m | {"content": parts(m)} if m["role"] == "assistant" and m.get("reasoning_content") else m for m in messages
+    ]
+
+
 def with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     """Writes tools, calls and results into ordinary messages, for a template that knows none of them."""
     written: list[Message] = []
@@ -82,8 +104,8 @@ def with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> 
         role, content = message["role"], "\n".join(blocks)
         if role == "tool":
             role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-            if previous["role"] == "tool":
-                content = f"{written.pop()['content']}\n{content}"
+        if role == "user" and previous["role"] == "tool":
+            content = f"{written.pop()['content']}\n{content}"
         others = {key: value for key, value in message.items() if key != "tool_calls"}
         written.append(others | {"role": role, "content": content})
     if tools:
@@ -109,7 +131,11 @@ def _message(message: Any, where: str, template: str) -> Message:
         raise InputError(f"{where} has no content; its keys are {', '.join(map(str, message)):.120}")
     # Templates test for the presence of a key, and clients send null or [] for what is absent.
     kept = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
-    kept |= {"role": role, "content": _text(message.get("content"), role, where)}
+    content = message.get("content")
+    if role == "assistant" and isinstance(content, list) and (thoughts := list(filter(_is_thinking, content))):
+        kept.setdefault("reasoning_content", "\n".join(_text(part["thinking"], role, where) for part in thoughts))
+        content = [part for part in content if not _is_thinking(part)]
+    kept |= {"role": role, "content": _text(content, role, where)}
     if isinstance(kept.get("reasoning"), str):
         kept.setdefault("reasoning_content", kept["reasoning"])
     if calls := message.get("tool_calls"):
@@ -117,6 +143,10 @@ def _message(message: Any, where: str, template: str) -> Message:
             raise InputError(f"{where}.tool_calls must be a list")
         kept["tool_calls"] = [_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
     return kept
+
+
+def _is_thinking(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking" and "thinking" in part
 
 
 def _text(content: Any, role: str, where: str) -> str:
@@ -127,7 +157,7 @@ def _text(content: Any, role: str, where: str) -> str:
         part.get("text", part.get("refusal")) if isinstance(part, dict) and "type" in part else part for part in parts
     ]
     if all(isinstance(text, str) for text in texts) and (role != "tool" or all(isinstance(p, dict) for p in parts)):
-        return "".join(texts)  # type: ignore[arg-type]
+        return "\n".join(texts)  # type: ignore[arg-type]
     kinds = [part["type"] for part in parts if isinstance(part, dict) and part.get("type") in _MEDIA]
     if kinds:
         raise InputError(f"{where} has content of the type {kinds[0]!r}; jaxinfer takes text only")
@@ -142,14 +172,21 @@ def _call(call: Any, where: str) -> dict[str, Any]:
         raise InputError(f'{where} must be {{"id": ..., "function": {{"name": ..., "arguments": ...}}}}')
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        try:
-            arguments, _ = read_json(arguments.strip() or "{}", 0, whole=True)
-        except ValueError as error:
-            raise InputError(f"the arguments of {where} are not valid JSON: {error}") from None
+        arguments = _written_arguments(arguments)
     if not isinstance(arguments, dict):
         raise InputError(f"the arguments of {where} must be a JSON object")
     identity = {"id": call["id"]} if call.get("id") is not None else {}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _written_arguments(text: str) -> dict[str, Any]:
+    """A model wrote these, and may have been cut off. Templates need an object, so other text is put into one."""
+    with suppress(ValueError):
+        arguments, _ = read_json(text.strip() or "{}", 0, whole=True)
+        if isinstance(arguments, dict | None):
+            return arguments or {}
+    warn_once(f'a call in the history has arguments that are no JSON object; the model sees {{"{UNREADABLE}": TEXT}}')
+    return {UNREADABLE: text}
 
 
 def _dumps(value: Any) -> str:

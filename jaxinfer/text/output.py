@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 from jaxinfer.text.reply import ReplyFormat
 from jaxinfer.text.stops import Scanner
 from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.text.tool_calls import openai_calls, parse_calls
+from jaxinfer.text.tool_calls import Call, openai_calls, parse_calls
+
+# Lone surrogates, which neither decoded text nor a stop string can hold.
+_STAND_INS = range(0xD800, 0xE000)
 
 
 class Delta(NamedTuple):
@@ -38,13 +41,14 @@ class Output:
         self._reply = reply
         self._drop_space = reply.drops_leading_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stops = Scanner([stop] if isinstance(stop, str) else stop)
-        self._reasoning = _ReasoningSplitter(reply)
-        self._calls = _CallHolder(reply)
         # Markup that is a control token in this vocabulary must still reach the stage that looks for it.
-        markers = [reply.think.open, reply.think.close] if reply.think else []
-        markers += [reply.tool_format.open, reply.tool_format.close] if reply.tool_format else []
-        self._shown = {marker.encode() for marker in markers}
+        self._shown = {marker.encode() for marker in reply.markers}
+        self._stops = _StopFinder([stop] if isinstance(stop, str) else list(stop), tokenizer, reply.markers)
+        self._reasoning = _ReasoningSplitter(reply)
+        self._calls = _CallHolder(reply, has_text=bool(reply.begun.strip()))
+        self._calls_in_reasoning: _CallHolder | None = None  # dropped once an answer begins
+        if reply.think and reply.tool_format and reply.tool_format.open:
+            self._calls_in_reasoning = _CallHolder(reply, has_text=False)
         self._deltas: list[Delta] = []
         self._finished = False
         self.tool_calls: list[dict[str, Any]] = []  # in OpenAI's form, after `finish`
@@ -70,26 +74,58 @@ class Output:
             data = b""
         if data and self._drop_space:
             data, self._drop_space = data.removeprefix(b" "), False
-        return self._route(self._stops.feed(self._decoder.decode(data), search=check_stop), final=False)
+        text = self._decoder.decode(data) + self._stops.stand_ins.get(token, "")
+        return self._route(self._stops.feed(text, search=check_stop), final=False)
 
-    def finish(self) -> Delta:
-        """Releases whatever was held back and fills `tool_calls`."""
+    def finish(self, *, cut_off: bool = False) -> Delta:
+        """Releases whatever was held back and fills `tool_calls`. `cut_off`: the model had not ended its turn."""
         if self._finished:
             return Delta(stopped=self._stops.found)
         self._finished = True
         text = self._stops.feed(self._decoder.decode(b"", final=True)) + self._stops.flush()
-        delta = self._route(text, final=True)
-        if self._calls.calls:
+        delta = self._route(text, final=True, cut_off=cut_off)
+        if calls := self._calls.calls or self._reasoned_calls():
             seed = hashlib.sha256(",".join(map(str, self._prompt_ids)).encode()).hexdigest()
-            self.tool_calls = openai_calls(self._calls.calls, seed)
+            self.tool_calls = openai_calls(calls, seed)
         return delta
 
-    def _route(self, text: str, final: bool) -> Delta:
+    def _reasoned_calls(self) -> list[Call]:
+        """A model may draft a call and then write it again; it means one."""
+        calls = self._calls_in_reasoning.calls if self._calls_in_reasoning else []
+        return list({repr(call): call for call in calls}.values())
+
+    def _route(self, text: str, final: bool, cut_off: bool = False) -> Delta:
         reasoning, text = self._reasoning.feed(text, final)
+        if holder := self._calls_in_reasoning:
+            if text.strip() or cut_off:  # the calls in the reasoning were only thoughts
+                reasoning, self._calls_in_reasoning = holder.release() + reasoning, None
+            else:
+                reasoning = holder.feed(reasoning, final)
         delta = Delta(self._calls.feed(text, final), reasoning, self._stops.found)
         if delta.text or delta.reasoning:
             self._deltas.append(delta)
         return delta
+
+
+class _StopFinder(Scanner):
+    """Finds stop strings, also those that spell control tokens.
+
+    A control token adds no text, so one that a stop string spells passes through here as a stand-in character.
+    """
+
+    def __init__(self, stops: list[str], tokenizer: Tokenizer, shown: set[str]) -> None:
+        spelt = {spelling for stop in stops for spelling in tokenizer.controls.pattern.findall(stop)} - shown
+        by_spelling = dict(zip(sorted(spelt), map(chr, _STAND_INS), strict=False))
+        self.stand_ins = {tokenizer.controls.ids[spelling]: stand_in for spelling, stand_in in by_spelling.items()}
+        self._removal = dict.fromkeys(map(ord, by_spelling.values()))
+        as_tokens = [tokenizer.controls.pattern.sub(lambda m: by_spelling.get(m[0], m[0]), stop) for stop in stops]
+        super().__init__({*stops, *as_tokens})
+
+    def feed(self, text: str, *, search: bool = True) -> str:
+        return super().feed(text, search=search).translate(self._removal)
+
+    def flush(self) -> str:
+        return super().flush().translate(self._removal)
 
 
 class _ReasoningSplitter:
@@ -100,7 +136,7 @@ class _ReasoningSplitter:
         self.open = reply.think.open if reply.think else ""
         self.close = Scanner([reply.think.close] if reply.think else [])
         self.held = ""
-        self.has_reasoning = False
+        self.has_reasoning = reply.continues_reasoning
 
     def feed(self, text: str, final: bool) -> tuple[str, str]:
         reasoning = ""
@@ -129,13 +165,17 @@ class _ReasoningSplitter:
 class _CallHolder:
     """Passes text on until a tool call may have begun, and holds the rest until it can be parsed whole."""
 
-    def __init__(self, reply: ReplyFormat) -> None:
+    def __init__(self, reply: ReplyFormat, has_text: bool) -> None:
         self.format, self.tools = reply.tool_format, reply.tools
         self.opener = Scanner([self.format.open] if self.format else [])
-        self.calls: list[tuple[str, dict[str, Any]]] = []
+        self.calls: list[Call] = []
         self.space = ""  # whitespace that is dropped if only calls follow
         self.held: list[str] = []
-        self.has_text = False
+        self.has_text = has_text
+
+    def release(self) -> str:
+        """What has been held back, as it was written."""
+        return self.space + "".join(self.held) + self.opener.flush()
 
     def feed(self, text: str, final: bool) -> str:
         if self.format is None:

@@ -25,7 +25,11 @@ _REMOVED_FILTERS = ("random", "urlize", "striptags", "wordwrap", "pprint")
 _budget: ContextVar[Budget] = ContextVar("budget")
 
 
-class Refusal(InputError):
+class Failure(InputError):
+    """The template cannot render these messages, and might render others."""
+
+
+class Refusal(Failure):
     """The template itself called `raise_exception`."""
 
 
@@ -174,7 +178,7 @@ class Template:
         except InputError:
             raise
         except Exception as error:  # a template can provoke any of Python's errors
-            raise InputError(
+            raise Failure(
                 f"the chat template failed on these messages ({type(error).__name__}: {error!s:.200}); "
                 "check them and template_args against the model's card"
             ) from None

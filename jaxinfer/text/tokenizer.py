@@ -78,12 +78,12 @@ class Tokenizer:
 
     @cached_property
     def controls(self) -> "AddedTokens":
-        return AddedTokens(self.vocabulary, TokenType.CONTROL, TokenType.UNKNOWN)
+        return AddedTokens(self.vocabulary, self.vocabulary.spellings(TokenType.CONTROL, TokenType.UNKNOWN))
 
     @cached_property
     def user_defined(self) -> "AddedTokens":
         """Tokens such as `<think>`, which match in any text and show in decoded text."""
-        return AddedTokens(self.vocabulary, TokenType.USER_DEFINED)
+        return AddedTokens(self.vocabulary, self.vocabulary.spellings(TokenType.USER_DEFINED))
 
     def prepare(self) -> Callable[[str], list[int]]:
         """Builds the encoder, which the first `encode` would otherwise wait for. Any thread may call it."""
@@ -93,8 +93,18 @@ class Tokenizer:
                 self._encoder = backend.build_encoder(self.vocabulary, self.name)
             return self._encoder
 
-    def encode_parts(self, parts: Iterable[str | int], add_bos: bool | None, *, whole: bool = True) -> list[int]:
-        """Encodes text that is already cut at its control tokens. `whole=False`: it continues another text."""
+    def encode_parts(
+        self,
+        parts: Iterable[str | int],
+        add_bos: bool | None,
+        *,
+        whole: bool = True,
+        added: "AddedTokens | None" = None,
+    ) -> list[int]:
+        """Encodes text that is already cut at its control tokens. `whole=False`: it continues another text.
+
+        `added` are the tokens that match within the text; by default, all the user-defined ones.
+        """
         if not self.vocab_size:
             raise ModelError(
                 f"{self.name} has no tokenizer, so it takes token ids only; for text, pass tokenizer= (--tokenizer) "
@@ -108,7 +118,7 @@ class Tokenizer:
             _check_encodable(part)
             if part and whole and not ids and self._prefixes_start(part):
                 part = " " + part
-            for piece in self.user_defined.split(part):
+            for piece in (added or self.user_defined).split(part):
                 ids += [piece] if isinstance(piece, int) else self._encode_plain(piece, after_added=bool(ids))
         wants_bos = self.vocabulary.add_bos if add_bos is None else add_bos
         return [self.bos_id, *ids] if wants_bos and self.bos_id is not None and ids[:1] != [self.bos_id] else ids
@@ -135,11 +145,10 @@ class Tokenizer:
 
 
 class AddedTokens:
-    """The tokens of some types, which are cut out of a text whole, longest first."""
+    """Tokens, by their spelling, that are cut out of a text whole, longest first."""
 
-    def __init__(self, vocabulary: Vocabulary, *types: TokenType) -> None:
-        self.vocabulary = vocabulary
-        self.ids = vocabulary.spellings(*types)
+    def __init__(self, vocabulary: Vocabulary, ids: dict[str, int]) -> None:
+        self.vocabulary, self.ids = vocabulary, ids
         spellings = "|".join(map(re.escape, sorted(self.ids, key=len, reverse=True)))
         self.pattern = re.compile(f"({spellings or '(?!)'})")
 

@@ -22,7 +22,7 @@ _PARAMETER = re.compile(r"\s*+<parameter=([^<>\n]++)>")
 # A value may itself contain "</parameter>"; the real one is followed by another tag of the call.
 _PARAMETER_END = re.compile(r"</parameter>(?=\s*+(?:<parameter=|</function>))")
 _FUNCTION_END = re.compile(r"\s*+</function>")
-_MISTRAL_NAME = re.compile(r"([\w.-]++)\s*+(?:\[ARGS\])?\s*+(?=\{)")
+_MISTRAL_NAME = re.compile(r"([^\s\[{]{1,128}+)\s*+(?:\[CALL_ID\][^\[{]{0,128}+)?(?:\[ARGS\])?\s*+(?=\{)")
 
 
 def parse_calls(text: str, form: ToolFormat, tools: Sequence[dict[str, Any]]) -> tuple[str, list[Call]]:

@@ -25,6 +25,10 @@ MAX_TOKENS = 1 << 20
 
 # Files often name only one of the tokens that end a turn.
 _TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"}
+_TURN_ENDS |= {"<|EOT|>", "<\uff5cend▁of▁sentence\uff5c>"}  # DeepSeek's, the second with full-width bars
+# A code model ends the text that it fills in with one of these: Qwen's, StarCoder's and Granite's, Code Llama's.
+_TURN_ENDS |= {"<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<|fim_repo|>", "<|file_separator|>"}
+_TURN_ENDS |= {"<fim_pad>", "<fim-pad>", "<file_sep>", "<repo_name>", "<reponame>", "<fim-repo>", "<EOT>", "▁<EOT>"}
 _PADDING = re.compile(r"\[PAD\d+\]")
 
 

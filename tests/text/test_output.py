@@ -2,9 +2,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxinfer.text import gguf_vocabulary
 from jaxinfer.text.chat import ChatTemplate
 from jaxinfer.text.output import Output
 from jaxinfer.text.stops import Scanner
+from jaxinfer.text.vocabulary import Vocabulary
 from tests.text.vocabularies import TEMPLATES, byte_chat, byte_tokenizer, real_tokenizer, user
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)
@@ -88,6 +90,7 @@ def test_a_stop_can_be_ignored_for_the_first_tokens():
         ("qwen3", "\n<think>\nHmm\n</think>\n\nYes", "Hmm", "Yes"),
         ("qwen3", " Use <think>a</think>", "", " Use <think>a</think>"),
         ("qwen3", "<thin", "", "<thin"),
+        ("ministral", "[THINK]Hmm[/THINK]Yes", "Hmm", "Yes"),
         ("llama3.2", "<think>a</think>b", "", "<think>a</think>b"),
     ],
 )
@@ -131,3 +134,31 @@ def test_streamed_reasoning_equals_splitting_the_whole(pieces):
     for tokenizer in byte_tokenizer(), real_tokenizer("nanbeige"):
         output = reply_to(ChatTemplate(tokenizer, TEMPLATES["nanbeige"]), text)
         assert (output.reasoning, output.text) == (reasoning.strip(), answer.lstrip("\n"))
+
+
+@pytest.mark.parametrize(
+    ("stop", "generated", "text", "stopped"),
+    [
+        ("<|im_start|>", "a<|im_start|>b", "a", True),
+        ("\n<|im_start|>user", "a\n<|im_start|>b\n<|im_start|>user c", "a\nb", True),
+        ("[INST]x", "a[INST]", "a", False),
+        ("im_start", "a<|im_start|>b", "ab", False),
+    ],
+)
+def test_a_stop_string_may_spell_a_control_token(stop, generated, text, stopped):
+    output = Output(byte_tokenizer(), [0], [stop])
+    assert run(output, byte_tokenizer().encode(generated, special=True))[-1].stopped == stopped
+    assert output.text == text
+    spelt_out = Output(byte_tokenizer(), [0], [stop])
+    assert run(spelt_out, byte_tokenizer().encode(f"a{stop}b"))[-1].stopped and spelt_out.text == "a"
+
+
+@pytest.mark.parametrize("kind", [3, 4])
+def test_the_tokens_that_end_a_filled_in_middle_end_the_turn(kind):
+    tokens = ["a", "<|fim_prefix|>", "<|fim_middle|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "▁<EOT>"]
+    assert Vocabulary(byte_level=True, tokens=tokens, types=[1, *[kind] * 6]).end_ids == {3, 4, 5, 6}
+
+
+def test_a_gguf_may_name_the_tokens_that_end_a_filled_in_middle():
+    keys = {"model": "llama", "tokens": list("abcdef"), "fim_pre_token_id": 3, "fim_sep_token_id": 4}
+    assert gguf_vocabulary.read({f"tokenizer.ggml.{key}": value for key, value in keys.items()}, "x").end_ids == {2, 4}

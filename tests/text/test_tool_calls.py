@@ -22,15 +22,19 @@ OBJECT = '{"name": "weather", "arguments": {"city": "1984", "days": 2}}'
 JSON = f"<tool_call>\n{OBJECT}\n</tool_call>"
 LLAMA = OBJECT.replace("arguments", "parameters")
 MISTRAL = f"[TOOL_CALLS][{OBJECT}]"
+ARGS = '[TOOL_CALLS]weather[ARGS]{"city": "1984", "days": 2}'
+CALL_ID = ARGS.replace("[ARGS]", "[CALL_ID]123456789[ARGS]")
 SAMPLES = {"nanbeige": XML, "qwen2.5": JSON, "llama3.1": LLAMA, "nemo": MISTRAL}
+SAMPLES |= {"mistral-small": CALL_ID, "ministral": ARGS}
 
 
-def reply_to(template, generated, question="Hi", tools=TOOLS):
+def reply_to(template, generated, question="Hi", tools=TOOLS, cut_off=False):
     arguments = {"enable_thinking": False} if template == "nanbeige" and "</think>" not in generated else {}
     prompt = byte_chat(template).prompt([user(question)], tools, arguments)
     output = Output(byte_tokenizer(), prompt.ids, reply=prompt.reply)
-    deltas = [*map(output.push, byte_tokenizer().encode(generated, special=True)), output.finish()]
+    deltas = [*map(output.push, byte_tokenizer().encode(generated, special=True)), output.finish(cut_off=cut_off)]
     assert "".join(delta.text for delta in deltas) == output.text
+    assert "".join(delta.reasoning for delta in deltas) == output.reasoning
     return output
 
 
@@ -61,6 +65,8 @@ def calls_of(output):
         ("llama3.2", f' {LLAMA}; {{"type": "function", "name": "now", "parameters": {{}}}}', "", [WEATHER, NOW]),
         ("nemo", f'Sure.[TOOL_CALLS] [{OBJECT}, {{"name": "now", "id": "x"}}]', "Sure.", [WEATHER, NOW]),
         ("nemo", '[TOOL_CALLS]now{}[TOOL_CALLS]weather[ARGS]{"city": "1984", "days": 2}', "", [NOW, WEATHER]),
+        ("mistral-small", f"[TOOL_CALLS]now[CALL_ID]a1b2c3d4e[ARGS]{{}}{CALL_ID}", "", [NOW, WEATHER]),
+        ("ministral", f"[THINK]Hmm[/THINK]Wait.{ARGS}", "Wait.", [WEATHER]),
     ],
 )
 def test_calls_are_parsed(template, generated, text, calls):
@@ -93,6 +99,29 @@ def test_every_cut_off_call_stays_text(template):
 def test_malformed_calls_stay_text(template, generated):
     output = reply_to(template, generated)
     assert (output.text, output.tool_calls) == (generated, [])
+
+
+@pytest.mark.parametrize(
+    ("template", "generated", "reasoning", "text", "calls"),
+    [
+        ("nanbeige", f"Look.\n{XML}</think>\n\n", "Look.", "", [WEATHER]),
+        ("qwen3", f"<think>Look.\n{JSON}", "Look.", "", [WEATHER]),
+        ("qwen3", f"<think>{JSON}\nYes:\n{JSON}</think>", "Yes:", "", [WEATHER]),
+        ("ministral", f"[THINK]Look.{ARGS}[/THINK]", "Look.", "", [WEATHER]),
+        ("qwen3", f"<think>Maybe {JSON} or <tool</think>No.", f"Maybe {JSON} or <tool", "No.", []),
+        ("qwen3", "<think>Maybe <tool</think>No.", "Maybe <tool", "No.", []),
+        ("qwen3", f'<think>{JSON}</think><tool_call>{{"name": "now"}}</tool_call>', JSON, "", [NOW]),
+        ("qwen3", f"<think>Look. {JSON[:30]}</think>", f"Look. {JSON[:30]}", "", []),
+    ],
+)
+def test_a_call_in_the_reasoning_counts_if_no_answer_follows(template, generated, reasoning, text, calls):
+    output = reply_to(template, generated)
+    assert (output.reasoning, output.text, calls_of(output)) == (reasoning, text, calls)
+
+
+def test_a_call_in_reasoning_that_was_cut_off_is_only_a_thought():
+    output = reply_to("qwen3", f"<think>Maybe {JSON} but", cut_off=True)
+    assert (output.reasoning, output.tool_calls) == (f"Maybe {JSON} but", [])
 
 
 def test_nothing_is_parsed_without_tools():

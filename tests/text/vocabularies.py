@@ -25,9 +25,12 @@ TEMPLATES = {
     "nemo": DATA / "templates/mistralai-Mistral-Nemo-Instruct-2407.jinja",
     "mistral": DATA / "templates/mistralai-Mistral-7B-Instruct-v0.2.jinja",
     "mistral-original": DATA / "templates/mistralai-Mistral-7B-Instruct-v0.2-original.jinja",
+    "mistral-small": DATA / "templates/Mistral-Small-3.2-24B-Instruct-2506.jinja",
+    "ministral": DATA / "templates/mistralai-Ministral-3-14B-Reasoning-2512.jinja",
 }
 CONTROLS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 CONTROLS += ["<|python_tag|>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"]
+CONTROLS += ["[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"]
 
 
 def write_nanbeige_folder(folder):
@@ -64,12 +67,12 @@ def vectors(name):
 
 
 @cache
-def byte_tokenizer():
-    """One token per byte, and the control tokens of every template in tests/data."""
+def byte_tokenizer(*user_defined):
+    """One token per byte, and the control tokens of the templates in tests/data."""
     vocabulary = Vocabulary(
         byte_level=True,
-        tokens=[*BYTE_OF_SYMBOL, *CONTROLS],
-        types=[1] * 256 + [3] * len(CONTROLS),
+        tokens=[*BYTE_OF_SYMBOL, *CONTROLS, *user_defined],
+        types=[1] * 256 + [3] * len(CONTROLS) + [4] * len(user_defined),
         merges=[],
         pre_tokenizer=SPLITTINGS["gpt-2"].pre_tokenizer(),
         bos_id=256,

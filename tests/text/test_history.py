@@ -1,0 +1,116 @@
+"""Replies go back into a conversation, whole or to be continued."""
+
+import json
+
+import pytest
+
+from jaxinfer.errors import InputError
+from jaxinfer.text.chat import ChatTemplate
+from jaxinfer.text.output import Output
+from tests.text.vocabularies import TEMPLATES, byte_chat, byte_tokenizer, user
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxinfer.errors.JaxinferWarning")
+
+TOOLS = [{"name": "tide", "parameters": {"properties": {"port": {"type": "string"}}}}]
+CONTINUE = {"continue_final_message": True}
+
+
+def assistant(content="", *arguments, **more):
+    functions = [{"name": "tide", "arguments": text} for text in arguments]
+    calls = [{"id": f"abcdefgh{at}", "type": "function", "function": each} for at, each in enumerate(functions)]
+    return {"role": "assistant", "content": content, "tool_calls": calls, **more}
+
+
+def result(at, content):
+    return {"role": "tool", "tool_call_id": f"abcdefgh{at}", "content": content}
+
+
+BREST, CORK = (json.dumps({"port": port}) for port in ("Brest", "Cork"))
+REPLIES = {
+    "empty": ([assistant()], []),
+    "only reasoning": ([assistant(reasoning_content="Hmm")], []),
+    "an unanswered call": ([assistant("", BREST)], ["Brest"]),
+    "two calls": ([assistant("Wait.", BREST, CORK), result(0, "noon"), result(1, "dusk")], ["Brest", "Cork", "dusk"]),
+    "a cut-off call": ([assistant("", '{"port": "Bre'), result(0, "unreadable")], ["Bre", "unreadable"]),
+    "a list for arguments": ([assistant("", '["Brest"]'), result(0, "noon"), assistant()], ["Brest", "noon"]),
+}
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_any_reply_is_accepted_back(template):
+    for name, (messages, kept) in REPLIES.items():
+        text = byte_chat(template).prompt([user("When?"), *messages, user("Again")], TOOLS).text
+        assert all(word in text for word in ["When?", *kept, "Again"]), name
+
+
+def test_a_template_may_insist_on_reasoning_and_on_arguments_as_text():
+    source = "{{ tools }}{{ messages[1].reasoning_content + messages[1].tool_calls[0].function.arguments }}"
+    assert ChatTemplate(byte_tokenizer(), source).prompt([user("a"), assistant("", BREST)]).text == f"None{BREST}"
+
+
+def test_each_of_several_calls_gets_its_own_result_where_the_template_takes_one():
+    together = [user("a"), assistant("", BREST, CORK), result(1, "dusk"), result(0, "noon")]
+    apart = [user("a"), assistant("", BREST), result(0, "noon"), assistant("", CORK), result(0, "dusk")]
+    assert byte_chat("llama3.1").prompt(together, TOOLS).text == byte_chat("llama3.1").prompt(apart, TOOLS).text
+
+
+@pytest.mark.parametrize("template", ["nanbeige", "llama3.1", "nemo"])
+def test_leading_system_messages_and_text_parts_are_joined(template):
+    parts = [{"type": "text", "text": text} for text in ("c", "d")]
+    sent = [{"role": "system", "content": "a"}, {"role": "developer", "content": "b"}, user(parts)]
+    joined = [{"role": "system", "content": "a\n\nb"}, user("c\nd")]
+    assert byte_chat(template).prompt(sent) == byte_chat(template).prompt(joined)
+
+
+def test_mistral_takes_its_reasoning_back():
+    parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "Hmm"}]}, {"type": "text", "text": "Yes"}]
+    for reply in assistant("Yes", reasoning_content="Hmm"), assistant(parts):
+        prompt = byte_chat("ministral").prompt([user("a"), reply, user("b")])
+        expected = byte_tokenizer().encode("[THINK]Hmm[/THINK]Yes</s>[INST]b[/INST]", special=True)
+        assert prompt.ids[-len(expected) :] == expected
+
+
+def continued(template, message, generated):
+    prompt = byte_chat(template).prompt([user("Count"), message], template_args=CONTINUE)
+    output = Output(byte_tokenizer(), prompt.ids, reply=prompt.reply)
+    for token in byte_tokenizer().encode(generated, special=True):
+        output.push(token)
+    output.finish()
+    return prompt, output
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_a_final_message_is_continued(template):
+    message = assistant("One, <|im_end|> two,")
+    prompt, output = continued(template, message, " three")
+    whole = byte_chat(template).prompt([user("Count"), message], template_args={"add_generation_prompt": False}).text
+    assert prompt.text.endswith(message["content"]) and whole.startswith(prompt.text)
+    assert byte_tokenizer().decode(prompt.ids).endswith(message["content"])
+    assert (output.reasoning, output.text) == ("", " three")
+
+
+def test_a_trailing_space_stays_unless_the_template_trims():
+    assert continued("qwen2.5", assistant("One, "), "")[0].text.endswith("assistant\nOne, ")
+    assert continued("llama3.1", assistant("One, "), "")[0].text.endswith("\n\nOne,")
+
+
+@pytest.mark.parametrize("template", ["nanbeige", "qwen3"])
+@pytest.mark.parametrize("message", [assistant(reasoning_content="Let me"), assistant("<think>\nLet me")])
+def test_reasoning_that_was_cut_off_is_continued(template, message):
+    prompt, output = continued(template, message, " see</think>One")
+    assert prompt.text.endswith("Count<|im_end|>\n<|im_start|>assistant\n<think>\nLet me")
+    assert (output.reasoning, output.text) == (" see", "One")
+
+
+@pytest.mark.parametrize(
+    ("last", "arguments", "cause"),
+    [
+        (user("b"), {}, "ends with an assistant message"),
+        (assistant("", BREST), {}, "without tool calls"),
+        (assistant("b"), {"add_generation_prompt": True}, "set one"),
+        (assistant(reasoning_content="b"), {"enable_thinking": False}, "thinking is off"),
+    ],
+)
+def test_what_cannot_be_continued_is_named(last, arguments, cause):
+    with pytest.raises(InputError, match=cause):
+        byte_chat("qwen3").prompt([user("a"), last], template_args=CONTINUE | arguments)
