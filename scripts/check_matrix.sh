@@ -12,6 +12,8 @@
 #   fuzz         damaged files and replies through every parser, under caps on time and memory
 #   install      a wheel, an sdist and a git URL of the last commit on each interpreter in $PYTHONS (needs uv)
 #   pythons      a fresh install and the tests on each interpreter in $PYTHONS
+#   versions     the same with each allowed pair of jax and flax, lowest to newest, and the GPU compile report
+#   newer        the same with $TRY, by default the latest jax and flax, before a bound is raised (only when named)
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -24,7 +26,21 @@ build_comparison() {
   cmake --build "$work/$step" --parallel 2 >/dev/null
 }
 
-[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret cards eval batch fuzz install pythons
+# Usage: test_with PYTHON REQUIREMENT...; the requirements override the project's bounds.
+test_with() (
+  cd "$root"
+  "$1" -m venv --clear "$work/env" && source "$work/env/bin/activate"
+  pip install --quiet -e ".[dev]"
+  pip install --quiet --upgrade --no-warn-conflicts "${@:2}"
+  pip list 2>/dev/null | grep -E "^(jax|flax) "
+  pytest -q -n 2
+  jax=$(python -c "import jax; print(jax.__version__)")
+  pip install --quiet --upgrade --no-deps --target "$work/cuda-$jax" "jax-cuda13-plugin==$jax" "jax-cuda13-pjrt==$jax" \
+    nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
+  PYTHONPATH="$work/cuda-$jax" python scripts/gpu_compile_report.py --cards rtx5060 --models nanbeige
+)
+
+[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret cards eval batch fuzz install pythons versions
 for step in "$@"; do
   echo "== $step"
   case $step in
@@ -72,6 +88,12 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
         (cd "$root" && "$work/env/bin/pip" install --quiet -e ".[dev]" && "$work/env/bin/pytest" -q -n 2)
       done
       ;;
+    versions)
+      test_with python3.11 jax==0.10.2 flax==0.12.8
+      test_with python3.12 jax==0.11.2 flax==0.12.12
+      test_with python3.13 jax==0.12.1 flax==0.12.12
+      ;;
+    newer) PYTHONWARNINGS="ignore:jaxinfer has not been tested" test_with "${pythons##* }" ${TRY:-jax flax} ;;
     *) echo "unknown step: $step" >&2 && exit 2 ;;
   esac
 done
