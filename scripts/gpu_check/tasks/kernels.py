@@ -1,0 +1,66 @@
+"""The kernels' values: against the reference, and in whole models against llama.cpp's logits."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from gpu_check.shapes import ALL_SHAPES
+from gpu_check.tasks.variants import Variant
+from gpu_check.worker import Events, attempt
+from jaxinfer import load_model
+from jaxinfer.config import CACHE_FORMATS
+from jaxinfer.ops import gpu_checks
+from jaxinfer.ops.dispatch import Backend
+from jaxinfer.quant.formats import FORMATS
+
+_GOLDEN_LIMIT = 1 / 4  # of llama.cpp's own error with int8 activations, as in the tests
+_LAST_STEP = 3  # tokens, few enough for the decode kernels
+_GROUPS = {256: 4, 512: 8}  # query heads for each KV head, by the head's size
+
+
+def _against_reference(check: Callable[..., Any], *case: Any) -> tuple[str, bool]:
+    outcome = check(*case)
+    note = "" if outcome.same_bits else ", and decode's bits differ from prefill's"
+    return f"{outcome.error:.2f}{note}", outcome.passed and outcome.same_bits
+
+
+def matmuls(variant: Variant, formats: list[str]) -> Events:
+    tuning = variant.backend().tuning
+    for name in formats:
+        case = gpu_checks.check_matmul, FORMATS[name], tuning
+        yield attempt("kernels", f"{name} matmul", variant.name, _against_reference, *case)
+
+
+def attentions(variant: Variant, shape: str, caches: list[str]) -> Events:
+    tuning, sizes = variant.backend().tuning, ALL_SHAPES[shape]
+    for name in caches:
+        case = gpu_checks.check_attention, CACHE_FORMATS[name], sizes.heads // sizes.kv_heads, sizes.head_dim, tuning
+        yield attempt("kernels", f"{name} attention", variant.name, _against_reference, *case)
+
+
+def heads(variant: Variant, dim: int, caches: list[str]) -> Events:
+    tuning = variant.backend().tuning
+    for name in caches:
+        case = gpu_checks.check_attention, CACHE_FORMATS[name], _GROUPS[dim], dim, tuning
+        yield attempt("heads", f"{dim}, {name}", variant.name, _against_reference, *case)
+
+
+def _golden_error(path: Path, backend: Backend) -> tuple[str, bool]:
+    model, expected = load_model(path, backend=backend, progress=False), np.load(path.with_suffix(".npz"))
+    step = jax.jit(lambda model, tokens, cache: model(tokens, cache))
+    cache, logits = model.init_cache(1, len(expected["tokens"])), []
+    for tokens in np.split(expected["tokens"], [-_LAST_STEP]):
+        out, cache = step(model, tokens[None], cache)
+        logits.append(np.asarray(out[0]))
+    squares = np.split((np.concatenate(logits) - expected["logits"]) ** 2, [-_LAST_STEP])
+    shares = [np.sqrt(part.mean()) / (_GOLDEN_LIMIT * expected["peer_rms_error"]) for part in squares]
+    return ", ".join(f"{share:.2f}" for share in shares), all(share < 1 for share in shares)
+
+
+def golden(variant: Variant, paths: list[str]) -> Events:
+    backend = variant.backend()
+    for path in map(Path, paths):
+        yield attempt("golden", path.stem, variant.name, _golden_error, path, backend)
