@@ -74,10 +74,10 @@ class LLM:
             if flag not in (True, False):
                 raise InputError(f"{name}={flag!r:.40} must be True or False")
         mode = startup.speculation_mode(speculate)
-        shares, _ = count_devices(devices, replicas)
+        shares, copies = count_devices(devices, replicas)
         description = describe(model, quantize=quantize, revision=revision)
         check_count(description.config, shares)
-        claim_device_memory(memory, shares)
+        claim_device_memory(memory, shares, copies)
         options = Options(context, kv_cache, memory, kv_placement, device_layers, max_batch)
         chosen = choose_backend(backend, threads)
         groups = choose_devices(devices, replicas, chosen.platform)

@@ -17,10 +17,12 @@ def check_backend(options: Mapping[str, Any]) -> None:
     """A device that is missing only warns, since rows are often checked on one machine and run on another."""
     from jaxinfer.ops.dispatch import choose_backend
     from jaxinfer.runtime.budget import claim_device_memory
+    from jaxinfer.runtime.devices import count_devices
 
     if options.get("backend") is None and options.get("threads") is None:
         return
-    claim_device_memory(options.get("memory"))  # only the first use of a card can, and the job may follow this
+    counts = count_devices(options.get("devices"), options.get("replicas"))
+    claim_device_memory(options.get("memory"), *counts)  # only the first use of a card can, and the job may follow this
     try:
         choose_backend(options.get("backend") or "auto", options.get("threads"))
     except UnsupportedError as error:

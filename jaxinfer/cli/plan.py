@@ -35,7 +35,7 @@ def plan(
     from jaxinfer.runtime.devices import choose_devices, count_devices
     from jaxinfer.runtime.footprint import Footprint
     from jaxinfer.runtime.planner import Machine, Options, make_plan
-    from jaxinfer.runtime.planner_advice import compare_settings
+    from jaxinfer.runtime.planner_advice import compare_settings, quantize_advice
     from jaxinfer.runtime.planner_search import Planner
     from jaxinfer.sources.files import format_bytes
 
@@ -55,7 +55,7 @@ def plan(
         machine = Machine(False, budget.parse_bytes(options.memory), budget.free_host_bytes())
         machine = machine.shared_by(devices, replicas)
     else:
-        budget.claim_device_memory(options.memory, devices)
+        budget.claim_device_memory(options.memory, devices, replicas)
         backend = choose_backend(kind, loading.threads)
         machine = probe_groups(backend, options.memory, choose_devices(devices, replicas, backend.platform))
     if host_memory is not None:
@@ -72,20 +72,36 @@ def plan(
     chosen = make_plan(config, tensors, backend, options, planned_for)
     speed = bandwidth or (RAM_BANDWIDTH if machine.on_cpu else CARD_BANDWIDTH)
     host_speed = speed if machine.on_cpu else RAM_BANDWIDTH
-    settings = compare_settings(footprint, options, machine, speed * 1e9, host_speed * 1e9)
+    settings = compare_settings(footprint, options, planned_for, speed * 1e9, host_speed * 1e9)
+    (own,) = (setting for setting in settings if setting.kv_cache == chosen.kv_cache)
+    advice = quantize_advice(config, tensors, backend, options, planned_for)
     if as_json:
         rows = [dataclasses.asdict(setting) for setting in settings]
-        print(json.dumps({"backend": backend.name, **chosen.as_dict(), "settings": rows}))
+        more = {"estimated_decode": own.estimated_decode_max_context, "advice": advice, "settings": rows}
+        print(json.dumps({"backend": backend.name, **chosen.as_dict(), **more}))
         return
-    print(f"{model} on {backend.name}: {chosen}\n\n{_accounts(chosen)}\n\n{_table(settings)}\n")
+    print(f"{model} on {backend.name}: {chosen}\n{_speeds(own)}")
+    if advice:
+        print(advice)
+    print(f"\n{_accounts(chosen)}\n\n{_table(settings)}\n")
+    print("The last column is the longest --context that stays on the device, with the smallest batch and step.")
     print(f"Speeds are estimates: the ceiling for one sequence at {speed:g} GB/s (--bandwidth).")
     if devices > 1:
         print(
             f"Bytes and bandwidth are those of each of the {devices} devices; exchanges between them are not counted."
         )
-    if machine.host_bytes:
+    if machine.host_bytes and planned_for is machine:
         each = ", for each replica" if replicas > 1 else ""
         print(f"The host counts as {format_bytes(machine.host_bytes)} (--host-memory) at {host_speed:g} GB/s{each}.")
+
+
+def _speeds(own: "Setting") -> str:
+    speeds = {
+        own.max_context: own.estimated_decode_max_context,
+        own.device_context: own.estimated_decode_device_context,
+    }
+    filled = [f"{speed} at {context:,} tokens" for context, speed in sorted(speeds.items()) if context]
+    return f"Estimated tokens/s: {own.estimated_decode_empty} with an empty cache, {', '.join(filled)}."
 
 
 def _columns(rows: Sequence[Sequence[str]]) -> str:
@@ -103,8 +119,8 @@ def _accounts(chosen: "Plan") -> str:
 
 def _table(settings: "Sequence[Setting]") -> str:
     rows = [
-        ["", "bytes", "longest context", "longest with", "estimated tokens/s:", "at longest", "at longest"],
-        ["cache", "per token", "on the device", "host memory", "empty cache", "on the device", "with host"],
+        ["", "bytes", "context on", "whole", "estimated tokens/s:", "device", "whole", "longest on"],
+        ["cache", "per token", "the device", "context", "empty cache", "full", "context", "the device"],
     ]
     for setting in settings:
         name, *numbers = dataclasses.astuple(setting)

@@ -3,14 +3,13 @@
 import math
 import os
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import jax
 import psutil
 
 from jaxinfer.errors import InputError
+from jaxinfer.runtime.card_memory import CardMemory, query_cards
 
 MIB, GIB = 1 << 20, 1 << 30
 DRIVER_RESERVE = 512 * MIB  # a card's context, compiled kernels and allocator slack
@@ -93,28 +92,20 @@ def free_device_bytes(device: jax.Device) -> int | None:
     if not (limit := stats.get("bytes_limit")):
         return None
     held = stats.get("pool_bytes") or 0
-    if held < limit and device.platform == "gpu" and (cards := query_cards()):
+    if held < limit and device.platform == "gpu" and (card := query_cards().get(device.local_hardware_id)):
         # An allocator that grows on demand does not know what other programs hold.
-        limit = min(limit, held + min(free for free, _ in cards) - DRIVER_RESERVE // 2)
+        limit = min(limit, held + card.free - DRIVER_RESERVE // 2)
     return max(0, limit - stats.get("bytes_in_use", 0))
 
 
-def query_cards() -> list[tuple[int, int]]:
-    """Free and total bytes of the NVIDIA cards that this process may use. It starts no CUDA context."""
-    program = shutil.which("nvidia-smi")
-    if program is None:
-        return []
-    command = [program, "--query-gpu=memory.free,memory.total", "--format=csv,noheader,nounits"]
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        command.append(f"--id={visible}")
-    try:
-        lines = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
-        return [(int(free) * MIB, int(total) * MIB) for free, total in (line.split(",") for line in lines)]
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return []
+def _first_cards(count: int) -> list[CardMemory]:
+    """The memory of what will be JAX's first `count` devices. `jax.distributed` may have given it only some cards."""
+    given = re.findall(r"\d+", jax.config.values["jax_cuda_visible_devices"])
+    numbers, cards = sorted(map(int, given))[:count] or range(count), query_cards()
+    return [cards[number] for number in numbers if number in cards]
 
 
-def claim_device_memory(memory: int | str | None = None, devices: int = 1) -> None:
+def claim_device_memory(memory: int | str | None = None, devices: int = 1, replicas: int = 1) -> None:
     """Starts JAX with a card's free memory instead of 75% of its total. The user's own settings win.
 
     It has an effect only before anything else in the process has touched a device.
@@ -122,7 +113,8 @@ def claim_device_memory(memory: int | str | None = None, devices: int = 1) -> No
     if any(name in os.environ for name in JAX_MEMORY_SETTINGS) or jax.config.jax_platforms == "cpu":
         return
     wanted = MAX_BYTES if memory is None else parse_bytes(memory)
-    fraction = min(((min(free, wanted) - reserve_for(devices)) / total for free, total in query_cards()), default=0)
+    cards = _first_cards(devices * replicas)  # JAX takes the fraction from a card only once that card is used
+    fraction = min(((min(free, wanted) - reserve_for(devices)) / total for free, total in cards), default=0)
     if fraction <= 0:
         return
     os.environ["XLA_CLIENT_MEM_FRACTION"] = f"{fraction:.6f}"

@@ -21,12 +21,14 @@ from jaxinfer.runtime.planner_search import Planner
 from jaxinfer.sources.files import format_bytes
 
 SUGGESTED_RECIPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
+USUAL_RECIPE = "q4_k_m"
+WORTHWHILE_GAIN = 1.25  # in context on the device, for advice to quantize
 USEFUL_CONTEXT = 2048  # a remedy has to leave this much when no context was asked for
 
 
 @dataclass(frozen=True)
 class Setting:
-    """What one cache format can reach. Speeds are tokens/s from bandwidth alone, or None if nothing fits."""
+    """The plan with one cache format. Speeds are tokens/s from bandwidth alone, or None if it does not fit."""
 
     kv_cache: str
     kv_bytes_per_token: int
@@ -35,6 +37,7 @@ class Setting:
     estimated_decode_empty: float | None
     estimated_decode_device_context: float | None
     estimated_decode_max_context: float | None
+    longest_device_context: int  # that `context` can be set to, at the price of the smallest step
 
 
 def _largest(limit: int, fits: Callable[[int], Any]) -> int:
@@ -55,27 +58,69 @@ def longest_plan(footprint: Footprint, options: Options, machine: Machine) -> Pl
 def compare_settings(
     footprint: Footprint, options: Options, machine: Machine, device_bandwidth: float, host_bandwidth: float
 ) -> list[Setting]:
-    """Bandwidths are in bytes per second."""
+    """The plan that `options` give, and those with the other cache formats. Bandwidths are in bytes per second."""
 
-    def ceiling(plan: Plan | None, filled: bool = True) -> float | None:
-        if plan is None:
-            return None
+    def ceiling(plan: Plan, context: int) -> float:
         device_weights, host_weights = footprint.read_per_token(plan._sizes)
-        tokens = filled * min(plan.max_context, footprint.config.sliding_window or plan.max_context)
+        tokens = min(context, footprint.config.sliding_window or context)
         on_device = min(tokens, plan.device_context)
         pages = max(on_device / device_bandwidth, (tokens - on_device) / host_bandwidth) * plan.kv_bytes_per_token
         return round(1 / (device_weights / device_bandwidth + host_weights / host_bandwidth + pages), 1)
 
-    settings = []
+    chosen, settings = Planner(footprint, options, machine).plan(), []
     for name, format in CACHE_FORMATS.items():
-        near, far = (
-            longest_plan(footprint, replace(options, kv_cache=name, kv_placement=placement), machine)
-            for placement in ("device", "auto")
+        named = replace(options, kv_cache=name)
+        plan = chosen if chosen and chosen.kv_cache == name else Planner(footprint, named, machine).plan()
+        longest = longest_plan(footprint, replace(named, kv_placement="device"), machine)
+        settings.append(
+            Setting(
+                kv_cache=name,
+                kv_bytes_per_token=format.bytes_per_token(footprint.config),
+                device_context=plan.device_context if plan else 0,
+                max_context=plan.max_context if plan else 0,
+                estimated_decode_empty=ceiling(plan, 0) if plan else None,
+                estimated_decode_device_context=ceiling(plan, plan.device_context) if plan else None,
+                estimated_decode_max_context=ceiling(plan, plan.max_context) if plan else None,
+                longest_device_context=longest.max_context if longest else 0,
+            )
         )
-        contexts = near.max_context if near else 0, far.max_context if far else 0
-        speeds = ceiling(near, filled=False), ceiling(near), ceiling(far)
-        settings.append(Setting(name, format.bytes_per_token(footprint.config), *contexts, *speeds))
     return settings
+
+
+def quantized_tensors(config: ModelConfig, tensors: Mapping[str, TensorInfo], recipe: str) -> dict[str, TensorInfo]:
+    """The tensors that `quantize=recipe` would give."""
+    spec: Any = SimpleNamespace(config=config, tied="output.weight" not in tensors)
+    return {
+        name: replace(info, format=RECIPES[recipe].format_for(name, info.shape[1], spec))
+        if len(info.shape) == 2
+        else info
+        for name, info in tensors.items()
+    }
+
+
+def quantize_advice(
+    config: ModelConfig, tensors: Mapping[str, TensorInfo], backend: Backend, options: Options, machine: Machine
+) -> str | None:
+    """Where float weights crowd the cache off the device: the most accurate recipe that cures it, or the usual one."""
+
+    def planned(tensors: Mapping[str, TensorInfo]) -> Plan | None:
+        return Planner(Footprint(config, tensors, backend, machine.on_cpu, machine.devices), options, machine).plan()
+
+    wanted, now = options.context or config.context, planned(tensors)
+    if now is None or now.device_context >= wanted or any(info.format.quantized for info in tensors.values()):
+        return None
+    for recipe in SUGGESTED_RECIPES[: SUGGESTED_RECIPES.index(USUAL_RECIPE) + 1]:
+        plan = planned(quantized_tensors(config, tensors, recipe))
+        if plan is None:
+            continue
+        helps = plan.device_context > now.device_context * WORTHWHILE_GAIN
+        if plan.device_context >= wanted or (recipe == USUAL_RECIPE and helps):
+            before, after = (format_bytes(each.device["weights"] + each.host["weights"]) for each in (now, plan))
+            return (
+                f"Float weights take {before} and leave the device room for {now.device_context:,} tokens. With "
+                f"quantize={recipe!r} they take {after} and leave room for {plan.device_context:,} in {plan.kv_cache}."
+            )
+    return None
 
 
 @dataclass(frozen=True)
@@ -146,13 +191,10 @@ class Refusal:
 
     def _smaller_weights(self, footprint: Footprint) -> Iterator[str]:
         """The most accurate recipe that fits; failing that, the usual one and what else it takes."""
-        spec: Any = SimpleNamespace(config=self.config, tied=not footprint.embedding)
 
         @cache
         def quantized(recipe: str) -> Footprint:
-            matrices = {name: info for name, info in self.tensors.items() if len(info.shape) == 2}
-            formats = {name: RECIPES[recipe].format_for(name, info.shape[1], spec) for name, info in matrices.items()}
-            return self._footprint({**self.tensors, **{n: replace(matrices[n], format=f) for n, f in formats.items()}})
+            return self._footprint(quantized_tensors(self.config, self.tensors, recipe))
 
         def described(recipe: str) -> str:
             size = format_bytes(quantized(recipe).weights)
@@ -163,7 +205,7 @@ class Refusal:
         smaller = [recipe for recipe in SUGGESTED_RECIPES if quantized(recipe).weights < footprint.weights]
         if recipe := next((recipe for recipe in smaller if self._fits(quantized(recipe))), None):
             yield described(recipe)
-        elif "q4_k_m" in smaller:
-            plan = longest_plan(quantized("q4_k_m"), self.options, self.machine)
-            change = f"context={plan.max_context}" if plan else self._more_memory(quantized("q4_k_m"))
-            yield f"{described('q4_k_m')} with {change}"
+        elif USUAL_RECIPE in smaller:
+            plan = longest_plan(quantized(USUAL_RECIPE), self.options, self.machine)
+            change = f"context={plan.max_context}" if plan else self._more_memory(quantized(USUAL_RECIPE))
+            yield f"{described(USUAL_RECIPE)} with {change}"

@@ -11,7 +11,7 @@ from jaxinfer.runtime.memory_plan import Plan, Sizes
 from jaxinfer.runtime.planner_options import Machine, Options
 
 AUTO_FORMATS = ("f16", "q8", "q4")
-AUTO_CONTEXT = 32_768
+AUTO_CONTEXT = 32_768  # what a smaller step makes room for, when no context was asked for
 F16_BATCH, QUANTIZED_BATCH = 32, 16  # each sequence in a quantized cache takes an f16 page too
 CHUNK, MIN_CHUNK = 512, 128
 MIN_LOGIT_ROWS = 8
@@ -23,6 +23,8 @@ class Planner:
         self.footprint, self.options, self.machine = footprint, options, machine
         self.config = config = footprint.config
         self.target = options.context or min(AUTO_CONTEXT, config.context)
+        # Spilling from an accelerator is slow, so there a more accurate format has to hold all that may be asked of it.
+        self.tokens_for_precision = self.target if machine.on_cpu else options.context or config.context
         self.host_layers = 0 if options.device_layers is None else config.layers - options.device_layers
         self.pages_stay_on_host = options.kv_placement == "host"
         # A CPU's budget is RAM already, so it is passed only for a context that was asked for.
@@ -61,7 +63,8 @@ class Planner:
         places = (False, True) if may_move else (False,)
         for format, host_embedding in product(formats, places):
             # Every series of shapes ends in the same one, so max_batch has no say in the format.
-            yield from filter(self._holds_target, self._shapes(format, host_embedding))
+            tokens = self.target if format == formats[-1] else self.tokens_for_precision
+            yield from (sizes for sizes in self._shapes(format, host_embedding) if self._holds(sizes, tokens))
         # The target does not fit. The step may take half of what the weights leave, and pages get the rest.
         for host_embedding in reversed(places):
             rooms = {sizes: self._device_room(sizes) for sizes in self._shapes(formats[-1], host_embedding)}
@@ -90,8 +93,8 @@ class Planner:
             else:
                 rows = 1 << (rows - 1).bit_length() - 1
 
-    def _holds_target(self, sizes: Sizes) -> bool:
-        needed = sizes.format.pages_for(self.target)
+    def _holds(self, sizes: Sizes, tokens: int) -> bool:
+        needed = sizes.format.pages_for(tokens)
         if self.pages_stay_on_host:
             return self._device_room(sizes) >= self._working_pages(sizes) and self._fill(sizes).pages >= needed
         return self._device_room(sizes) >= needed

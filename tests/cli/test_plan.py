@@ -25,7 +25,7 @@ def plan(tmp_path, capsys):
 def test_json_for_a_card_that_is_not_here(plan):
     status, out, _ = plan("--memory 8GiB --host-memory 16GiB --quantize q4_k_m --json")
     report = json.loads(out)
-    assert (status, report["kv_cache"], report["kv_bytes_per_token"]) == (0, "q8", 94_336)
+    assert (status, report["kv_cache"], report["kv_bytes_per_token"]) == (0, "q4", 49_280)
     assert report["device_bytes"] == sum(report["device"].values()) <= 8 * GIB
     assert 0 < report["host_bytes"] <= 16 * GIB
     assert [row["kv_cache"] for row in report["settings"]] == ["f16", "q8", "q4", "q3"]
@@ -36,11 +36,36 @@ def test_json_for_a_card_that_is_not_here(plan):
 
 def test_the_longest_context_in_the_table_is_the_longest_that_fits(plan):
     flags = "--memory 8GiB --quantize q4_k_m --kv-cache q4 --kv-placement device"
-    longest = json.loads(plan(f"{flags} --json")[1])["settings"][2]["device_context"]
+    longest = json.loads(plan(f"{flags} --json")[1])["settings"][2]["longest_device_context"]
     assert plan(f"{flags} --context {longest}")[0] == 0
     status, out, err = plan(f"{flags} --context {longest + 1}")
     assert (status, out) == (1, "")
     assert f"context={longest}" in err
+
+
+@pytest.mark.parametrize(
+    "flags", ["8GiB", "8GiB --context 200000", "8GiB --kv-placement device", "8GiB --kv-cache q3", "26900MiB"]
+)
+def test_the_headline_and_the_table_agree(plan, flags):
+    report = json.loads(plan(f"--host-memory 16GiB --quantize q4_k_m --json --memory {flags}")[1])
+    (row,) = (row for row in report["settings"] if row["kv_cache"] == report["kv_cache"])
+    assert (row["device_context"], row["max_context"]) == (report["device_context"], report["max_context"])
+
+
+def test_the_speed_is_given_at_the_context_that_was_asked_for(plan):
+    flags = "--memory 8GiB --quantize q4_k_m --kv-cache q4 --context 50000"
+    speed = json.loads(plan(f"{flags} --json")[1])["estimated_decode"]
+    assert speed == pytest.approx(448e9 / (4.15e9 + 50_000 * 49_280), rel=0.02)
+    assert f"{speed} at 50,000 tokens" in plan(flags)[1]
+
+
+def test_quantize_is_suggested_where_float_weights_crowd_out_the_cache(plan):
+    flags = "--memory 10GiB --host-memory 16GiB --context 100000"
+    assert "quantize='q8_0'" in plan(flags)[1]
+    assert json.loads(plan(f"{flags} --quantize q8_0 --json")[1])["device_context"] == 100_000
+    assert "quantize='q4_k_m'" in plan("--memory 10GiB")[1]
+    for roomy in ("--memory 10GiB --context 4096", "--memory 80GiB", "--memory 8GiB --quantize q8_0"):
+        assert json.loads(plan(f"{roomy} --json")[1])["advice"] is None
 
 
 def test_the_table_names_every_account_and_calls_speeds_estimates(plan):

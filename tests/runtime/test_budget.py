@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxinfer.errors import InputError, JaxinferWarning
-from jaxinfer.runtime import budget, planner_options
+from jaxinfer.runtime import budget, card_memory, planner_options
 from jaxinfer.runtime.budget import DRIVER_RESERVE, GIB, MIB
 
 
@@ -67,17 +67,48 @@ def test_a_container_limit_bounds_free_ram(monkeypatch):
     assert 80 * MIB <= budget.free_host_bytes() <= 90 * MIB
 
 
+IDLE, BUSY = "GPU-11111111-1111-1111-1111-111111111111", "GPU-abababab-abab-abab-abab-abababababab"
+
+
+class Driver:
+    """libcuda, whose cards have UUIDs of one repeated byte."""
+
+    def __init__(self, *fillers):
+        self.fillers = fillers
+
+    def cuInit(self, flags):
+        return 0 if self.fillers else 100  # CUDA_ERROR_NO_DEVICE
+
+    def cuDeviceGetCount(self, count):
+        count._obj.value = len(self.fillers)
+
+    def cuDeviceGet(self, device, number):
+        device._obj.value = number
+
+    def cuDeviceGetUuid_v2(self, name, device):
+        name.raw = bytes([self.fillers[device.value]] * 16)
+
+
+def use_driver(monkeypatch, *fillers):
+    monkeypatch.setattr(card_memory, "_load_driver", lambda: Driver(*fillers))
+
+
 @pytest.fixture
 def card(monkeypatch, tmp_path):
-    """A 6 GB card with 5,330 MiB free. Gives the memory fraction that JAX saw each time it was started."""
-    write_files(tmp_path, {"nvidia-smi": "#!/bin/sh\necho '5330, 6144'\n"})
+    """A 6 GB card with 5,330 MiB free, which CUDA lists before a busy one and nvidia-smi after it.
+
+    Gives the memory fraction that JAX saw each time it was started.
+    """
+    use_driver(monkeypatch, 0x11, 0xAB)
+    write_files(tmp_path, {"nvidia-smi": f"#!/bin/sh\necho '{BUSY}, 1500, 24576'\necho '{IDLE}, 5330, 6144'\n"})
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     for name in budget.JAX_MEMORY_SETTINGS:
         monkeypatch.delenv(name, raising=False)
     seen = []
     start = lambda: seen.append(float(os.environ["XLA_CLIENT_MEM_FRACTION"]))  # noqa: E731
-    monkeypatch.setattr(budget, "jax", SimpleNamespace(config=SimpleNamespace(jax_platforms=None), devices=start))
+    config = SimpleNamespace(jax_platforms=None, values={"jax_cuda_visible_devices": "all"})
+    monkeypatch.setattr(budget, "jax", SimpleNamespace(config=config, devices=start))
     return seen
 
 
@@ -96,8 +127,34 @@ def test_a_users_jax_setting_wins(card, monkeypatch, setting):
     assert os.environ[setting] == "0.5"
 
 
-def gpu(**mib):
-    return SimpleNamespace(platform="gpu", memory_stats=lambda: {name: size * MIB for name, size in mib.items()})
+def test_the_second_card_counts_only_where_it_is_used(card):
+    budget.claim_device_memory(replicas=2)
+    budget.claim_device_memory(devices=2)
+    budget.jax.config.values["jax_cuda_visible_devices"] = "1"
+    budget.claim_device_memory()
+    assert card == pytest.approx([(1500 - mib) / 24576 for mib in (512, 1024, 512)], abs=1e-6)
+    free = [budget.free_device_bytes(gpu(number, bytes_limit=6144, pool_bytes=0)) for number in (0, 1)]
+    assert free == [(5330 - 256) * MIB, (1500 - 256) * MIB]
+
+
+def test_a_card_that_nvidia_smi_does_not_list_keeps_jaxs_default(card, monkeypatch):
+    use_driver(monkeypatch, 0x77, 0x11)  # a MIG instance comes first
+    budget.claim_device_memory()
+    assert not card
+
+
+@pytest.mark.parametrize(
+    ("visible", "mib"), [("GPU-1111", [5330]), ("1, 0", [5330, 1500]), ("", []), ("0,-1,1", [1500])]
+)
+def test_without_the_drivers_order_the_visible_cards_count(card, monkeypatch, visible, mib):
+    use_driver(monkeypatch)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [memory.free // MIB for memory in card_memory.query_cards().values()] == mib
+
+
+def gpu(number=0, **mib):
+    stats = {name: size * MIB for name, size in mib.items()}
+    return SimpleNamespace(platform="gpu", local_hardware_id=number, memory_stats=lambda: stats)
 
 
 def test_the_budget_is_what_jax_can_still_allocate(card):

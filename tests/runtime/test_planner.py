@@ -75,16 +75,31 @@ def test_llama_3_8b_fits_what_a_desktop_leaves_of_6_gb(tmp_path):
 
 @pytest.mark.parametrize(
     ("gib", "context", "kv_cache"),
-    [(24, None, "f16"), (8, None, "q8"), (5, None, "q4"), (3, None, "q4"), (8, 31_000, "f16"), (8, 140_000, "q4")],
+    [  # the whole context takes 44 GiB in f16 and 23 GiB in q8
+        (48, None, "f16"),
+        (32, None, "q8"),
+        (24, None, "q4"),
+        (3, None, "q4"),
+        (8, 31_000, "f16"),
+        (8, 50_000, "q8"),
+        (8, 140_000, "q4"),
+    ],
 )
 def test_auto_takes_the_most_accurate_cache_that_fits_but_never_q3(nanbeige, gib, context, kv_cache):
     assert on_card(nanbeige, gib * GIB, context=context).kv_cache == kv_cache
 
 
+def test_a_context_that_cannot_fit_whole_costs_no_speed(nanbeige):
+    plan = on_card(nanbeige, 8 * GIB)
+    assert (plan.kv_cache, plan.max_batch, plan.host["weights"]) == ("q4", 16, 0)
+    assert plan.device_context > 100_000
+    assert on_cpu(nanbeige, 16 * GIB).kv_cache == "f16"  # RAM has no slower tier to avoid
+
+
 def test_max_batch_gives_way_to_the_cache(nanbeige):
     with pytest.warns(JaxinferWarning, match="max_batch=999 is lowered"):
         plan = on_card(nanbeige, 8 * GIB, max_batch=999)
-    assert plan.kv_cache == "q8"
+    assert plan.kv_cache == "q4"
     assert plan.device_context >= 32_768
 
 
