@@ -20,7 +20,7 @@ from jaxinfer.engine.core import BaseEngine
 from jaxinfer.engine.prompts import Prompts, is_conversation
 from jaxinfer.engine.replicas import Replicas
 from jaxinfer.engine.requests import Reading, Request, Task
-from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelError
+from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelError, warn_once
 from jaxinfer.loaders.open import describe
 from jaxinfer.loaders.shares import check_count
 from jaxinfer.ops.dispatch import choose_backend
@@ -33,7 +33,7 @@ from jaxinfer.sampling_params import SamplingParams, narrow_tools
 from jaxinfer.sources.fingerprint import fingerprint
 from jaxinfer.sources.sampling_defaults import sampling_defaults
 from jaxinfer.text.chat import ChatTemplate, continuing
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.tokenizer import NO_TOKENIZER, Tokenizer
 
 PathLike = str | os.PathLike[str]
 Prompt = str | Sequence[int] | np.ndarray
@@ -86,6 +86,8 @@ class LLM:
         )
         self.plan: Plan = target.plan
         self.tokenizer = Tokenizer.load(description.source if tokenizer is None else tokenizer)
+        if not self.tokenizer.vocab_size:
+            warn_once(NO_TOKENIZER.format(self.tokenizer.name))
         template = ChatTemplate(self.tokenizer, chat_template)
         defaults = sampling_defaults(description.source)
         prompts = Prompts(template, description.config.vocab_size, self.plan.max_context, defaults)

@@ -39,7 +39,7 @@ def chat(model: ModelArgument, *, prompting: PromptFlags, sampling: SamplingFlag
     as_chat = prompting.as_chat(has_template=True)
     from jaxinfer.llm import LLM
 
-    with LLM(model, **loading.given()) as llm:
+    with LLM(loading.find_text_model(model), **loading.given()) as llm:
         prompts = llm.engine.prompts
         if as_chat:  # a missing template or a refused setting shows before anything is typed
             prompts.chat(prompting.messages("Hi"), params, None, prompting.arguments())

@@ -37,7 +37,7 @@ def generate(
     began = time.perf_counter()
     from jaxinfer.llm import LLM
 
-    with LLM(model, **loading.given()) as llm:
+    with LLM(loading.find_text_model(model), **loading.given()) as llm:
         loaded = time.perf_counter()
         as_chat, arguments = prompting.as_chat(llm.engine.prompts.template.available), prompting.arguments() or None
         if len(texts) == 1 and params.n == 1 and not as_json:

@@ -59,6 +59,15 @@ class ModelFlags(WeightFlags):
     prefix_cache: Annotated[bool | None, Option(help="Compute shared prefixes once. Default: on.")] = None
     speculate: Annotated[str | None, Option(help="auto, lookup, off, or a draft model.")] = None
 
+    def find_text_model(self, model: str) -> Any:
+        """What to give `LLM` in a command that takes only text, once it is known to have a tokenizer."""
+        from jaxinfer.sources.resolve import resolve
+        from jaxinfer.text.tokenizer import require_tokenizer
+
+        source = resolve(model, revision=self.revision, weights=False)
+        require_tokenizer(source if self.tokenizer is None else resolve(self.tokenizer, weights=False))
+        return source
+
 
 @dataclass(frozen=True)
 class SamplingFlags(FlagGroup):

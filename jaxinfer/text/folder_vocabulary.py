@@ -4,15 +4,20 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import JaxinferError, ModelError, UnsupportedError
+from jaxinfer.sources import layout
 from jaxinfer.sources.files import read_json, read_text
 from jaxinfer.text import bpe, sentencepiece
+from jaxinfer.text.splittings import SPLITTINGS
 from jaxinfer.text.vocabulary import BYTE_TOKEN, MAX_TOKENS, SPACE, SpacePrefix, TokenType, Vocabulary
 
 Json = dict[str, Any]
 
+# vocab.json and merges.txt leave the splitting and the normalizer to the tokenizer's class.
+_OLDER_CLASSES = {"Qwen2Tokenizer": ("qwen2", {"type": "NFC"}), "GPT2Tokenizer": ("gpt-2", None)}
+
 
 def read(folder: Path) -> Vocabulary | None:
-    """None if the folder has neither tokenizer.json nor tokenizer.model."""
+    """None if the folder has no tokenizer."""
     try:
         return _read(folder)
     except JaxinferError:
@@ -21,6 +26,13 @@ def read(folder: Path) -> Vocabulary | None:
         raise ModelError(
             f"the tokenizer files in {folder} are not laid out as expected ({error!r:.120}); download them again"
         ) from None
+
+
+def exists(folder: Path) -> bool:
+    older = all((folder / name).exists() for name in (layout.VOCAB, layout.MERGES))
+    return any((folder / name).exists() for name in layout.TOKENIZERS) or (
+        older and _older_class(folder) in _OLDER_CLASSES
+    )
 
 
 def model_vocabulary_size(folder: Path) -> int:
@@ -38,9 +50,11 @@ def _read(folder: Path) -> Vocabulary | None:
     config = _optional(folder / "special_tokens_map.json")
     config |= {key: value for key, value in _optional(folder / "tokenizer_config.json").items() if value is not None}
     if (folder / "tokenizer.json").exists():
-        fields, added = _from_tokenizer_json(folder / "tokenizer.json", config)
+        fields, added = _from_tokenizer_json(read_json(folder / "tokenizer.json"), folder / "tokenizer.json", config)
     elif (folder / "tokenizer.model").exists():
         fields, added = _from_sentencepiece(folder, config)
+    elif exists(folder):
+        fields, added = _from_tokenizer_json(_older_description(folder, config), folder / layout.VOCAB, config)
     else:
         return None
     added |= {int(index): token for index, token in config.get("added_tokens_decoder", {}).items()}
@@ -86,8 +100,29 @@ def _from_sentencepiece(folder: Path, config: Json) -> tuple[Json, dict[int, Jso
     return fields, {index: {"content": text} for text, index in _optional(folder / "added_tokens.json").items()}
 
 
-def _from_tokenizer_json(path: Path, config: Json) -> tuple[Json, dict[int, Json]]:
-    description = read_json(path)
+def _older_class(folder: Path) -> str:
+    return str(_optional(folder / "tokenizer_config.json").get("tokenizer_class")).removesuffix("Fast")
+
+
+def _older_description(folder: Path, config: Json) -> Json:
+    """The tokenizer.json that transformers would make of vocab.json and merges.txt."""
+    splitting, normalizer = _OLDER_CLASSES[_older_class(folder)]
+    if _flag(config, "add_prefix_space", False):
+        raise UnsupportedError(
+            f"{folder} sets add_prefix_space, which needs a tokenizer.json; save the tokenizer again"
+        )
+    lines = read_text(folder / layout.MERGES).split("\n")
+    merges = [line for line in lines if line and not line.startswith("#version")]
+    added = _optional(folder / "added_tokens.json")
+    return {
+        "model": {"vocab": read_json(folder / layout.VOCAB), "merges": merges},
+        "normalizer": normalizer,
+        "pre_tokenizer": SPLITTINGS[splitting].pre_tokenizer(),
+        "added_tokens": [{"id": index, "content": text} for text, index in added.items()],
+    }
+
+
+def _from_tokenizer_json(description: Json, path: Path, config: Json) -> tuple[Json, dict[int, Json]]:
     model = description["model"]
     if model.get("type", "BPE") != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise UnsupportedError(f"{path} is a {model.get('type')!s:.40} tokenizer; only plain BPE is supported")
@@ -172,6 +207,13 @@ def _place_added_tokens(fields: Json, added: dict[int, Json], config: Json) -> N
 
 
 def _templates(folder: Path, config: Json) -> dict[str, str]:
+    files = {name: folder / file for name, file in layout.TEMPLATE_FILES.items()}
+    return _main_templates(folder, config) | {
+        name: read_template(path) for name, path in files.items() if path.exists()
+    }
+
+
+def _main_templates(folder: Path, config: Json) -> dict[str, str]:
     if (folder / "chat_template.jinja").exists():
         return {"default": read_template(folder / "chat_template.jinja")}
     found = config.get("chat_template") or _optional(folder / "chat_template.json").get("chat_template") or []

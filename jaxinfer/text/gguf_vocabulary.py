@@ -5,6 +5,7 @@ from typing import Any
 from jaxinfer.errors import ModelError, UnsupportedError, warn_once
 from jaxinfer.sources.source import Source
 from jaxinfer.text import bpe, folder_vocabulary
+from jaxinfer.text.splittings import SPLITTINGS, Splitting
 from jaxinfer.text.vocabulary import MAX_TOKENS, SpacePrefix, TokenType, Vocabulary
 
 _PREFIX = "tokenizer.ggml."
@@ -14,13 +15,16 @@ _LLAMA3_TOKENS = 128256
 _REMEDY = "pass tokenizer= (--tokenizer) with the model's Hugging Face folder or repository"
 
 
+def exists(metadata: dict[str, Any]) -> bool:
+    return metadata.get(f"{_PREFIX}model") not in (None, "none", "no_vocab") and bool(metadata.get(f"{_PREFIX}tokens"))
+
+
 def read(metadata: dict[str, Any], name: str) -> Vocabulary | None:
     """None if the file has no vocabulary."""
-    keys = _Keys(metadata, name)
-    model = keys.get("model", str, "none")
-    tokens = keys.array("tokens", str)
-    if model in ("none", "no_vocab") or not tokens:
+    if not exists(metadata):
         return None
+    keys = _Keys(metadata, name)
+    model, tokens = keys.get("model", str, None), keys.array("tokens", str)
     if model not in ("llama", "gpt2"):
         raise UnsupportedError(f"{name} has a tokenizer of the kind {model!r:.40}, which is not supported; {_REMEDY}")
     if len(tokens) > MAX_TOKENS:
@@ -79,9 +83,11 @@ def gguf_metadata(source: Source) -> dict[str, Any]:
     }
     normalizers = [step["type"] for step in bpe.steps(vocabulary.normalizer)]
     if vocabulary.byte_level:
-        pre = bpe.splitting_name(vocabulary.pre_tokenizer)
+        pre = bpe.splitting_name(vocabulary)
         if pre is None or normalizers not in ([], ["NFC"]):
             raise UnsupportedError(f"{source.name} splits or normalizes text in a way that has no name in GGUF here")
+        if SPLITTINGS[pre].ignore_merges != vocabulary.ignore_merges:
+            warn_once(f"a GGUF cannot keep the ignore_merges of {source.name}, so rare words may get other tokens")
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in vocabulary.merges or []]
         keys |= {"model": "gpt2", "pre": pre, "merges": merges} | ({"normalizer.nfc": True} if normalizers else {})
     else:
@@ -122,15 +128,15 @@ def _space_prefix(keys: "_Keys", bos: str | None) -> SpacePrefix:
     return "always" if bos == "<s>" else "first"
 
 
-def _splitting(pre: str | None, token_count: int, name: str) -> bpe.Splitting:
+def _splitting(pre: str | None, token_count: int, name: str) -> Splitting:
     if pre in (None, "", "default") and token_count == _LLAMA3_TOKENS:
-        return bpe.SPLITTINGS["llama-bpe"]
+        return SPLITTINGS["llama-bpe"]
     if not pre:
         warn_once(f"{name} does not say how its tokenizer splits text, so a generic rule is used; better, {_REMEDY}")
-        return bpe.SPLITTINGS["default"]
-    if pre not in bpe.SPLITTINGS:
+        return SPLITTINGS["default"]
+    if pre not in SPLITTINGS:
         raise UnsupportedError(f"{name} has the unknown pre-tokenizer {pre!r:.40}; {_REMEDY}")
-    return bpe.SPLITTINGS[pre]
+    return SPLITTINGS[pre]
 
 
 class _Keys:

@@ -12,6 +12,17 @@ from jaxinfer.sources.resolve import Source, resolve
 from jaxinfer.text import bpe, folder_vocabulary, gguf_vocabulary, sentencepiece
 from jaxinfer.text.vocabulary import BYTE_TOKEN, SPACE, TokenType, Vocabulary
 
+NO_TOKENIZER = (
+    "{} has no tokenizer, so it takes token ids only; for text, pass tokenizer= (--tokenizer) with a folder or "
+    "repository that has tokenizer.json or tokenizer.model"
+)
+
+
+def require_tokenizer(source: Source) -> None:
+    """A quick check that reads no vocabulary."""
+    if not (folder_vocabulary.exists(source.folder) if source.folder else gguf_vocabulary.exists(source.metadata)):
+        raise ModelError(NO_TOKENIZER.format(source.name))
+
 
 class Tokenizer:
     """A model's tokenizer. The public calls are `load`, `encode` and `decode`; the rest serves the engine."""
@@ -106,10 +117,7 @@ class Tokenizer:
         `added` are the tokens that match within the text; by default, all the user-defined ones.
         """
         if not self.vocab_size:
-            raise ModelError(
-                f"{self.name} has no tokenizer, so it takes token ids only; for text, pass tokenizer= (--tokenizer) "
-                "with a folder or repository that has tokenizer.json or tokenizer.model"
-            )
+            raise ModelError(NO_TOKENIZER.format(self.name))
         ids: list[int] = []
         for part in parts:
             if isinstance(part, int):

@@ -18,13 +18,13 @@ GREEDY = ["--temperature", "0", "--regex", "[a-z]{70}"]
 
 
 @pytest.fixture
-def chat(tiny_llm, monkeypatch, capsys):
+def chat(tiny_llm, tiny_folder, monkeypatch, capsys):
     """Runs the command on the shared model, with text piped in."""
     monkeypatch.setattr("jaxinfer.llm.LLM", lambda *_, **__: nullcontext(tiny_llm))
 
     def run(typed, *flags, encoding="utf-8"):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed.encode(encoding)))))
-        return main(["chat", "tiny", *flags]), *capsys.readouterr()
+        return main(["chat", str(tiny_folder), *flags]), *capsys.readouterr()
 
     return run
 

@@ -217,7 +217,7 @@ def test_without_a_vocabulary_ids_work_and_text_names_the_remedy(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"pre": "jais"}, UnsupportedError, "jais.*tokenizer="),
+        ({"pre": "afmoe"}, UnsupportedError, "afmoe.*tokenizer="),
         ({"model": "bert"}, UnsupportedError, "bert"),
         ({"tokens": [1, 2]}, ModelError, "tokens has the wrong type"),
         ({"token_type": [1]}, ModelError, "token_type has the wrong"),
@@ -293,3 +293,28 @@ def test_scores_beyond_float32_keep_their_order():
     tokens = ["a", "b", "c", "ab", "bc"]
     known = Vocabulary(byte_level=False, tokens=tokens, types=[1] * 5, scores=[0.0, 0.0, 0.0, -1e300, 1e300])
     assert sentencepiece.build_encoder(known, "wide")("abc") == [0, 4]
+
+
+def test_vocab_json_and_merges_txt_give_the_vectors(tmp_path):
+    known = real_tokenizer("qwen2").vocabulary
+    wanted = "\n".join("".join(known.tokens[token] for token in ids) for _, ids in vectors("qwen2"))
+    ids = {token: index for index, token in enumerate(known.tokens) if len(token) == 1 or token in wanted}
+    merges = [merge for merge in known.merges if merge.replace(" ", "") in ids]
+    (tmp_path / "merges.txt").write_text("\r\n".join(["#version: 0.2", *merges, ""]), encoding="utf-8")
+    config = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>"}
+    tokenizer = Tokenizer.load(
+        write_json(tmp_path, vocab=ids, added_tokens={"<|im_end|>": 151645}, tokenizer_config=config)
+    )
+    assert_vectors(tokenizer, "qwen2")
+    assert tokenizer.eos_ids == {151645}
+    assert not Tokenizer.load(write_json(tmp_path, tokenizer_config={"tokenizer_class": "Other"})).vocab_size
+
+
+def test_additional_chat_templates_are_read_and_converted(tmp_path):
+    write_json(tmp_path, tokenizer=small_description())
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "chat_template.jinja").write_text("plain")
+    for name in "tool_use", "rag":
+        (tmp_path / f"additional_chat_templates/{name}.jinja").write_text(f"for {name}")
+    for tokenizer in Tokenizer.load(tmp_path), exported(tmp_path):
+        assert tokenizer.vocabulary.templates == {"default": "plain", "tool_use": "for tool_use"}

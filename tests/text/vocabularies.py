@@ -9,8 +9,9 @@ from pathlib import Path
 
 import gguf
 
-from jaxinfer.text.bpe import BYTE_OF_SYMBOL, SPLITTINGS
+from jaxinfer.text.bpe import BYTE_OF_SYMBOL
 from jaxinfer.text.chat import ChatTemplate
+from jaxinfer.text.splittings import SPLITTINGS
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
 
