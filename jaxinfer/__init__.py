@@ -6,6 +6,7 @@ Names are imported on first use, so `import jaxinfer` and `Tokenizer` load no JA
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxinfer import forks as _forks  # noqa: F401 - it has to listen before the first fork
 from jaxinfer.errors import CapacityError, InputError, JaxinferError, JaxinferWarning, ModelError, UnsupportedError
 
 if TYPE_CHECKING:

@@ -17,10 +17,12 @@ from tqdm import tqdm
 
 from jaxinfer.engine import prefix_file, startup
 from jaxinfer.engine.core import BaseEngine
+from jaxinfer.engine.interrupts import hearing_ctrl_c
 from jaxinfer.engine.prompts import Prompts, is_conversation
 from jaxinfer.engine.replicas import Replicas
 from jaxinfer.engine.requests import Reading, Request, Task
 from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelError, warn_once
+from jaxinfer.forks import refuse_if_forked
 from jaxinfer.loaders.open import describe
 from jaxinfer.loaders.shares import check_count
 from jaxinfer.ops.dispatch import choose_backend
@@ -48,6 +50,7 @@ class LLM:
     Calls from several threads share one batch. `engine` serves jaxinfer's own commands and may change.
     """
 
+    @hearing_ctrl_c()
     def __init__(
         self,
         model: PathLike,
@@ -70,6 +73,7 @@ class LLM:
         threads: int | None = None,
         progress: bool | None = None,
     ) -> None:
+        refuse_if_forked()
         for name, flag in (("prefix_cache", prefix_cache), ("progress", progress or False)):
             if flag not in (True, False):
                 raise InputError(f"{name}={flag!r:.40} must be True or False")
@@ -251,6 +255,7 @@ class LLM:
                     yield task
 
         with (
+            hearing_ctrl_c(),
             tqdm(total=count, unit="prompt", disable=hidden, leave=False) as bar,
             closing(self.engine.run(tasks())) as ended,
         ):

@@ -8,7 +8,7 @@ from pathlib import Path
 import jaxinfer
 
 PACKAGE = Path(jaxinfer.__file__).parent
-BASE = ["errors config paths", "versions display results sampling_params", "sources"]
+BASE = ["errors config paths", "versions display forks results sampling_params", "sources"]
 HOST = [*BASE, "text", "grammar", "scheduling"]
 DEVICE = [*BASE, "sharding", "quant", "pallas cpu", "ops", "models", "loaders", "runtime"]
 USES = "conversion quality bench batch harness server targets"

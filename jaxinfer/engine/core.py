@@ -5,17 +5,18 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxinfer.engine.interrupts import uninterrupted
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.engine.requests import NOT_FINITE, Task, token_logprob
 from jaxinfer.errors import InputError
+from jaxinfer.forks import inherited_jax, refuse_if_forked
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.synthetic import fill_randomly
 from jaxinfer.scheduling.pages import PageStore
@@ -26,10 +27,14 @@ from jaxinfer.scheduling.speculation import Speculator
 SLICE_SECONDS = 0.12  # one dispatch: long enough to hide the host's work, short enough to stream, stop and admit
 WINDOW = 1024  # sequences that `run` holds at once, beyond those that can run
 T = TypeVar("T", bound=Task)
+Outcome = TypeVar("Outcome")
 
 
 class BaseEngine(ABC):
-    """Any thread may `add`, `cancel` and `step`. Steps take turns, and each advances everybody's tasks."""
+    """Any thread may `add`, `cancel` and `step`. Steps take turns, and each advances everybody's tasks.
+
+    Whatever holds the turn runs `uninterrupted`, so Ctrl-C neither leaks it nor harms another thread's tasks.
+    """
 
     def __init__(self, prompts: Prompts, rows: int) -> None:
         self.prompts = prompts
@@ -48,25 +53,35 @@ class BaseEngine(ABC):
     def cancel(self, task: Task, error: str = "cancelled") -> None: ...
 
     @abstractmethod
-    def close(self) -> None: ...
+    def _close(self) -> None: ...
 
     @abstractmethod
     def _step(self) -> list[Task]: ...
 
     def step(self) -> list[Task]:
         """Runs one step if there is work, and returns the tasks that have advanced or ended."""
-        with self._turn:
-            return self._step()
+        refuse_if_forked()
+        return self._in_turn(self._step)
 
     def wait(self, ready: Callable[[], object]) -> None:
         """Steps until `ready()`, which another thread's steps may bring about too."""
-        while not ready():
-            if self._turn.acquire(timeout=0.01):
-                try:
-                    if not ready():
-                        self._step()
-                finally:
-                    self._turn.release()
+        refuse_if_forked()
+        caller_waits = True
+
+        def keep_stepping() -> None:
+            while caller_waits and not ready():
+                if self._turn.acquire(timeout=0.01):
+                    try:
+                        if caller_waits and not ready():
+                            self._step()
+                    finally:
+                        self._turn.release()
+
+        try:
+            if not ready():
+                uninterrupted(keep_stepping)
+        finally:
+            caller_waits = False
 
     def run(self, tasks: Iterable[T], window: int = WINDOW) -> Generator[T, None, None]:
         """Yields tasks as they end, taking new ones only as places come free. Closing it cancels the rest."""
@@ -89,7 +104,21 @@ class BaseEngine(ABC):
             for task in live:
                 self.cancel(task)
 
+    def close(self) -> None:
+        if inherited_jax():  # the step under way, if any, is the parent's and never ends here
+            self.closed = True
+        else:
+            self._in_turn(self._close)
+
+    def _in_turn(self, work: Callable[[], Outcome]) -> Outcome:
+        def take_turn() -> Outcome:
+            with self._turn:
+                return work()
+
+        return uninterrupted(take_turn)
+
     def check_open(self) -> None:
+        refuse_if_forked()
         if self.closed:
             raise InputError("this LLM has been closed; create a new one")
 
@@ -118,33 +147,39 @@ class Engine(BaseEngine):
         """Ends a task with an error and frees its pages: now, or after the step that is under way."""
         if not task.done:
             self._inbox.append((task, error))
-            if self._turn.acquire(blocking=False):
-                try:
-                    self._read_inbox()
-                finally:
-                    self._turn.release()
+            if not self._turn.locked():
+                uninterrupted(self._read_inbox_if_idle)
 
-    @contextmanager
-    def paused(self) -> Iterator[PageStore]:
-        """The pages, with none of them held and no step under way."""
-        with self._turn:
+    def with_pages(self, work: Callable[[PageStore], Outcome]) -> Outcome:
+        """Runs `work` on the pages, with none of them held and no step under way."""
+
+        def paused() -> Outcome:
             self.check_open()
             self.scheduler.preempt_all()
             try:
-                yield self.scheduler.store
+                return work(self.scheduler.store)
             except BaseException:
                 self._recover(consistent=True)
                 raise
 
-    def close(self) -> None:
-        with self._turn:
-            if not self.closed:
+        refuse_if_forked()
+        return self._in_turn(paused)
+
+    def _close(self) -> None:
+        if not self.closed:
+            self._read_inbox()
+            self._abandon("the LLM was closed")
+            self.closed = True
+            self.runner.close()
+            if self.speculator:
+                self.speculator.close()
+
+    def _read_inbox_if_idle(self) -> None:
+        if self._turn.acquire(blocking=False):
+            try:
                 self._read_inbox()
-                self._abandon("the LLM was closed")
-                self.closed = True
-                self.runner.close()
-                if self.speculator:
-                    self.speculator.close()
+            finally:
+                self._turn.release()
 
     def _new_scheduler(self) -> Scheduler:
         sizes = self.runner.sizes
@@ -171,7 +206,7 @@ class Engine(BaseEngine):
 
     def _step(self) -> list[Task]:
         self.check_open()
-        consistent = False  # true while only the device works, which is where an interrupt nearly always lands
+        consistent = False  # true while only the device works, so that a failure there leaves the tasks whole
         try:
             ended, spans = self._read_inbox(), self.scheduler.schedule()
             if not spans:

@@ -17,6 +17,7 @@ from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.engine.core import Engine
 from jaxinfer.engine.requests import Task
 from jaxinfer.errors import InputError, warn_once
+from jaxinfer.scheduling.pages import PageStore
 from jaxinfer.scheduling.plan import Sequence
 
 MAGIC, VERSION = b"jaxinfer prefix\n", 1
@@ -37,6 +38,9 @@ class _Saving(Task):
             self.write(sequence.pages)
         except OSError as error:  # it must not end the step, which may be another thread's
             self.failure = error
+        except ValueError:
+            if not self.file.closed:  # as it is once Ctrl-C has ended the call
+                raise
         self.done = True
 
     def write(self, pages: list[int]) -> None:
@@ -93,38 +97,46 @@ def load_prefix(engine: Engine, identity: dict[str, str], path: Path) -> int:
     """Puts a file's pages into the prefix cache, once all of them have passed the checksum."""
     if not path.is_file():
         raise InputError(f"{path} is {'not a file' if path.exists() else 'missing'}; save_prefix writes a prefix")
+
+    def read(store: PageStore) -> int:
+        with path.open("rb") as file:
+            return _read_pages(engine, store, identity, file, path)
+
     try:
-        with path.open("rb") as file, engine.paused() as store:
-            tokens, checksum = _read_header(file, path, identity)
-            engine.prompts.check_length(len(tokens))
-            if not all(0 <= token < engine.runner.config.vocab_size for token in tokens):
-                raise _damaged(path, "it has tokens that the model lacks")
-            shapes = engine.runner.programs.page_shapes()
-            pages = store.format.pages_for(len(tokens)) if tokens else 0
-            expected = file.tell() + pages * store.format.page_bytes(engine.runner.config) + _CHECKSUM.size
-            if (size := os.fstat(file.fileno()).st_size) != expected:
-                raise _damaged(path, f"it has {size:,} bytes instead of {expected:,}")
-            sequence = Sequence(tokens)
-            try:
-                store.attach(sequence, store.match(sequence, len(tokens)))
-                known = len(sequence.pages)
-                store.grow(sequence, len(tokens), store.total)
-                for index, page in enumerate(sequence.pages[:pages]):
-                    contents = [np.empty(like.shape, like.dtype) for like in shapes]
-                    for plane in contents:
-                        file.readinto(plane.data.cast("B"))
-                        checksum = zlib.crc32(plane.data, checksum)
-                    if index >= known:
-                        engine.runner.write_page(page, contents)
-                if file.read() != _CHECKSUM.pack(checksum):
-                    raise _damaged(path, "its checksum is wrong")
-                sequence.computed = len(tokens)
-                store.publish(sequence)
-                store.idle_limit = max(store.idle_limit, store.idle_pages + pages)  # the user asked for these
-            finally:
-                store.release(sequence)
+        return engine.with_pages(read)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _read_pages(engine: Engine, store: PageStore, identity: dict[str, str], file: IO[bytes], path: Path) -> int:
+    tokens, checksum = _read_header(file, path, identity)
+    engine.prompts.check_length(len(tokens))
+    if not all(0 <= token < engine.runner.config.vocab_size for token in tokens):
+        raise _damaged(path, "it has tokens that the model lacks")
+    shapes = engine.runner.programs.page_shapes()
+    pages = store.format.pages_for(len(tokens)) if tokens else 0
+    expected = file.tell() + pages * store.format.page_bytes(engine.runner.config) + _CHECKSUM.size
+    if (size := os.fstat(file.fileno()).st_size) != expected:
+        raise _damaged(path, f"it has {size:,} bytes instead of {expected:,}")
+    sequence = Sequence(tokens)
+    try:
+        store.attach(sequence, store.match(sequence, len(tokens)))
+        known = len(sequence.pages)
+        store.grow(sequence, len(tokens), store.total)
+        for index, page in enumerate(sequence.pages[:pages]):
+            contents = [np.empty(like.shape, like.dtype) for like in shapes]
+            for plane in contents:
+                file.readinto(plane.data.cast("B"))
+                checksum = zlib.crc32(plane.data, checksum)
+            if index >= known:
+                engine.runner.write_page(page, contents)
+        if file.read() != _CHECKSUM.pack(checksum):
+            raise _damaged(path, "its checksum is wrong")
+        sequence.computed = len(tokens)
+        store.publish(sequence)
+        store.idle_limit = max(store.idle_limit, store.idle_pages + pages)  # the user asked for these
+    finally:
+        store.release(sequence)
     return len(tokens)
 
 

@@ -36,13 +36,12 @@ class Replicas(BaseEngine):
         if home := self._leave(task):
             home.cancel(task, error)
 
-    def close(self) -> None:
-        with self._turn:
-            self.closed = True
-            self._threads.shutdown()
-            self._steps.clear()
-            for engine in self.engines:
-                engine.close()
+    def _close(self) -> None:
+        self.closed = True
+        self._threads.shutdown()
+        self._steps.clear()
+        for engine in self.engines:
+            engine.close()
 
     def _step(self) -> list[Task]:
         """Returns when any copy has made a step. The others go on with theirs."""

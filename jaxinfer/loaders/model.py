@@ -2,6 +2,7 @@
 
 from os import PathLike
 
+from jaxinfer.forks import refuse_if_forked
 from jaxinfer.loaders.assemble import assemble
 from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.models.decoder import Decoder
@@ -19,6 +20,7 @@ def load_model(
     progress: bool | None = None,
 ) -> Decoder:
     """Loads a GGUF file, a Hugging Face folder or a hub id as a pytree. `num_loops` overrides the number of passes."""
+    refuse_if_forked()
     chosen = choose_backend(backend, threads)
     checkpoint = open_checkpoint(model, quantize=quantize, revision=revision, threads=threads, progress=progress)
     return assemble(checkpoint, chosen, num_loops=num_loops, progress=progress)

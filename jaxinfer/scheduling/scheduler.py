@@ -12,7 +12,10 @@ MAX_DEFERRED = 256
 
 
 class Scheduler:
-    """Every decoding sequence is in every step, and prompts fill the rest of it, oldest first.
+    """Every decoding sequence is in every step, and prompts share the rest of it.
+
+    The oldest prompt is sure of half of that, so it cannot starve. The rest goes to those that are nearest their end,
+    so a short prompt does not wait for a long one.
 
     When pages run out the youngest sequence is preempted: it gives up its pages and later computes them again.
     Several sequences together hold at most `store.preferred` pages, and one alone may hold them all.
@@ -23,6 +26,8 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.arrived: dict[Sequence, None] = {}  # they queue together once `waiting` is empty
+        # A waiting sequence, the running one that is computing its first pages, and where those end.
+        self.leaders: dict[Sequence, tuple[Sequence, int]] = {}
         self.free_tails = list(range(rows))  # a heap
         self.preemptions = 0
 
@@ -34,6 +39,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Forgets a sequence, wherever it is."""
+        self.leaders.pop(sequence, None)
         if sequence.tail >= 0:
             self.running.remove(sequence)
             self.store.release(sequence)
@@ -56,14 +62,13 @@ class Scheduler:
         spans = [_next_span(sequence, 1) for sequence in self.running if sequence.decoding]
         watched = any(span.sequence.interactive for span in spans)
         room = min(self.chunk, len(spans) + INTERACTIVE_CHUNK) if watched else self.chunk
-        room -= len(spans)
-        prompts = deque(sequence for sequence in self.running if not sequence.decoding)
+        prompts = [sequence for sequence in self.running if not sequence.decoding]
         deferred: list[Sequence] = []
-        while room and (prompt := prompts.popleft() if prompts else self._admit(deferred)):
-            spans.append(_next_span(prompt, room))
-            room -= len(spans[-1].tokens)
+        while admitted := self._admit(deferred):
+            prompts.append(admitted)
         self.waiting.extendleft(reversed(deferred))
-        return spans
+        shares = self._share(prompts, room - len(spans))
+        return spans + [_next_span(prompt, tokens) for prompt, tokens in shares.items() if tokens > 0]
 
     def reserve_steps(self, spans: list[Span], wanted: int) -> int:
         """How many tokens, up to `wanted`, every one of these decoding spans can sample in one go."""
@@ -87,6 +92,23 @@ class Scheduler:
         sequence.computed = computed
         self.store.publish(sequence)
 
+    def _share(self, prompts: list[Sequence], room: int) -> dict[Sequence, int]:
+        """How many of a step's `room` tokens each prompt gets. The first is the oldest."""
+        shares = dict.fromkeys(prompts, 0)
+        if not prompts:
+            return shares
+        shares[prompts[0]] = min(prompts[0].pending, (room + 1) // 2)
+        room -= shares[prompts[0]]
+        distance = {prompt: prompt.pending for prompt in prompts}
+        for follower, (leader, end) in self.leaders.items():  # a long prompt may hold up a short one
+            if leader in distance and leader.computed < end:
+                distance[leader] = min(distance[leader], len(follower.tokens) - leader.computed)
+        for prompt in sorted(prompts, key=distance.__getitem__):
+            more = min(prompt.pending - shares[prompt], room)
+            shares[prompt] += more
+            room -= more
+        return shares
+
     def _capacity(self, sequence: Sequence) -> int:
         return (len(sequence.pages) - self.store.format.sink_pages) * PAGE_TOKENS
 
@@ -100,13 +122,15 @@ class Scheduler:
         self.preemptions += 1
 
     def _admit(self, deferred: list[Sequence]) -> Sequence | None:
-        """Starts the next sequence if it fits. Those that should wait a step for a shared page go to `deferred`."""
+        """Starts the next sequence if it fits. Those that should wait for shared pages go to `deferred`."""
         store = self.store
         while self.free_tails and len(deferred) < MAX_DEFERRED and (self.waiting or self._queue_arrivals()):
             sequence = self.waiting[0]
-            entries = store.match(sequence, sequence.reusable)
-            if self._is_being_computed(sequence, (len(entries) + 1) * PAGE_TOKENS):
+            if self._follows_a_leader(sequence):
                 deferred.append(self.waiting.popleft())
+                continue
+            entries = store.match(sequence, sequence.reusable)
+            if self._find_leader(sequence, len(entries) * PAGE_TOKENS):
                 continue
             # A spare page for each running sequence, or the newcomer would soon be preempted.
             needed = store.cost(entries, len(sequence.tokens)) + len(self.running)
@@ -121,16 +145,29 @@ class Scheduler:
             return sequence
         return None
 
-    def _is_being_computed(self, sequence: Sequence, end: int) -> bool:
-        """Whether a running sequence is about to publish this one's first `end` tokens."""
-        return (
-            end <= sequence.reusable
-            and self.store.shares(sequence)
-            and any(
-                other.computed < end and self.store.shares(other) and other.tokens[:end] == sequence.tokens[:end]
-                for other in self.running
-            )
-        )
+    def _find_leader(self, sequence: Sequence, cached: int) -> bool:
+        """Looks for a running sequence that is about to publish the page after this one's `cached` tokens."""
+        end = cached + PAGE_TOKENS
+        if end > sequence.reusable or not self.store.shares(sequence):
+            return False
+        for other in self.running:
+            if other.computed < end and self.store.shares(other) and other.tokens[:end] == sequence.tokens[:end]:
+                while (further := end + PAGE_TOKENS) <= sequence.reusable and (
+                    other.tokens[end:further] == sequence.tokens[end:further]
+                ):
+                    end = further
+                self.leaders[sequence] = other, end
+                return True
+        return False
+
+    def _follows_a_leader(self, sequence: Sequence) -> bool:
+        """Remembering it spares each step from comparing long prompts again."""
+        if sequence in self.leaders:
+            leader, end = self.leaders[sequence]
+            if leader.tail >= 0 and leader.computed < end:
+                return True
+            del self.leaders[sequence]
+        return False
 
     def _queue_arrivals(self) -> bool:
         """Sequences with a common prefix become neighbours, so that it is still cached when their turn comes."""

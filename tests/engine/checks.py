@@ -29,6 +29,7 @@ def check_pages(scheduler):
 def check_idle(engine):
     check_pages(engine.scheduler)
     assert not engine.busy and not len(engine.scheduler) and engine.scheduler.store.held == 0
+    assert not engine.scheduler.leaders
 
 
 @contextmanager

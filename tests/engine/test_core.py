@@ -65,7 +65,7 @@ def test_random_arrivals_in_a_tight_pool_give_each_request_its_solo_answer(forma
                 engine.cancel(victim)
             engine.runner.interrupt = draw.choice(["keeps", "loses"]) if draw.random() < 0.01 else None
             try:
-                engine.step()
+                engine._step()  # `step` would hand each of these thousands to another thread
             except KeyboardInterrupt:
                 assert not engine.scheduler.running
             check_pages(engine.scheduler)
@@ -119,6 +119,33 @@ def test_a_long_prompt_does_not_starve_decoding():
     assert engine.runner.steps[1:] == [[1, 63]] * 6 and len(talker.choices[0].sampler.generated) == 7
 
 
+@pytest.mark.parametrize("shared", [0, 70])
+def test_a_newcomer_does_not_wait_for_long_prompts(shared):
+    engine = make_engine(chunk=32)
+    first, second = request(engine, text(0, 400)), request(engine, text(1, 440))
+    engine.add(first)
+    engine.add(second)
+    engine.step()
+    newcomer = request(engine, [*second.prompt[:shared], 1, 2, 3], max_tokens=1)
+    list(engine.run([newcomer]))
+    # Half of each step is 16 tokens, so the shared page takes four.
+    assert len(engine.runner.steps) - 1 == (5 if shared else 1) and newcomer.cached == shared // 64 * 64
+    assert all(sum(step) == 32 for step in engine.runner.steps)
+
+
+def test_short_prompts_do_not_starve_a_long_one_and_equal_ones_take_turns():
+    engine = make_engine(chunk=64, rows=8)
+    long = request(engine, text(0, 320), max_tokens=1)
+    engine.add(long)
+    for step in range(10):
+        engine.add(request(engine, text(1 + step, 63), max_tokens=1))
+        engine.step()
+    assert long.done
+    engine = make_engine(chunk=64)
+    list(engine.run([request(engine, text(seed, 128), max_tokens=1) for seed in range(3)]))
+    assert engine.runner.steps == [[64]] * 6
+
+
 def test_freed_pages_are_used_again_before_new_ones():
     engine = make_engine(idle=0)
     for seed in range(5):
@@ -155,7 +182,7 @@ def test_threads_share_the_engine():
     check_idle(engine)
 
 
-def test_an_interrupt_while_recording_ends_the_tasks_and_leaves_the_engine_usable(monkeypatch):
+def test_an_exception_while_recording_ends_the_tasks_and_leaves_the_engine_usable(monkeypatch):
     engine = make_engine()
     unlucky = request(engine, text(0, 100), max_tokens=50)
 

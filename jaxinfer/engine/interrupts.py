@@ -1,0 +1,96 @@
+"""Ctrl-C: it must always be heard, and must never land in the middle of the engine's work.
+
+Python raises KeyboardInterrupt in the main thread only, between any two of its instructions. No `try` can make a step
+safe from that, so the main thread hands its steps to another thread and only waits.
+"""
+
+import _thread
+import atexit
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_POLL_SECONDS = 0.1  # a signal that reaches another thread does not wake the main one
+_RESEND_SECONDS = 0.02
+
+# Unlike the queues and futures that are written in Python, a SimpleQueue cannot be left locked by an interrupt.
+_jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+_helper: threading.Thread | None = None
+
+
+def uninterrupted(work: Callable[[], T]) -> T:
+    """Returns `work()`. Ctrl-C is raised here at once, while the work goes on to its end in the background."""
+    if threading.current_thread() is not threading.main_thread() or sys.is_finalizing():
+        return work()
+    outcome: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+
+    def job() -> None:
+        try:
+            outcome.put((work(), None))
+        except BaseException as error:
+            outcome.put((None, error))
+
+    _start_helper()
+    _jobs.put(job)
+    while True:
+        with suppress(Empty):
+            result, error = outcome.get(timeout=_POLL_SECONDS)
+            break
+    if error is not None:
+        raise error
+    return result  # type: ignore[no-any-return]
+
+
+def _start_helper() -> None:
+    global _helper
+
+    def serve() -> None:
+        while True:
+            _jobs.get()()
+
+    if _helper is None or not _helper.is_alive():  # a forked child inherits no thread
+        _helper = threading.Thread(target=serve, name="jaxinfer-steps", daemon=True)
+        _helper.start()
+
+
+@atexit.register
+def _finish_interrupted_work() -> None:
+    """A thread that is still inside JAX when the interpreter shuts down aborts the process."""
+    if _helper is not None and _helper.is_alive():
+        uninterrupted(lambda: None)
+
+
+@contextmanager
+def hearing_ctrl_c() -> Iterator[None]:
+    """Sends Ctrl-C again when it lands where Python drops exceptions, as in JAX's garbage-collector callback."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = sys.unraisablehook
+
+    def hook(dropped: Any) -> None:
+        if dropped.exc_type is KeyboardInterrupt:
+            _thread.start_new_thread(_resend, ())  # `threading` takes locks that the interrupted code may hold
+        else:
+            previous(dropped)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = previous
+
+
+def _resend() -> None:
+    time.sleep(_RESEND_SECONDS)  # until the main thread has left the hook, which would drop it as well
+    if os.name == "posix":
+        os.kill(os.getpid(), signal.SIGINT)  # a real signal also ends a wait
+    else:
+        _thread.interrupt_main()
