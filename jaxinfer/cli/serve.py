@@ -25,6 +25,7 @@ def serve(
     allow_origin: Annotated[list[str] | None, Option(help="Let pages from this origin call. Repeatable.")] = None,
     max_queue: Annotated[int, Option(min=0, help="Most sequences that wait for the batch.")] = Settings.max_queue,
     max_body_mib: Annotated[int, Option(min=1, help="Largest request, in MiB.")] = Settings.max_body_bytes >> 20,
+    drain_seconds: Annotated[int, Option(min=0, max=86400, help="Time for requests to end after SIGTERM.")] = 5,
     thinking: Annotated[bool | None, Option(help="Let a reasoning model think first. Default: its own.")] = None,
     template_args: Annotated[str | None, Option(help="JSON of variables for the chat template.")] = None,
     *,
@@ -64,7 +65,7 @@ def serve(
             socket.listen()
             print(f"serving {settings.name} at {listener.base_url(socket)}", file=sys.stderr, flush=True)
             with contextlib.suppress(KeyboardInterrupt):
-                listener.http_server(build_app(llm.engine, settings)).run([socket])
+                listener.http_server(build_app(llm.engine, settings), drain_seconds).run([socket])
 
 
 def _check_defaults(prompts: "Prompts", settings: Settings) -> None:

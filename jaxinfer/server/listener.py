@@ -1,15 +1,22 @@
 """The socket and the HTTP server on it."""
 
+import asyncio
 import ipaddress
+import math
 import os
+import signal
 import socket
+import time
+from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from jaxinfer.errors import InputError
+from jaxinfer.server.drain import Drain
 
-SHUTDOWN_SECONDS = 2
+_LAST_WORDS_SECONDS = 2
+_TICK_SECONDS = 0.05
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -34,10 +41,34 @@ def base_url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 
 
-def http_server(app: ASGIApp) -> uvicorn.Server:
-    """Its `run([listener])` serves until Ctrl-C or until `should_exit` is set."""
-    return uvicorn.Server(
-        uvicorn.Config(
-            app, log_config=None, access_log=False, ws="none", lifespan="on", timeout_graceful_shutdown=SHUTDOWN_SECONDS
-        )
-    )
+class _Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, drain_seconds: float) -> None:
+        self._drain, self._drain_seconds = Drain(app), drain_seconds
+        super().__init__(uvicorn.Config(self._drain, log_config=None, access_log=False, ws="none", lifespan="on"))
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Only a first SIGTERM drains. Unlike uvicorn's own handler, it lets the process end with status 0."""
+        if sig != signal.SIGTERM or self.should_exit:
+            self._drain_seconds = 0
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        async def end_requests_in_time() -> None:
+            began = time.monotonic()
+            while True:
+                if time.monotonic() - began >= self._drain_seconds:
+                    self._drain.end_requests()
+                await asyncio.sleep(_TICK_SECONDS)
+
+        # uvicorn's own limit cuts connections without a word, so it is left for clients that have stopped reading.
+        self.config.timeout_graceful_shutdown = math.ceil(self._drain_seconds) + _LAST_WORDS_SECONDS
+        ending = asyncio.create_task(end_requests_in_time())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            ending.cancel()
+
+
+def http_server(app: ASGIApp, drain_seconds: float = 0) -> uvicorn.Server:
+    """Its `run([listener])` serves until Ctrl-C, SIGTERM or `should_exit`. The last two leave requests time to end."""
+    return _Server(app, drain_seconds)

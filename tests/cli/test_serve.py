@@ -11,7 +11,7 @@ import pytest
 from jaxinfer.cli import main
 
 
-def test_the_command_serves_on_loopback_until_ctrl_c(tiny_folder):
+def test_the_command_serves_on_loopback_until_sigterm(tiny_folder):
     flags = ["--port", "0", "--alias", "little", "--max-tokens", "4", "--ignore-eos", "--no-progress"]
     environment = os.environ | {"JAXINFER_API_KEY": "secret", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-m", "jaxinfer", "serve", tiny_folder, *flags]
@@ -23,7 +23,7 @@ def test_the_command_serves_on_loopback_until_ctrl_c(tiny_folder):
             with openai.OpenAI(base_url=url, api_key="secret", http_client=direct) as client:
                 reply = client.chat.completions.create(model="other", messages=[{"role": "user", "content": "Hi"}])
             assert (reply.model, reply.usage.completion_tokens) == ("little", 4)
-            server.send_signal(signal.SIGINT)
+            server.send_signal(signal.SIGTERM)
             log = server.stderr.read()
             assert server.wait() == 0 and "generated 4 tokens" in log and "Traceback" not in log
         finally:

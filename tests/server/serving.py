@@ -58,10 +58,12 @@ class Server:
 
 
 @contextmanager
-def serving(llm, **settings):
+def serving(llm, drain_seconds=0, **settings):
     with listener.bind("127.0.0.1", 0) as socket:
         server = Server(llm.engine, socket)
-        runner = listener.http_server(build_app(llm.engine, Settings("tiny", **settings)))
+        runner = server.runner = listener.http_server(
+            build_app(llm.engine, Settings("tiny", **settings)), drain_seconds
+        )
         thread = threading.Thread(target=runner.run, args=([socket],))
         thread.start()
         try:
