@@ -3,10 +3,11 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import jax
+from jax._src.compilation_cache import decompress_executable  # only JAX knows which compression it has chosen
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxinfer.errors import warn_once
@@ -46,11 +47,40 @@ def persistent_cache() -> Iterator[None]:
             return
         ours = {"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0.0}
         before = {name: jax.config.values[name] for name in ours}
+        _remove_damaged(folder)
         try:
             _apply(ours)
             yield
         finally:
             _apply(before)
+            _remove_damaged(folder)
+
+
+def _remove_damaged(folder: Path) -> None:
+    """JAX writes an entry in place and never replaces it, so one that a full disk or a kill cut short would stay.
+
+    Only entries that changed since the last check are read. That time is kept as an empty file's date.
+    """
+    marker, checked = folder / "checked", 0
+    with suppress(OSError):
+        checked = marker.stat().st_mtime_ns
+    latest = 0
+    for entry in folder.glob("*-cache"):
+        with suppress(OSError):  # another process has removed it
+            changed = entry.stat().st_ctime_ns
+            latest = max(latest, changed)
+            if changed >= checked and not _is_whole(entry.read_bytes()):
+                entry.unlink()
+    with suppress(OSError):  # the disk is still full, so the next start checks them again
+        marker.touch()
+        os.utime(marker, ns=(latest, latest))
+
+
+def _is_whole(entry: bytes) -> bool:
+    try:
+        return bool(decompress_executable(entry))
+    except Exception:  # each compression library has its own
+        return False
 
 
 def _apply(settings: dict[str, object]) -> None:

@@ -49,3 +49,17 @@ def test_a_folder_that_cannot_be_written_only_warns(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXINFER_CACHE_DIR", str(tmp_path / "file"))
     with pytest.warns(JaxinferWarning, match="JAXINFER_CACHE_DIR"), persistent_cache():
         compile_something(4.5)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: bytes(len(data))])
+def test_a_damaged_entry_is_written_again(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("JAXINFER_CACHE_DIR", str(tmp_path))
+    with persistent_cache():
+        compile_something(5.5)
+    (entry,) = tmp_path.glob("programs/*-cache")
+    entry.write_bytes(damaged := damage(entry.read_bytes()))
+    for _ in range(2):  # the second reads it, and JAX would warn if it could not
+        with persistent_cache():
+            compile_something(5.5)
+        assert entry.read_bytes() != damaged
