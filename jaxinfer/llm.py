@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
 from numbers import Number
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -32,7 +31,7 @@ from jaxinfer.runtime.devices import Devices, choose_devices, count_devices
 from jaxinfer.runtime.memory_plan import Plan
 from jaxinfer.runtime.planner import Options
 from jaxinfer.sampling_params import SamplingParams, narrow_tools
-from jaxinfer.sources.fingerprint import fingerprint
+from jaxinfer.sources.fingerprint import FileWatch, fingerprint
 from jaxinfer.sources.sampling_defaults import sampling_defaults
 from jaxinfer.text.chat import ChatTemplate, continuing
 from jaxinfer.text.tokenizer import NO_TOKENIZER, Tokenizer
@@ -80,6 +79,7 @@ class LLM:
         mode = startup.speculation_mode(speculate)
         shares, copies = count_devices(devices, replicas)
         description = describe(model, quantize=quantize, revision=revision)
+        files = FileWatch(description.source)
         check_count(description.config, shares)
         claim_device_memory(memory, shares, copies)
         options = Options(context, kv_cache, memory, kv_placement, device_layers, max_batch)
@@ -100,6 +100,8 @@ class LLM:
         startup.prepare_in_background(self.tokenizer)
         self._target, self._progress = target, progress
         self._engines = startup.start_engines(target, draft, mode, prompts, bool(prefix_cache), progress)
+        self._fingerprint = fingerprint(description.source)  # now, since the files may be replaced later
+        files.check()
         self.engine: BaseEngine = self._engines[0] if len(groups) == 1 else Replicas(self._engines)
 
     def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
@@ -219,12 +221,12 @@ class LLM:
     def __repr__(self) -> str:
         return f"LLM({self._target.description.source.name!r}: {'closed' if self.engine.closed else self.plan})"
 
-    @cached_property
+    @property
     def _identity(self) -> dict[str, str]:
         """What a saved prefix depends on."""
         target = self._target
         recipe = f" as {target.quantize.strip().lower()}" if target.quantize else ""
-        model = fingerprint(target.description.source) + recipe
+        model = self._fingerprint + recipe
         backend = target.backend.name + (f" x{self.plan.devices}" if self.plan.devices > 1 else "")
         return {"model": model, "kv_cache": self.plan.kv_cache, "backend": backend}
 

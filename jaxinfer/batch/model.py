@@ -16,7 +16,7 @@ from jaxinfer.batch.settings import describe_changes
 from jaxinfer.config import cache_format
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.errors import CapacityError, InputError, UnsupportedError, warn_once
-from jaxinfer.sources.fingerprint import fingerprint
+from jaxinfer.sources.fingerprint import FileWatch, fingerprint
 from jaxinfer.sources.resolve import Source, hub_repo, resolve
 from jaxinfer.sources.sampling_defaults import sampling_defaults
 from jaxinfer.text.chat import ChatTemplate
@@ -52,7 +52,9 @@ class JobModel:
     def source(self) -> Source:
         if self._llm:
             return self._llm._target.description.source
-        return resolve(self._name, revision=self._revision, weights=False)
+        source = resolve(self._name, revision=self._revision, weights=False)
+        self._files = FileWatch(source)
+        return source
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -67,7 +69,8 @@ class JobModel:
         quantize = self._llm._target.quantize if self._llm else self.options.get("quantize")
         text = json.dumps([self.template.tokenizer.vocabulary.tokens, self.template.sources], sort_keys=True)
         recipe = str(quantize).strip().lower() if quantize else None
-        return ModelIdentity(fingerprint(self.source), recipe, hashlib.sha256(text.encode()).hexdigest()[:32])
+        weights = self._llm._fingerprint if self._llm else fingerprint(self.source)
+        return ModelIdentity(weights, recipe, hashlib.sha256(text.encode()).hexdigest()[:32])
 
     def differences(self, job: Job) -> list[str]:
         if self.source.repo and job.repo and self.source.repo != job.repo and not self.source.files:
@@ -92,6 +95,7 @@ class JobModel:
         """The model, and the plan that its rows follow: `pinned`, or a new one."""
         if self._llm is None:
             self._llm = self._stack.enter_context(self._new_llm(pinned))
+            self._files.check()  # the job has compared the model that was there when it began
         self._llm.engine.check_open()
         if self._llm._target.spans_processes:
             raise UnsupportedError(
@@ -126,6 +130,8 @@ class JobModel:
 
     @property
     def _layers(self) -> int:
+        if self._llm:
+            return self._llm._target.description.config.layers
         from jaxinfer.loaders.open import describe
 
         return describe(self.source).config.layers
