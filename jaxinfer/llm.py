@@ -17,7 +17,7 @@ from tqdm import tqdm
 from jaxinfer.engine import prefix_file, startup
 from jaxinfer.engine.core import BaseEngine
 from jaxinfer.engine.interrupts import hearing_ctrl_c
-from jaxinfer.engine.prompts import Prompts, is_conversation
+from jaxinfer.engine.prompts import Prompts, is_conversation, refuse_table
 from jaxinfer.engine.replicas import Replicas
 from jaxinfer.engine.requests import Reading, Request, Task
 from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelError, warn_once
@@ -285,6 +285,7 @@ class LLM:
 def _listed(given: Any, name: str) -> list[Any]:
     if isinstance(given, str | Mapping):
         return [given]
+    refuse_table(given)
     if isinstance(given, bytes | set | frozenset) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
         raise InputError(f"{name} must be a list, not {given!r:.60}")
     return given.tolist() if hasattr(given, "tolist") else list(given)

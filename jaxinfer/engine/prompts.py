@@ -18,6 +18,12 @@ def is_conversation(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and _is_message(prompt[0])
 
 
+def refuse_table(given: Any) -> None:
+    """Iterating over a data frame gives its columns or their names, never its rows."""
+    if hasattr(given, "columns"):
+        raise InputError("a data frame is not a list; pass one column, as in frame['text'], or a list of its rows")
+
+
 def _is_message(item: Any) -> bool:
     return isinstance(item, Mapping) or hasattr(item, "model_dump")  # the openai client's replies are Pydantic models
 
@@ -105,6 +111,7 @@ class Prompts:
 
 
 def _integers(prompt: Any) -> list[int]:
+    refuse_table(prompt)
     items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     try:
         if not isinstance(items, Iterable) or isinstance(items, bytes | bytearray | set | frozenset | Mapping):
