@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import typer
 
 from jaxinfer.cli.options import expand_groups
+from jaxinfer.cli.terminal import guarded_terminal
 from jaxinfer.engine.interrupts import hearing_ctrl_c
 from jaxinfer.errors import JaxinferError
 
@@ -55,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="replace")  # a console without the character must not lose the answer
-    with warnings.catch_warnings(), hearing_ctrl_c():
+    with warnings.catch_warnings(), hearing_ctrl_c(), guarded_terminal():
         warnings.showwarning = _show_warning
         try:
             app(arguments, prog_name="jaxinfer")

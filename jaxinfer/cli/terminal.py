@@ -1,16 +1,54 @@
 """Reading turns and showing answers, on a terminal or through pipes."""
 
-import codecs
 import io
 import os
+import re
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO, cast
 
 from jaxinfer.errors import InputError
+from jaxinfer.sources.files import text_encoding
 
-# A model's text must not be able to drive the terminal.
-_CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {ord("\n"), ord("\t")})
+# Control characters but for tab and newline, and lone surrogates, which a stream may write as raw bytes.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# A progress bar starts a write with a carriage return, and moves up in a write of its own.
+_BAR_MOVES = re.compile(r"\r|(\x1b\[A)+\Z|")
+
+
+def visible(text: str) -> str:
+    """With control characters spelled out, as in \\x1b, so that the text cannot drive a terminal."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+class _GuardedTerminal:
+    def __init__(self, stream: TextIO) -> None:
+        self.unguarded = stream
+
+    def write(self, text: str) -> int:
+        moves = _BAR_MOVES.match(text)
+        assert moves is not None
+        self.unguarded.write(moves[0] + visible(text[moves.end() :]))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unguarded, name)
+
+
+@contextmanager
+def guarded_terminal() -> Iterator[None]:
+    """Whatever any command or library prints to a terminal goes through `visible`. Files and pipes are left alone."""
+    with ExitStack() as stack:
+        for stream, redirect in ((sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)):
+            if stream and stream.isatty():
+                stack.enter_context(redirect(cast(TextIO, _GuardedTerminal(stream))))
+        yield
+
+
+def _unguarded(stream: TextIO) -> TextIO:
+    """For jaxinfer's own escape codes."""
+    return stream.unguarded if isinstance(stream, _GuardedTerminal) else stream
 
 
 def read_turns() -> Iterator[str]:
@@ -37,7 +75,8 @@ def read_turns() -> Iterator[str]:
     def new_line(event: Any) -> None:
         event.current_buffer.insert_text("\n")
 
-    session = PromptSession[str]("> ", key_bindings=keys, output=create_output(always_prefer_tty=True))
+    output = create_output(_unguarded(sys.stdout if sys.stdout.isatty() else sys.stderr))
+    session = PromptSession[str]("> ", key_bindings=keys, output=output)
     while True:
         try:
             yield session.prompt()
@@ -49,8 +88,7 @@ def read_turns() -> Iterator[str]:
 
 def _piped_lines() -> Iterator[str]:
     """UTF-8, or the marked UTF-16 that PowerShell writes. Each line is passed on as it arrives."""
-    data = cast(io.BufferedReader, sys.stdin.buffer)
-    encoding = "utf-16" if data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    encoding = text_encoding(cast(io.BufferedReader, sys.stdin.buffer).peek(4))
     cast(io.TextIOWrapper, sys.stdin).reconfigure(encoding=encoding, errors="strict", newline=None)
     try:
         yield from (line.rstrip("\n") for line in sys.stdin)
@@ -88,7 +126,7 @@ class Screen:
 
 def _print(text: str, stream: TextIO, dim: bool = False) -> None:
     if stream.isatty():
-        text = text.translate(_CONTROLS)
+        text = _CONTROLS.sub("", text)
         if dim and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
             text = f"\x1b[2m{text}\x1b[0m"
-    print(text, end="", file=stream, flush=True)
+    print(text, end="", file=_unguarded(stream), flush=True)

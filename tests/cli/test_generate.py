@@ -46,6 +46,7 @@ def test_a_failed_prompt_sets_the_status_and_the_rest_finish(run):
 
 @pytest.mark.parametrize("prompts", [["a"], ["a", "b"]])
 def test_an_answer_cannot_drive_the_terminal(run, monkeypatch, prompts):
+    assert "x\x1b[2J\n" in run(*prompts, "--choices", "x\x1b[2J")[1]  # a pipe gets it as it is
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     assert "x[2J\n" in run(*prompts, "--choices", "x\x1b[2J")[1]
 
