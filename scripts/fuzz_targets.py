@@ -1,5 +1,6 @@
 """What `fuzz.py` feeds, and what must hold whatever it is fed."""
 
+import csv
 import json
 import shutil
 import struct
@@ -13,6 +14,8 @@ from fuzz import Case, Target
 from fuzz_mutations import damage_bytes, damage_gguf, damage_json, damage_value, overwrite
 
 from jaxinfer import LLM, JaxinferError, SamplingParams, Tokenizer, merge_shards, run_batch
+from jaxinfer.batch.inputs import read_rows
+from jaxinfer.batch.records import Schema
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.loaders.gguf_writer import tensor_bytes
 from jaxinfer.loaders.open import open_checkpoint
@@ -172,6 +175,34 @@ def state(folder: Path) -> Iterator[Case]:
 
 
 @contextmanager
+def tables(folder: Path) -> Iterator[Case]:
+    """A job's input. What `csv.writer` wrote comes back cell for cell, and damage gives rows or a refusal."""
+    words = ["prompt", "id", "é", " ", ",", ", ", ";", "\t", "|", '"', "\n", "\n\n", "{", "#"]
+
+    def case(draw: Random) -> None:
+        names = draw.sample(["prompt", *["id", "a, b", "two\nlines"][: (more := draw.randrange(4))]], more + 1)
+        cells = ("".join(draw.choices(words, k=draw.randrange(5))) + draw.choice(["x", "prompt"]) for _ in range(999))
+        rows = [dict(zip(names, cells, strict=False)) for _ in range(draw.choice([1, 2, 5, 70]))]
+        path = folder / "rows.csv"
+        with path.open("w", encoding=draw.choice(["utf-8", "utf-8-sig", "utf-16"]), newline="") as file:
+            writer = csv.DictWriter(file, names, delimiter=draw.choice(",;\t|"))
+            writer.writeheader()
+            writer.writerows(rows)
+        try:
+            found = [row.fields for row in read_rows(path, None, Schema(None, ()))]
+        except JaxinferError as error:
+            raise AssertionError("a sound table was refused") from error
+        assert found == rows
+        clean = draw.choice([path.read_bytes(), json.dumps(rows, indent=draw.choice([None, 1])).encode()])
+        path.write_bytes(damage_bytes(clean, draw))
+        path = path.rename(path.with_suffix(draw.choice([".csv", ".json", ".txt"])))
+        lines = [row.line for row in read_rows(path, None, Schema(None, ()), None, draw.random() < 0.5)]
+        assert lines == sorted(lines)
+
+    yield case
+
+
+@contextmanager
 def tool_calls(_: Path) -> Iterator[Case]:
     """A model's reply and the caller's schemas. Text without a call stays whole, and every call is strict JSON."""
     properties = {"city": {"$ref": "#/$defs/City"}, "days": {"anyOf": [{"type": "integer"}, {"enum": [None, 1.5]}]}}
@@ -251,5 +282,5 @@ def shapes(folder: Path) -> Iterator[Case]:
 
 
 TARGETS: dict[str, Target] = {
-    target.__name__: target for target in (gguf, safetensors, prefix, state, tool_calls, weights, shapes)
+    target.__name__: target for target in (gguf, safetensors, prefix, state, tables, tool_calls, weights, shapes)
 }

@@ -24,6 +24,18 @@ def checked_input(given: Any) -> Path | Iterable[Any]:
     return given
 
 
+def checked_encoding(encoding: Any, source: Path | Iterable[Any]) -> str | None:
+    if encoding is None:
+        return None
+    if not isinstance(source, Path):
+        raise InputError("encoding applies to a file, and this input is a list of rows")
+    try:
+        "".encode(encoding)
+    except (LookupError, TypeError, ValueError):
+        raise InputError(f"encoding={encoding!r:.40} is not known; give one such as cp1252 or shift_jis") from None
+    return str(encoding)
+
+
 def checked_output(given: Any) -> Path:
     """Links are followed, so that every name of one file shares its state and its lock."""
     if not isinstance(given, str | os.PathLike) or os.fspath(given) in ("", "-"):

@@ -3,35 +3,47 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.batch.json_rows import json_rows, row_from
-from jaxinfer.batch.lines import Lines, Row, open_lines, problem_with
+from jaxinfer.batch.json_rows import json_rows, opening, row_from
+from jaxinfer.batch.lines import START_ROWS, EncodingError, Lines, Row, announce, open_lines, problem_with
 from jaxinfer.batch.records import Schema
-from jaxinfer.batch.tables import find_header, is_regular, table_rows
+from jaxinfer.batch.tables import Header, find_header, table_rows
 from jaxinfer.batch.template import spelling
-from jaxinfer.errors import InputError, warn_once
+from jaxinfer.errors import InputError
 from jaxinfer.text.messages import plain
 
-FORMATS = {"jsonl": "json", "ndjson": "json", "json": "json", "csv": "table", "tsv": "table", "lines": "lines"}
+FORMATS = ("jsonl", "ndjson", "json", "csv", "tsv", "lines")
+_OR_LINES = "if each line is a row, give --format lines"
 
 
-def read_rows(source: Path | Iterable[Any], format: str | None, schema: Schema) -> Iterator[Row]:
-    kind = None if format is None else FORMATS.get(str(format).strip().lower())
-    if format is not None and kind is None:
+def read_rows(
+    source: Path | Iterable[Any],
+    format: str | None,
+    schema: Schema,
+    encoding: str | None = None,
+    bad_bytes_allowed: bool = False,
+) -> Iterator[Row]:
+    kind = None if format is None else str(format).strip().lower()
+    if kind not in (None, *FORMATS):
         raise InputError(f"format={format!r:.40} is not known; choose one of {', '.join(FORMATS)}")
     if not isinstance(source, Path):
-        yield from (_given_row(number, item, schema) for number, item in enumerate(source, 1))
+        yield from schema.announcing(_given_row(number, item, schema) for number, item in enumerate(source, 1))
         return
-    with open_lines(source) as lines:
+    with open_lines(source, encoding, bad_bytes_allowed) as lines:
         if not lines.peek(1):
             return
-        kind = kind or FORMATS.get(source.suffix[1:].lower()) or _guess(lines, schema)
-        if kind == "json":
-            yield from json_rows(lines, schema.text_field)
+        kind = kind or source.suffix[1:].lower()
+        if kind in ("jsonl", "ndjson", "json") or (kind not in FORMATS and _starts_as_json(lines)):
+            yield from schema.announcing(_json(lines, schema, one_per_line=kind in ("jsonl", "ndjson")))
+            return
+        header = None if kind == "lines" else find_header(lines, partial(_has_wanted, schema))
+        if kind in ("csv", "tsv") or (header and _starts_as_table(lines, header)):
+            yield from schema.announcing(_table(lines, header, schema), is_table=True)
         else:
-            yield from (_table if kind == "table" else _plain_lines)(lines, schema)
+            yield from _plain_lines(lines, schema)
 
 
 def _given_row(number: int, item: Any, schema: Schema) -> Row:
@@ -43,21 +55,56 @@ def _given_row(number: int, item: Any, schema: Schema) -> Row:
     return row_from(number, value, schema.text_field)
 
 
-def _guess(lines: Lines, schema: Schema) -> str:
-    start = "".join("".join(line.text.split()) for line in lines.peek(3))
-    if start.startswith(('{"', '[{"', '["', '[[{"')):
-        return "json"
-    header = find_header(lines, partial(_has_wanted, schema))
-    if header is None:
-        return "lines"
-    has_columns, where = len(header.names) > 1, f"line {header.line} of {lines.name}"
-    if has_columns and (header.line == lines.peek(1)[0].number or header.delimiter == "\t"):
-        return "table"
-    if has_columns and is_regular(lines, header):
-        warn_once(f"{where} is taken for a table's header, below a title; if each line is a row, give --format lines")
-        return "table"
-    warn_once(f"{where} may be a table's header, but each line is taken for a row; if it is one, give --format csv")
-    return "lines"
+def _starts_as_json(lines: Lines) -> bool:
+    if not opening(lines).startswith(('{"', '[{"', '["', '[[{"')):
+        return False
+    try:
+        problem = next((f"line {r.line}: {r.error}" for r in islice(json_rows(lines, ""), START_ROWS) if r.error), None)
+    except EncodingError:
+        raise
+    except InputError as error:
+        problem = str(error)
+    if problem:
+        announce(f"{lines.name} is not read as JSON ({problem}); if it is JSON, give --format jsonl")
+    else:
+        announce(f"{lines.name} is read as JSON, without any comment lines; {_OR_LINES}")
+    return not problem
+
+
+def _starts_as_table(lines: Lines, header: Header) -> bool:
+    """Prose has commas too, with a space after them. Such a line is a header only at the very top."""
+    lines.rewind()
+    where = f"line {header.line} of {lines.name}"
+    if header.regular and (not header.spaced or header.line == lines.peek(1)[0].number):
+        announce(f"{where} is taken for a table's header; {_OR_LINES}")
+        return True
+    announce(f"{where} may be a table's header, but each line is taken for a row; if it is one, give --format csv")
+    return False
+
+
+def _json(lines: Lines, schema: Schema, one_per_line: bool) -> Iterator[Row]:
+    is_object = opening(lines).startswith("{")
+    start = list(islice(rows := json_rows(lines, schema.text_field), 2))
+    if is_object and len(start) == 1 and _holds_columns(start[0].fields):
+        shape = (
+            f"{lines.name} is one object of lists or objects, as a table saved by columns is. Save an object for each "
+            "row (in pandas: orient='records'), or put this one in [ ] if it is a single row"
+        )
+        if not one_per_line:
+            raise InputError(shape)
+        announce(shape)
+    return chain(start, rows)
+
+
+def _holds_columns(fields: dict[str, Any]) -> bool:
+    """A conversation and token ids are lists too, but make one prompt."""
+    for name, value in fields.items():
+        if not isinstance(value, list | dict):
+            return False
+        item_type = {"messages": dict, "prompt": int}.get(spelling(name))
+        if item_type and all(isinstance(item, item_type) for item in value):
+            return False
+    return bool(fields)
 
 
 def _has_wanted(schema: Schema, names: list[str]) -> bool:
@@ -67,12 +114,10 @@ def _has_wanted(schema: Schema, names: list[str]) -> bool:
     return bool(present & {"prompt", "messages"})
 
 
-def _table(lines: Lines, schema: Schema) -> Iterator[Row]:
-    header = find_header(lines, partial(_has_wanted, schema))
+def _table(lines: Lines, header: Header | None, schema: Schema) -> Iterator[Row]:
     if header is None:
+        lines.rewind()
         first = lines.peek(1)[0].text.strip()
-        if problem := problem_with(first):
-            raise InputError(f"the header of {lines.name}: {problem}")
         if schema.template:
             wanted = ", ".join(map(repr, dict.fromkeys(schema.template.names)))
             raise InputError(f"{lines.name} has no header with the template's {wanted}; it starts with {first!r:.200}")
@@ -92,6 +137,7 @@ def _table(lines: Lines, schema: Schema) -> Iterator[Row]:
 def _plain_lines(lines: Lines, schema: Schema) -> Iterator[Row]:
     if schema.template and len(set(schema.template.names)) > 1:
         raise InputError(f"{lines.name} is read as plain lines, which fill one field; for columns, give --format csv")
+    lines.rewind()
     for number, text in iter(lines.whole, None):
         if text.strip():
             problem = problem_with(text)

@@ -49,13 +49,20 @@ def row_from(line: int, value: Any, text_field: str) -> Row:
     return Row(line, {}, f'a row is an object such as {{"prompt": "Hello"}}, not {json.dumps(value):.60}')
 
 
-def json_rows(lines: Lines, text_field: str) -> Iterator[Row]:
-    """One row on each line, an array of rows, or indented objects one after another."""
-    while (ahead := lines.peek(3)) and _is_remark(ahead[0].text):
+def opening(lines: Lines) -> str:
+    """Moves to the file's first line that is no remark, and returns how the text begins, without white space."""
+    lines.rewind()
+    while (ahead := lines.peek(1)) and _is_remark(ahead[0].text):
         while (line := lines.whole()) and line.number < ahead[0].number:
             pass
-    if not ahead:
+    return "".join("".join(line.text.split()) for line in lines.peek(3))
+
+
+def json_rows(lines: Lines, text_field: str) -> Iterator[Row]:
+    """One row on each line, an array of rows, or indented objects one after another."""
+    if not opening(lines):
         return
+    ahead = lines.peek(3)
     first, *more = (line.text.strip() for line in ahead)
     if first.startswith("[") and not _has_a_row_per_line(ahead):
         texts = _split(lines, in_array=True)

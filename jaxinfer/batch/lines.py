@@ -1,19 +1,26 @@
 """A text file as numbered lines, however it was saved. Pipes work too."""
 
 import io
+import json
+import re
+import shutil
 import sys
+import tempfile
+import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from jaxinfer.errors import InputError
-from jaxinfer.sources.files import text_encoding
+from jaxinfer.errors import InputError, JaxinferWarning
 
+START_ROWS = 30  # the start of a file, which holds a table's header and shows an unnamed format
 MAX_ROW_CHARACTERS = 16 << 20
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters"
 PIECE = 1 << 16
+_UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a byte
+_NAME_ENCODING = "name its encoding, as in --encoding cp1252 for a Western Windows file, or save it as UTF-8"
 _OTHER_FILES = {
     b"PK\x03\x04": "a spreadsheet or a ZIP archive; save it as CSV UTF-8, or unpack it",
     b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV UTF-8",
@@ -24,8 +31,15 @@ _OTHER_FILES = {
 }
 
 
+class EncodingError(InputError):
+    """A file has bytes that are no text in its encoding."""
+
+
 class Row(NamedTuple):
-    """What a reader found, before its fields have a meaning."""
+    """What a reader found, before its fields have a meaning.
+
+    All three parts go into a job's digest of its input, so rewording an error keeps stored jobs from resuming.
+    """
 
     line: int
     fields: dict[str, Any]
@@ -37,11 +51,21 @@ class Line(NamedTuple):
     text: str  # with its newline
 
 
+def announce(message: str) -> None:
+    """Says how the input was read. Unlike `warn_once`, it speaks for every job of a process."""
+    warnings.warn(message, JaxinferWarning, stacklevel=2)
+
+
 class Lines(Iterator[Line]):
     """A long line comes in several pieces, so that a JSON array on one line need not fit in memory."""
 
-    def __init__(self, file: TextIO, name: str) -> None:
+    def __init__(self, file: TextIO, name: str, bad_bytes_allowed: bool) -> None:
         self.name, self._file = name, file
+        self._bad_bytes_allowed, self._bad_bytes_seen = bad_bytes_allowed, False
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._file.seek(0)
         self._ahead: deque[Line] = deque()
         self._number, self._at_start = 0, True
 
@@ -54,6 +78,12 @@ class Lines(Iterator[Line]):
             self._number += 1
             text = text.lstrip("\ufeff")  # joined files have a mark each
         self._at_start = text.endswith("\n")
+        if not self._bad_bytes_seen and _UNDECODED.search(text):
+            problem = f"line {self._number} of {self.name} is not {self._file.encoding.upper()}; {_NAME_ENCODING}"
+            if not self._bad_bytes_allowed:
+                raise EncodingError(f"{problem}. With --keep-going, only such rows fail")
+            self._bad_bytes_seen = True
+            announce(problem)
         return Line(self._number, text if self._at_start or len(text) == PIECE else text.removesuffix("\x1a"))
 
     def put_back(self, lines: list[Line]) -> None:
@@ -96,31 +126,29 @@ def problem_with(text: str) -> str | None:
 
 
 @contextmanager
-def open_lines(path: Path) -> Iterator[Lines]:
-    """ "-" is stdin. Bytes that are not UTF-8 become lone surrogates, so that they spoil only their own row."""
+def open_lines(path: Path, encoding: str | None, bad_bytes_allowed: bool) -> Iterator[Lines]:
+    """ "-" is stdin. If bytes that do not decode are allowed, they become lone surrogates and spoil only their row."""
     name = "stdin" if path == Path("-") else str(path)
     with ExitStack() as stack:
         try:
             raw: Any = sys.stdin.buffer if path == Path("-") else stack.enter_context(path.open("rb"))
         except OSError as error:
             raise InputError(f"cannot read the input {name}: {error.strerror}") from None
-        encoding = _encoding(raw.peek(256)[:256], name)
-        text = io.TextIOWrapper(raw, encoding, "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass")
-        stack.callback(text.detach)
+        if path == Path("-") or not raw.seekable():  # the start is read more than once
+            pipe, raw = raw, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(pipe, raw)
+            raw.seek(0)
+        head = raw.read(256)
+        raw.seek(0)
+        for signature, kind in _OTHER_FILES.items():
+            if head.startswith(signature):
+                raise InputError(f"{name} is {kind}")
+        # The standard library's choice among UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
+        encoding = encoding or json.detect_encoding(head).removesuffix("-sig")
+        text = stack.enter_context(io.TextIOWrapper(raw, encoding, "surrogateescape"))
         try:
-            yield Lines(text, name)
-        except UnicodeDecodeError:
-            raise InputError(f"{name} is damaged or cut-off {encoding.upper()}; save it again, as UTF-8") from None
-
-
-def _encoding(head: bytes, name: str) -> str:
-    for signature, kind in _OTHER_FILES.items():
-        if head.startswith(signature):
-            raise InputError(f"{name} is {kind}")
-    encoding = text_encoding(head)
-    if encoding != "utf-8-sig" or head.count(0) < 2:
-        return encoding
-    for unmarked, high_bytes, low_bytes in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if 2 * high_bytes.count(0) > len(high_bytes) and 0 not in low_bytes[:4]:
-            return unmarked
-    raise InputError(f"{name} is not text; give JSON Lines, a JSON array, CSV, TSV or a prompt on each line")
+            if text.read(256).count("\0") > 1:
+                raise InputError(f"{name} is not text in {encoding.upper()}; if it is text, {_NAME_ENCODING}")
+            yield Lines(text, name, bad_bytes_allowed)
+        except UnicodeError:
+            raise InputError(f"{name} is not text, or is cut-off {encoding.upper()}; {_NAME_ENCODING}") from None

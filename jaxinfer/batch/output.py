@@ -1,6 +1,7 @@
 """The output file: always the job's finished rows up to the first unfinished one, in input order."""
 
 import errno
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
+from jaxinfer.batch.lines import announce
 from jaxinfer.batch.state import State, state_path, write_all
 from jaxinfer.errors import CapacityError, InputError, warn_once
 
@@ -50,24 +52,26 @@ class Output:
         self.path, self._state = path, state
         self._file: BinaryIO | None = None
         self._next = 0  # the first position that the file lacks
+        self._written = hashlib.sha256()  # of what the file should hold
 
     def open(self) -> None:
         """Brings the file up to date with the state. Contents that the job did not write are set aside, not lost."""
         job = self._state.job
         assert job is not None
-        self._next, agreed = job.positions.start, 0
+        self._next, self._written, agreed, changed = job.positions.start, hashlib.sha256(), 0, False
         if job.redo:  # the file may hold any mix of old and new rows
             return self.rewrite()
         with self.path.open("rb") as file:
             for line in self._lines():
-                if file.read(len(line)) != line:
-                    self._next -= 1
+                if (found := file.read(len(line))) != line:
+                    self._next, changed = self._next - 1, not line.startswith(found)
                     break
+                self._written.update(line)
                 agreed += len(line)
             file.seek(agreed)
-            changed = file.readline().endswith(b"\n")  # else a torn line at most follows
+            changed |= file.readline().endswith(b"\n")  # else a torn line at most follows
         if changed:
-            aside = next(path for n in count(1) if not (path := _beside(self.path, f"changed-{n}")).exists())
+            aside = self._free_name()
             with self.path.open("rb") as file, aside.open("xb") as copy:
                 copy.writelines(file)
             warn_once(f"{self.path} differs from what the job wrote, so it is restored; what it held is in {aside}")
@@ -81,15 +85,29 @@ class Output:
         if self._file and finished in (None, self._next):
             for line in self._lines():
                 write_all(self._file, line)
+                self._written.update(line)
+
+    def verify(self) -> None:
+        """Restores the file if something else replaced, edited or deleted it while the job was writing it."""
+        with suppress(OSError), self.path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").digest() == self._written.digest():
+                return
+        self.close()
+        held = f"; what it held is in {self.path.rename(self._free_name())}" if self.path.exists() else ""
+        self.rewrite()
+        announce(f"{self.path} was changed or deleted while the job ran, so it is restored{held}")
 
     def rewrite(self) -> None:
         """Replaces the whole file in one step."""
         assert self._state.job is not None
         self.close()
         self._next, new = self._state.job.positions.start, _beside(self.path, "new")
+        self._written = hashlib.sha256()
         try:
             with new.open("wb") as file:
-                file.writelines(self._lines())
+                for line in self._lines():
+                    file.write(line)
+                    self._written.update(line)
                 file.flush()
                 os.fsync(file.fileno())
             with suppress(OSError):
@@ -104,6 +122,9 @@ class Output:
             with self._file as file:
                 self._file = None
                 os.fsync(file.fileno())
+
+    def _free_name(self) -> Path:
+        return next(path for n in count(1) if not (path := _beside(self.path, f"changed-{n}")).exists())
 
     def _lines(self) -> Iterator[bytes]:
         assert self._state.job is not None

@@ -2,14 +2,15 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from jaxinfer.batch.json_rows import parse_value
-from jaxinfer.batch.lines import Row
+from jaxinfer.batch.lines import Row, announce
 from jaxinfer.batch.template import RowTemplate, list_names, spelling
 from jaxinfer.engine.prompts import is_conversation
 from jaxinfer.errors import InputError, warn_once
@@ -40,7 +41,8 @@ class Record:
 class Schema:
     """The fields that `template` uses or that `keep` names are data, whatever they are called."""
 
-    def __init__(self, template: str | None, keep: Iterable[str]) -> None:
+    def __init__(self, template: str | None, keep: Iterable[str], has_system: bool = False) -> None:
+        self._has_system = has_system  # the job has a system prompt of its own
         self.template = None if template is None else RowTemplate(template)
         names = self.template.names if self.template else []
         self.text_field = names[0] if names else "prompt"  # what a bare text is called
@@ -70,6 +72,27 @@ class Schema:
             elif spelling(name) not in self._data:
                 self._report_near_miss(name[:60])
         return found
+
+    def announcing(self, rows: Iterable[Row], is_table: bool = False) -> Iterator[Row]:
+        """Passes the rows on, and then names the settings among their fields that may have been meant as data.
+
+        In JSON without a template, a setting in its exact spelling is taken to be deliberate.
+        """
+        taken: dict[str, str] = {}
+        for row in rows:
+            for name, value in row.fields.items():
+                meaning = None if value is None or len(taken) == MAX_WARNINGS else self._meaning(name)
+                if meaning is None or meaning in ("id", "prompt", "messages"):
+                    continue
+                if is_table or self.template or name != meaning or (meaning == "system" and self._has_system):
+                    taken[name[:60]] = meaning
+            yield row
+        if taken:
+            system = "the system prompt" + ", in place of --system" * self._has_system
+            uses = [f"{name!r} sets {system if meaning == 'system' else meaning}" for name, meaning in taken.items()]
+            flags = " ".join(f"--keep {shlex.quote(name)}" for name in taken)
+            kind = "columns" if is_table else "fields"
+            announce(f"these {kind} are taken as settings: {'; '.join(uses)}. If they are data, give {flags}")
 
     def record(self, row: Row) -> Record:
         """Raises InputError for a row that cannot run."""

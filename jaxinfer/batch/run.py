@@ -41,6 +41,7 @@ def run_batch(
     raw: bool = False,
     template_args: Mapping[str, Any] | None = None,
     format: str | None = None,
+    encoding: str | None = None,
     keep: Sequence[str] = (),
     limit: int | None = None,
     shard: str | tuple[int, int] | None = None,
@@ -59,6 +60,7 @@ def run_batch(
         arguments.checked_limit(limit),
         arguments.checked_redo(redo),
     )
+    encoding = arguments.checked_encoding(encoding, source)
     index, count, path = arguments.checked_shard(shard, arguments.checked_output(output))
     given = Settings.given(params, template, system, raw, template_args, keep)
     if dry_run and statuses:
@@ -67,9 +69,10 @@ def run_batch(
     with ExitStack() as stack:
         database = stack.enter_context(scratch_database())
 
-        def read(settings: Settings) -> Spool:
-            schema = Schema(settings.template, settings.keep)
-            spool = Spool(database, read_rows(source, format, schema), schema)
+        def read(settings: Settings, begun: bool = False) -> Spool:
+            schema = Schema(settings.template, settings.keep, has_system=settings.system is not None)
+            rows = read_rows(source, format, schema, encoding, bad_bytes_allowed=keep_going or begun)
+            spool = Spool(database, rows, schema)
             if not spool.count:
                 raise InputError(f"{source if isinstance(source, Path) else 'the input'} has no rows")
             if spool.is_openai and (settings.template is not None or settings.raw):
@@ -90,7 +93,7 @@ def run_batch(
         if statuses and job is None:
             raise InputError(f"there is no job at {path} whose rows could be redone; run it first")
         settings = job.settings.amended(given) if job and statuses else given.complete()
-        spool, job_model = read(settings), JobModel(model, options, stack)
+        spool, job_model = read(settings, begun=job is not None), JobModel(model, options, stack)
         if job:
             job_model.follow(job)
         writer = stack.enter_context(closing(Output(path, state)))
@@ -192,6 +195,8 @@ class _Call:
         runner = Runner(self._answers(job, plan), self.state, self.output, round, probation, faithful_length(plan, llm))
         with progress_bar(*counts, self.progress) as bar:
             runner.run(llm.engine, items, bar)
+        self.output.verify()
+        self.state.verify()
         summary = summarize(self.state, self.output.path, job.positions)
         speed = runner.tokens / runner.seconds if runner.seconds else 0.0
         return replace(summary, ran=runner.rows, seconds=runner.seconds, tokens_per_second=speed)

@@ -12,12 +12,14 @@ import sqlite3
 import time
 import zlib
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from jaxinfer.batch.answers import Outcome
 from jaxinfer.batch.job import Job
+from jaxinfer.batch.lines import announce
 from jaxinfer.errors import InputError, UnsupportedError
 
 VERSION = 1
@@ -72,7 +74,7 @@ class State:
     def begin(self, job: Job) -> None:
         """Records the job, or a change to it."""
         if self._file is None:
-            self._file = self.path.open("ab", buffering=0)
+            self._file = self.path.open("a+b", buffering=0)
             self._file.truncate(self._end)
         if not self._end:
             self._write(_FIRST_LINE % VERSION)
@@ -86,6 +88,12 @@ class State:
         self._append(json.dumps(done).encode() + b"\t" + outcome.output)
         self._index(done, len(outcome.output))
 
+    def verify(self) -> None:
+        """Warns if the file that the job has been writing no longer has its name."""
+        assert self._file is not None
+        if not self.path.exists() or not os.path.samestat(self.path.stat(), os.fstat(self._file.fileno())):
+            announce(f"{self.path} was replaced or deleted while the job ran; the output is whole, but may not resume")
+
     def get(self, position: int) -> Done | None:
         found = self._database.execute("SELECT * FROM done WHERE position = ?", (position,)).fetchone()
         return found and Done(*found[:-2])
@@ -94,7 +102,8 @@ class State:
         """The finished ones in order, each with its line of output."""
         query = "SELECT * FROM done WHERE position >= ? AND position < ? AND status = ifnull(?, status) ORDER BY 1"
         if self._end:
-            with self.path.open("rb") as file:
+            # The open file stays right even if another has taken its name.
+            with nullcontext(self._file) if self._file else self.path.open("rb") as file:
                 for *done, at, size in self._database.execute(query, (positions.start, positions.stop, status)):
                     file.seek(at)
                     yield Done(*done), file.read(size)
@@ -117,6 +126,8 @@ class State:
 
     def _write(self, line: bytes) -> None:
         assert self._file is not None
+        if os.fstat(self._file.fileno()).st_size != self._end:  # the index would point at other bytes
+            raise InputError(f"another program changed {self.path} while the job ran; stop it, and run the job again")
         write_all(self._file, line)
         self._end += len(line)
         if time.monotonic() > self._synced + SYNC_SECONDS:

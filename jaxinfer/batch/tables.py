@@ -1,106 +1,139 @@
-"""Rows from CSV and TSV. The header is the line that names the wanted columns, and it shows the delimiter."""
+"""Rows from CSV and TSV. The header is the first record that names the wanted columns, and it shows the delimiter."""
 
 import csv
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
-from jaxinfer.batch.lines import MAX_ROW_CHARACTERS, Line, Lines, Row, problem_with
-from jaxinfer.errors import InputError, warn_once
+from jaxinfer.batch.lines import MAX_ROW_CHARACTERS, START_ROWS, Line, Lines, Row, announce, problem_with
+from jaxinfer.errors import InputError
 
-HEADER_LINES = 30  # how far down a header may be
 DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # with one column, spreadsheets leave other locales' delimiters unquoted
+_BAD_QUOTE = 'the row has a quote that is not closed where its cell ends; write a quote inside a quoted cell as ""'
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     line: int
     names: list[str]
     delimiter: str
     spaced: bool  # a space follows each delimiter
+    regular: bool  # the rows just below are all as wide as it is
+
+
+class _Record(NamedTuple):
+    lines: list[Line]  # several, if a cell has line breaks
+    cells: list[str]
+    error: str | None = None
 
 
 def find_header(lines: Lines, has_wanted: Callable[[list[str]], bool]) -> Header | None:
-    """The first whose columns fit the row below it, else the first: a title or a row may have the wanted name too."""
-    found, ahead = [], lines.peek(HEADER_LINES + 1)
-    for place, (number, text) in enumerate(ahead[:HEADER_LINES]):
-        for delimiter in DELIMITERS:
-            with suppress(csv.Error):
-                names = [name.strip() for name in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))]
-                if has_wanted(names):
-                    spaced = text.count(f"{delimiter} ") >= len(names) - 1 > 0
-                    header = Header(number, names, delimiter if len(names) > 1 else _NO_DELIMITER, spaced)
-                    found.append((not _fits(header, ahead[place + 1 :]), header))
-    return min(found, key=lambda pair: (pair[0], pair[1].line, -len(pair[1].names)))[1] if found else None
+    found, inside_cells = [], set[int]()
+    for delimiter in DELIMITERS:
+        start = list(islice(filter(_has_text, _records(lines, delimiter, spaced=True)), 2 * START_ROWS))
+        for place, record in enumerate(start[:START_ROWS]):
+            (number, text), *more = record.lines
+            inside_cells.update(line.number for line in more)
+            if has_wanted(names := [cell.strip() for cell in record.cells]):
+                width, below = len(names), start[place + 1 :]
+                narrowest = 2 if delimiter == "\t" else width  # prose has no tabs, and TSV may omit empty last cells
+                regular = width > 1 and bool(below) and all(narrowest <= len(row.cells) <= width for row in below)
+                spaced = text.count(f"{delimiter} ") >= width - 1 > 0
+                if place == 0 or regular or not spaced:  # else it is a sentence that happens to have the name
+                    found.append(Header(number, names, delimiter if width > 1 else _NO_DELIMITER, spaced, regular))
+    found = sorted((h for h in found if h.line not in inside_cells), key=lambda h: (h.line, -len(h.names)))
+    return _below_title(lines, found) if found else None
 
 
-def is_regular(lines: Lines, header: Header) -> bool:
-    """Whether most rows just below the header are as wide as it is, which lines of prose seldom are."""
-    widths = _widths(header, [line for line in lines.peek(2 * HEADER_LINES) if line.number > header.line])
-    return 2 * widths.count(len(header.names)) > len(widths)
+def _below_title(lines: Lines, found: list[Header]) -> Header:
+    """The first header wins, unless it is plainly a title, such as "Review" above "id,review,date".
 
-
-def _fits(header: Header, below: list[Line]) -> bool:
-    return sum(map(bool, header.names)) > 1 and any(1 < n <= len(header.names) for n in _widths(header, below)[:1])
-
-
-def _widths(header: Header, below: list[Line]) -> list[int]:
-    rows = csv.reader((line.text for line in below), delimiter=header.delimiter, skipinitialspace=header.spaced)
-    widths = []
-    with suppress(csv.Error):
-        for cells in rows:
-            widths.append(len(cells))
-    return widths
+    A spreadsheet pads a title with empty cells, and a person leaves a blank line below it.
+    """
+    first = found[0]
+    wider = next((header for header in found if sum(map(bool, header.names)) > sum(map(bool, first.names))), first)
+    if wider.line == first.line:
+        return first
+    lines.rewind()
+    title, *gap = (line.text.strip(" \n") for line in islice(iter(lines.whole, None), first.line - 1, wider.line - 1))
+    padded = all(text.endswith(wider.delimiter) for text in (title, *gap) if text)
+    if padded or (wider.regular and gap and not any(gap)):
+        return wider
+    announce(f"line {first.line} of {lines.name} is taken for the header; if line {wider.line} is, delete those above")
+    return first
 
 
 def table_rows(lines: Lines, header: Header) -> Iterator[Row]:
-    if problem := problem_with(" ".join(header.names)):
-        raise InputError(f"line {header.line} of {lines.name}, the header: {problem}")
     names = [name or f"column_{place}" for place, name in enumerate(header.names, 1)]
     if len(set(names)) < len(names):
         twice = next(name for place, name in enumerate(names) if name in names[:place])
         raise InputError(f"{lines.name} has two columns named {twice!r:.60}, at line {header.line}; rename one")
+    lines.rewind()
+    if (top := lines.peek(1)[0]).number < header.line:
+        above = f"lines {top.number} to {header.line - 1}" if top.number < header.line - 1 else f"line {top.number}"
+        announce(f"skipped {above} of {lines.name} ({top.text.strip()!r:.60}), above the header at line {header.line}")
+    skipped, first_skipped = 0, 0
+    for record in filter(_has_text, islice(_records(lines, header.delimiter, header.spaced, header.line), 1, None)):
+        number, cells, error = record.lines[0].number, record.cells, record.error
+        repeats_header = len(names) > 1 and [cell.strip() for cell in cells] == header.names  # in joined files
+        if error:
+            yield Row(number, {}, error)
+        elif repeats_header or "".join(cells).strip() in ("", "```"):
+            skipped, first_skipped = skipped + 1, first_skipped or number
+        else:
+            if header.delimiter == "\t":
+                _report_stray_quote(record, len(names), lines.name)
+            if "".join(cells[len(names) :]).strip():
+                error = (
+                    f"the row has {len(cells)} cells and the header has {len(names)}; put double quotes around a cell "
+                    f"that contains {header.delimiter!r}"
+                )
+            columns = zip(names, header.names, cells, strict=False)
+            fields = {name: cell for name, written, cell in columns if written or cell}
+            yield Row(number, fields, problem_with("".join(cells)) or error)
+    if skipped:
+        where = f"line {first_skipped}" + f" and {skipped - 1:,} more" * (skipped > 1)
+        announce(f"skipped {where} of {lines.name}: only empty cells, the header again or a Markdown fence")
+
+
+def _records(lines: Lines, delimiter: str, spaced: bool, first_line: int = 1) -> Iterator[_Record]:
+    """A record whose quotes are wrong takes only its first line, so that it spoils no other."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    while (line := lines.whole()) and line.number < header.line:
-        pass
-    while line := lines.whole():
-        cells, error = _cells(line, lines, header)
-        if not error and ("".join(cells).strip() in ("", "```") or [cell.strip() for cell in cells] == header.names):
-            continue
-        if "".join(cells[len(names) :]).strip():
-            error = (
-                f"the row has {len(cells)} cells and the header has {len(names)}; put double quotes around a cell "
-                f"that contains {header.delimiter!r}"
-            )
-        columns = zip(names, header.names, cells, strict=False)
-        fields = {name: cell for name, written, cell in columns if written or cell}
-        yield Row(line.number, fields, problem_with("".join(cells)) or error)
-
-
-def _cells(first: Line, lines: Lines, header: Header) -> tuple[list[str], str | None]:
-    """A row that starts at `first`. If its quotes are wrong it takes only that line."""
+    lines.rewind()
     taken: list[Line] = []
 
-    def texts() -> Iterator[str]:
-        yield first.text
-        for line in iter(lines.whole, None):
+    def take() -> str | None:
+        if line := lines.whole():
             taken.append(line)
-            yield line.text
+        return line.text if line else None
 
-    try:
-        cells = next(csv.reader(texts(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True))
-    except csv.Error:
-        lines.put_back(taken)
-        if header.delimiter == "\t":  # many programs write TSV with no quoting at all
-            return first.text.removesuffix("\n").split("\t"), None
-        return [], problem_with(first.text) or (
-            'the row has a quote that is not closed where its cell ends; write a quote inside a quoted cell as ""'
+    for _ in range(first_line - 1):
+        lines.whole()
+    while True:
+        try:
+            for cells in csv.reader(iter(take, None), delimiter=delimiter, skipinitialspace=spaced, strict=True):
+                yield _Record(taken, cells)
+                taken = []
+            return
+        except csv.Error:
+            first = taken[0]
+            lines.put_back(taken[1:])
+            taken = []
+        if delimiter == "\t":  # many programs write TSV with no quoting at all
+            yield _Record([first], first.text.removesuffix("\n").split("\t"))
+        else:  # its cells, read leniently, may still do for a header
+            cells = next(csv.reader([first.text[:MAX_ROW_CHARACTERS]], delimiter=delimiter, skipinitialspace=spaced))
+            yield _Record([first], cells, problem_with(first.text) or _BAD_QUOTE)
+
+
+def _has_text(record: _Record) -> bool:
+    return bool(record.lines[0].text.strip())
+
+
+def _report_stray_quote(record: _Record, width: int, name: str) -> None:
+    first, *more = record.lines
+    if {line.text.lstrip("\t").count("\t") + 1 for line in more if line.text.strip()} == {width}:
+        announce(
+            f"a quote makes one row of lines {first.number} to {more[-1].number} of {name}, though each looks like a "
+            'row; if they are rows, put that cell in quotes and write its own quote as ""'
         )
-    widths = {line.text.lstrip("\t").count("\t") + 1 for line in taken if line.text.strip()}
-    if header.delimiter == "\t" and widths == {len(header.names)}:
-        warn_once(
-            f"a quote makes one row of lines {first.number} to {taken[-1].number} of {lines.name}, though each looks "
-            'like a row; if they are rows, put that cell in quotes and write its own quote as ""'
-        )
-    return cells, None

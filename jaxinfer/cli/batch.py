@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from jaxinfer.cli.options import JsonFlag, ModelArgument, ModelFlags, PromptFlags, SamplingFlags
+from jaxinfer.cli.terminal import visible
 
 if TYPE_CHECKING:
     from jaxinfer.batch.summary import BatchSummary
@@ -21,7 +22,8 @@ def batch(
     input: Annotated[str, Argument(help="JSON Lines, OpenAI's batch format, a JSON array, CSV, TSV or plain lines.")],
     output: Annotated[str, Argument(help="A JSON Lines file. The job's state is kept beside it.")],
     template: Annotated[str | None, Option(help="Make each prompt from its row, as in 'Summarize: {text}'.")] = None,
-    format: Annotated[str | None, Option(help="jsonl, json, csv, tsv or lines. Default: detected.")] = None,
+    format: Annotated[str | None, Option(help="jsonl, json, csv, tsv or lines. Default: by the suffix.")] = None,
+    encoding: Annotated[str | None, Option(help="The input's, such as cp1252. Default: UTF-8 or UTF-16.")] = None,
     keep: Annotated[list[str] | None, Option(help="This field is data, whatever its name. Repeatable.")] = None,
     limit: Annotated[int | None, Option(help="Run only the first rows; the full job continues from them.")] = None,
     shard: Annotated[str | None, Option(metavar="I/N", help="Run one part of the input, from 0/N to N-1/N.")] = None,
@@ -29,7 +31,9 @@ def batch(
         list[str] | None, Option(help="errors, length or both: rerun those rows with new settings.")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check every row, without weights.")] = False,
-    keep_going: Annotated[bool, Option("--keep-going", help="Go on even if the first 100 rows all fail.")] = False,
+    keep_going: Annotated[
+        bool, Option("--keep-going", help="Go on even if the first 100 rows all fail, or some cannot be decoded.")
+    ] = False,
     as_json: JsonFlag = False,
     *,
     prompting: PromptFlags,
@@ -55,6 +59,7 @@ def batch(
             raw=prompting.raw,
             template_args=prompting.arguments(),
             format=format,
+            encoding=encoding,
             keep=keep or [],
             limit=limit,
             shard=shard,
@@ -67,7 +72,7 @@ def batch(
         print("Interrupted. Finished rows are kept, and the same command resumes.", file=sys.stderr)
         raise Exit(INTERRUPTED) from None
     if dry_run and not as_json:
-        print(_dry_report(summary).encode(errors="backslashreplace").decode())
+        print(visible(_dry_report(summary)))
         raise Exit(SOME_ROWS_FAILED if summary.errors else 0)
     report(summary, as_json, dry_run)
 

@@ -1,4 +1,8 @@
 import json
+import os
+import re
+import warnings
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -42,13 +46,22 @@ SAME = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, contents, template=None, format=None):
+    def read(name, contents, template=None, format=None, **options):
         (tmp_path / name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
-        return list(read_rows(tmp_path / name, format, Schema(template, ())))
+        return list(read_rows(tmp_path / name, format, Schema(template, ()), **options))
 
     return read
 
 
+@pytest.fixture
+def said():
+    """Takes the warnings so far, as one text."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield lambda: "\n".join(str(caught.pop(0).message) for _ in range(len(caught)))
+
+
+@pytest.mark.filterwarnings("ignore::jaxinfer.JaxinferWarning")
 @pytest.mark.parametrize("name", SAME)
 def test_every_way_of_saving_gives_the_same_rows(read, name):
     schema = Schema(None, ())
@@ -77,8 +90,9 @@ def test_every_way_of_saving_gives_the_same_rows(read, name):
     ],
     ids=lambda value: str(value)[:20],
 )
+@pytest.mark.filterwarnings("ignore:.*--encoding")
 def test_a_bad_row_spoils_no_other(read, name, contents, line, message):
-    before, bad, after = read(name, contents)
+    before, bad, after = read(name, contents, bad_bytes_allowed=True)
     assert (before.fields["prompt"], before.error, after.fields["prompt"], after.error) == ("a", None, "b", None)
     assert bad.line == line and message in bad.error
 
@@ -97,12 +111,12 @@ def test_an_array_with_a_whole_value_on_its_second_line_stays_an_array(read, con
 
 
 @pytest.mark.parametrize("table", [CSV, SEMICOLONS])
-def test_a_titled_table_is_found_under_any_name(read, table):
-    with pytest.warns(JaxinferWarning, match="line 3 of .* is taken for a table's header.*--format lines"):
-        assert [row.fields["prompt"] for row in read("a.txt", f"Questions, March\n\n{table}")] == PROMPTS
+def test_a_titled_table_is_found_under_any_name(read, said, table):
+    assert [row.fields["prompt"] for row in read("a.txt", f"Questions, March\n\n{table}")] == PROMPTS
+    assert re.search("line 3 of .* is taken for a table's header.*--format lines\nskipped lines 1 to 2", said())
 
 
-@pytest.mark.parametrize("lines", [["Hi", "Text, or pictures?", "Yes, both", "No", "Why"], ["text", "a", "b"]])
+@pytest.mark.parametrize("lines", [["Text, or pictures?", "Yes, both", "No", "Why"], ["text", "a", "b"]])
 def test_lines_that_may_be_a_table_are_reported(read, lines):
     with pytest.warns(JaxinferWarning, match="may be a table's header.*--format csv"):
         assert [row.fields["text"] for row in read("a.txt", "\n".join(lines), "{text}")] == lines
@@ -128,6 +142,12 @@ def test_a_row_has_a_size_limit(read, monkeypatch):
         ("a.json", '[{"prompt":"a"},\n{"prompt":"b"}', None, "ends inside the row at line 2"),
         ("a.json", '[{"prompt":"a"}]]', None, "brackets"),
         ("a.txt", "x\n", "{a} {b}", "plain lines"),
+        ("a.csv", 'question,answer\nq,"one\ntext\ntwo"\n', "{text}", "no header"),
+        ("a.csv", "review\nGood for: calls; text; photos\nCheap; works\n", "{text}", "no header"),
+        ("a.json", '{"text":["first","second"]}', "{text}", "saved by columns"),
+        ("a.json", '{"id":{"0":1,"1":2},"prompt":{"0":"a","1":"b"}}', None, "saved by columns"),
+        ("a.json", json.dumps({"data": [{"prompt": "a"}]}, indent=1), None, "one object of lists"),
+        ("a.json", '{"prompt":["a","b"]}', None, "saved by columns"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_refused(read, name, contents, template, message):
@@ -150,11 +170,110 @@ def test_plain_lines_and_a_single_column_stay_text(read):
         ("a.csv", "prompt\na\nfix this; prompt\nb\n", ["a", "fix this; prompt", "b"]),
         ("a.csv", 'prompt\na\n"Dear sir,\nbe kind, prompt\nbye"\n', ["a", "Dear sir,\nbe kind, prompt\nbye"]),
         ("a.csv", "id,prompt,x\n1,a\n2,prompt,y\n3,b,z\n", ["a", "prompt", "b"]),
+        ("a.csv", "prompt\na\nFor: x; prompt; y\nb; c\n", ["a", "For: x; prompt; y", "b; c"]),
+        ("a.csv", "prompt\n\nx;prompt\nb\n", ["x;prompt", "b"]),
+        ("a.csv", "prompt\nx,prompt\nb,c\n", ["x,prompt", "b,c"]),
+        ("a.csv", "prompt\napple\nprompt\nzebra\n", ["apple", "prompt", "zebra"]),
+        ("a.csv", ",prompt\n0,prompt\n1,b\n", ["prompt", "b"]),
+        ("a.csv", '"Notes:\nid,prompt\n",\nprompt,x\na,b\n', ["a"]),
+        ("a.csv", '"Asked\nby",prompt\nme,a\n', ["a"]),
+        ("a.csv", "Prompt,,\nMarch,,\nid,prompt,x\n1,a\n", ["a"]),
+        ("a.csv", "title\n" * 29 + "prompt\na\n", ["a"]),
+        ("a.json", '[{"prompt": ["a"]}]', [["a"]]),
+        ("a.json", '{"prompt": [1, 2]}', [[1, 2]]),
         ("a.tsv", 'id\tprompt\n1\t"def f():\n\tpass"\n', ["def f():\n\tpass"]),
     ],
 )
+@pytest.mark.filterwarnings("ignore::jaxinfer.JaxinferWarning")
 def test_no_cell_is_changed_or_taken_for_structure(read, name, contents, prompts):
     assert [(row.fields["prompt"], row.error) for row in read(name, contents)] == [(p, None) for p in prompts]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Define these: token, prompt, context", "Compare cats, dogs, and fish", "Name three rivers, briefly"],
+        ["Hello", "Define token, prompt, context", "Compare cats, dogs, and fish"],
+        ["Define token, prompt, context"],
+        ['{"a": 1} convert this to YAML', "Second prompt", "# third"],
+        ['{"a": 1}', '{"b": 2}', "Compare these"],
+        ['["a", "b"] is a list', "[INST] Hi"],
+    ],
+)
+def test_a_file_that_is_not_regular_from_its_start_is_lines(read, said, lines):
+    assert [row.fields["prompt"] for row in read("a.txt", "\n".join(lines))] == lines
+    assert "give --format" in said()
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.csv", "id,prompt\n\n1,a\n", r"\Z"),
+        ("a.jsonl", '{"prompt": "a", "max_tokens": 3, "system": "x"}', r"\Z"),
+        ("a.txt", "[INST] a", r"\Z"),
+        ("a.txt", '{"prompt": "a"}', ".* is read as JSON.*--format lines"),
+        ("a.txt", "id,prompt\n1,a\n", "line 1 of .* is taken for a table's header.*--format lines"),
+        ("a.csv", "Report\nMarch\nid,prompt\n1,a\n", r"skipped lines 1 to 2 of .*'Report'.*header at line 3"),
+        ("a.csv", "id,prompt\n,\n1,a\nid,prompt\n", "skipped line 2 and 1 more"),
+        ("a.csv", 'prompt\n""\na\n', "skipped line 2 of"),
+        ("a.csv", "Prompt\nid,prompt\n", "line 1 of .* is taken for the header; if line 2 is"),
+        ("a.csv", "prompt,stop,Top P\na,b,1\n", ".*'stop' sets stop; 'Top P' sets top_p.*--keep stop --keep 'Top P'"),
+        ("a.jsonl", '{"prompt": "a", "N": 2}', ".*'N' sets n.*--keep N"),
+        ("a.jsonl", '{"items": ["a", "b"]}', ".*saved by columns"),
+    ],
+)
+def test_the_run_says_what_it_assumed_and_skipped(read, said, name, contents, message):
+    for _ in range(2):  # a dry run does not use the message up
+        assert len(read(name, contents)) == 1
+        assert re.match(message, said())
+
+
+@pytest.mark.parametrize("source", ["text,System\nBroken,Windows\n", [{"text": "Broken", "System": "Windows"}]])
+def test_a_system_column_is_named_and_can_be_kept(jobs, said, source):
+    source = jobs.write([source], "in.csv") if isinstance(source, str) else source
+    options = {"template": "Fix: {text}", "system": "Be brief", "dry_run": True}
+    assert "system\nWindows" in jobs.run(source, **options).first_prompt
+    assert re.search("'System' sets the system prompt, in place of --system.*--keep System", said())
+    assert "system\nBe brief" in jobs.run(source, keep=["System"], **options).first_prompt and not said()
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [("a.csv", "prompt\n{}\n"), ("a.txt", "{}\n"), ("a.jsonl", '"{}"\n'), ("a.txt", '{{"prompt": "{}"}}\n')],
+)
+@pytest.mark.parametrize(("encoding", "text"), [("cp1252", "“café” €"), ("shift_jis", "日本語")])
+def test_another_encoding_is_refused_until_it_is_named(read, said, name, contents, encoding, text):
+    data = contents.format(text).encode(encoding)
+    with pytest.raises(InputError, match=r"line \d of .* is not UTF-8.*--encoding"):
+        read(name, data)
+    assert not said()
+    assert [row.fields for row in read(name, data, encoding=encoding)] == [{"prompt": text}]
+
+
+def test_bad_bytes_far_down_stop_a_job_before_its_first_row(jobs, said):
+    (source := jobs.folder / "in.csv").write_bytes(b"prompt\n" + b"a\n" * 9000 + b"caf\xe9\n")
+    with pytest.raises(InputError, match=r"line 9002 .*--encoding"):
+        jobs.run(source)
+    assert not jobs.output.exists()
+    source.write_bytes(b"prompt\na\ncaf\xe9\n")
+    assert jobs.run(source, "named.jsonl", encoding="Windows-1252").errors == 0
+    assert jobs.run(source, keep_going=True, limit=1).finished == 1
+    assert jobs.run(source).errors == 1 and "--encoding" in said()  # a job that has begun resumes
+
+
+@pytest.mark.parametrize(("source", "encoding"), [("in.csv", "klingon"), ("in.csv", "hex"), (["a"], "cp1252")])
+def test_an_encoding_that_cannot_apply_is_refused(jobs, source, encoding):
+    with pytest.raises(InputError, match="encoding"):
+        jobs.run(source, encoding=encoding)
+
+
+def test_a_pipe_is_read_like_a_file(said):
+    reader, writer = os.pipe()
+    with open(reader, "rb"):
+        with open(writer, "wb") as pipe:
+            pipe.write(CSV.encode("utf-16"))
+        rows = read_rows(Path(f"/dev/fd/{reader}"), None, Schema(None, ()))
+        assert [row.fields["prompt"] for row in rows] == PROMPTS
 
 
 def test_a_stray_quote_that_joins_rows_is_reported(read):
@@ -180,6 +299,7 @@ def test_an_array_splits_into_its_rows_wherever_its_pieces_end(tmp_path_factory,
     st.lists(st.sampled_from([*map(str.encode, '[]{}",:;\\\n\r\t\0 1'), b"prompt", b'"prompt"', b"\xff", b"\xfe"])),
     st.sampled_from(["a.json", "a.csv", "a.txt"]),
 )
+@pytest.mark.filterwarnings("ignore::jaxinfer.JaxinferWarning")
 def test_any_bytes_give_rows_or_a_refusal(tmp_path_factory, pieces, name):
     path = tmp_path_factory.getbasetemp() / name
     path.write_bytes(b"".join(pieces))

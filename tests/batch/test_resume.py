@@ -2,6 +2,7 @@ import datetime
 import errno
 import random
 import shutil
+import warnings
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -126,6 +127,72 @@ def test_an_edited_output_is_set_aside_and_a_damaged_row_runs_again(jobs, uneven
     assert (jobs.output.read_bytes(), (jobs.folder / "out.jsonl.changed-1").read_bytes()) == (whole, edited)
 
 
+def meddle(patch, action):
+    """Runs `action` once, in the middle of a job."""
+
+    def save(self, *arguments, save=Runner._save):
+        save(self, *arguments)
+        if self.rows == 2:
+            action()
+
+    patch.setattr(Runner, "_save", save)
+
+
+def replace_file(path, contents):
+    path.with_name("saved").write_bytes(contents)
+    path.with_name("saved").replace(path)
+
+
+@pytest.mark.parametrize(
+    ("action", "kept"),
+    [
+        (lambda path: replace_file(path, b"mine"), b"mine"),
+        (lambda path: replace_file(path, path.read_bytes()), b'{"id": 1'),
+        (lambda path: path.write_bytes(b"mine"), b"mine"),
+        (Path.unlink, None),
+    ],
+)
+@pytest.mark.parametrize("redo", [None, "length"])
+def test_an_output_that_changes_during_a_job_ends_whole(jobs, monkeypatch, action, kept, redo):
+    rows = [{"prompt": "a", "max_tokens": count, "ignore_eos": True} for count in (1, 2, 3, 4)]
+    jobs.run(rows, "whole.jsonl")
+    if redo:
+        jobs.run(rows)
+    meddle(monkeypatch, lambda: action(jobs.output))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert jobs.run(rows, redo=redo).ran == 4
+    assert jobs.output.read_bytes() == (jobs.folder / "whole.jsonl").read_bytes()
+    if redo and kept == b'{"id": 1':  # a redo leaves the file alone until its end, so a copy is no change
+        assert not caught
+    else:
+        assert "while the job ran" in str(caught[0].message)
+        assert kept is None or (jobs.folder / "out.jsonl.changed-1").read_bytes().startswith(kept)
+
+
+def test_a_state_that_changes_during_a_job_never_reaches_the_output(jobs):
+    rows, state = list("abcd"), jobs.folder / "out.jsonl.state"
+    jobs.run(rows, "whole.jsonl")
+    whole = (jobs.folder / "whole.jsonl").read_bytes()
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(JaxinferWarning, match="state was replaced"):
+        meddle(patch, lambda: replace_file(state, b""))
+        jobs.run(rows)
+    assert jobs.output.read_bytes() == whole
+    jobs.output.unlink()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match="another program changed"):
+        meddle(patch, lambda: state.write_bytes(b""))
+        jobs.run(rows)
+    assert whole.startswith(jobs.output.read_bytes())
+
+
+def test_an_edit_without_a_newline_is_not_taken_for_a_torn_line(jobs):
+    jobs.run(["a"])
+    jobs.output.write_bytes(b"my notes")
+    with pytest.warns(JaxinferWarning, match="changed-1"):
+        jobs.run(["a"])
+    assert (jobs.folder / "out.jsonl.changed-1").read_bytes() == b"my notes"
+
+
 def test_a_state_that_miscounts_the_rows_is_not_trusted(jobs):
     jobs.run(["a", "b"])
     state = jobs.folder / "out.jsonl.state"
@@ -217,6 +284,14 @@ def stored(jobs):
 def test_version_1_resumes(jobs, stored):
     assert jobs.run(jobs.folder / "in.jsonl").ran == 1
     assert jobs.output.read_bytes() == (FIXTURE / "version-1" / "finished.jsonl").read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore::jaxinfer.JaxinferWarning")
+def test_version_1_resumes_on_an_untidy_table(jobs):
+    """The table has a title, a blank row, its header twice, and a row with each kind of error."""
+    shutil.copytree(FIXTURE / "version-1-table", jobs.folder, dirs_exist_ok=True)
+    assert jobs.run(jobs.folder / "in.csv").ran == 4
+    assert jobs.output.read_bytes() == (jobs.folder / "finished.jsonl").read_bytes()
 
 
 def test_a_later_version_is_refused(jobs, stored):

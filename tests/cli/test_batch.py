@@ -48,6 +48,27 @@ def test_rows_can_be_piped_in(run, monkeypatch):
     assert [json.loads(line)["input_text"] for line in Path("out.jsonl").read_bytes().splitlines()] == ["cats", "dogs"]
 
 
+def test_the_encoding_can_be_named(run):
+    Path("in.csv").write_bytes("text\ncafé\n".encode("cp1252"))
+    status, _, err = run("--dry-run")
+    assert status == 1 and "--encoding" in err
+    assert "Summarize: café" in run("--dry-run", "--encoding", "cp1252")[1]
+
+
+@pytest.mark.parametrize("flags", [["--dry-run"], ["--progress"], ["--format", "csv"], ["--bad\x1b[2J"]])
+def test_no_text_drives_the_terminal(run, monkeypatch, flags):
+    codes = "\x1b]0;TITLE\x07\x9b2J"
+    Path(f"{codes}.txt").write_text(f"{json.dumps({'text': codes})}\n{json.dumps({'text': 'x', 'regex': f'({codes}'})}")
+    for stream in ("stdout", "stderr"):
+        monkeypatch.setattr(f"sys.{stream}.isatty", lambda: True)
+    _, out, err = run(*flags, source=f"{codes}.txt", output=f"{codes}.jsonl")
+    assert r"\x1b" in out + err and not set(out + err) & set("\x1b\x07\x9b")
+    if flags == ["--progress"]:
+        assert (
+            "\r  0%" in err and json.loads(Path(f"{codes}.jsonl").read_bytes().split(b"\n")[0])["input_text"] == codes
+        )
+
+
 def test_ctrl_c_says_how_to_go_on(run, tiny_llm, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
