@@ -87,7 +87,7 @@ def _has_a_row_per_line(ahead: list[Line]) -> bool:
     if not more or ahead[0].number == ahead[1].number:
         return False
     if first.endswith("]"):
-        return not more[0].startswith(("]", ","))
+        return not more[0].startswith(("]", ",", "```"))
     try:
         parse_value(more[0])
     except InputError:

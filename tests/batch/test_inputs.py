@@ -30,6 +30,7 @@ SAME = {
     "indented.json": json.dumps(ROWS, indent=2),
     "trailing-comma.json": json.dumps(ROWS)[:-1] + ",]",
     "fenced.json": f"// exported\n```json\n{json.dumps(ROWS, indent=2)}\n```\n",
+    "fenced-line.json": f"```json\n{json.dumps(ROWS)}\n```\n",
     "remarks.jsonl": f"# two rows\n{JSONL}// end\n",
     "fenced.csv": f"```csv\n{CSV}```\n",
     "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
