@@ -1,5 +1,7 @@
-"""How much memory there is to plan with: free RAM, container limits and a card's free memory."""
+"""How much memory there is to plan with: free RAM, container and process limits, and a card's free memory."""
 
+import contextlib
+import ctypes
 import math
 import os
 import re
@@ -8,13 +10,16 @@ from pathlib import Path
 import jax
 import psutil
 
-from jaxinfer.errors import InputError
+from jaxinfer.errors import InputError, warn_once
 from jaxinfer.runtime.card_memory import CardMemory, query_cards
 
 MIB, GIB = 1 << 20, 1 << 30
 DRIVER_RESERVE = 512 * MIB  # a card's context, compiled kernels and allocator slack
 EXCHANGE_RESERVE = 512 * MIB  # the collective library's buffers, which lie outside JAX's allocator too
 HOST_HEADROOM = 0.1  # the share of free RAM that a plan leaves to everything else
+# Address space that the compiler and the tokenizer take after planning, and two threads' stacks for each core.
+PROCESS_RESERVE, CORE_RESERVE = 512 * MIB, 16 * MIB
+_M_ARENA_MAX, _ARENAS = -8, 2  # from glibc's malloc.h
 MAX_BYTES = 1 << 50
 JAX_MEMORY_SETTINGS = (
     "XLA_CLIENT_MEM_FRACTION",
@@ -81,8 +86,31 @@ def container_room(root: Path = Path("/")) -> float:
     return room
 
 
+def _process_limits() -> dict[str, int]:
+    """The bytes still unused under each `ulimit` on address space that is set."""
+    if not psutil.LINUX:  # other systems do not enforce them
+        return {}
+    process = psutil.Process()
+    used = process.memory_info()
+    kinds = {"ulimit -v": (psutil.RLIMIT_AS, used.vms), "ulimit -d": (psutil.RLIMIT_DATA, used.data)}
+    limits = {name: (process.rlimit(kind)[0], taken) for name, (kind, taken) in kinds.items()}
+    return {name: limit - taken for name, (limit, taken) in limits.items() if limit != psutil.RLIM_INFINITY}
+
+
+def spare_address_space() -> None:
+    """Under a limit, and before JAX starts its threads: glibc would set 64 MiB aside for each of them."""
+    if _process_limits() and "MALLOC_ARENA_MAX" not in os.environ:
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _ARENAS)
+
+
 def free_host_bytes() -> int:
     free = min(psutil.virtual_memory().available, container_room())
+    for name, unused in _process_limits().items():  # these count a pool whole, written or not
+        room = max(0, unused - PROCESS_RESERVE - CORE_RESERVE * len(os.sched_getaffinity(0)))
+        if room < free:
+            warn_once(f"`{name}` leaves less than the free RAM, so the plan is smaller; raise the limit to use it all")
+            free = room
     return round_down(max(0, int(free * (1 - HOST_HEADROOM))), 8)
 
 
@@ -110,6 +138,7 @@ def claim_device_memory(memory: int | str | None = None, devices: int = 1, repli
 
     It has an effect only before anything else in the process has touched a device.
     """
+    spare_address_space()
     if any(name in os.environ for name in JAX_MEMORY_SETTINGS) or jax.config.jax_platforms == "cpu":
         return
     wanted = MAX_BYTES if memory is None else parse_bytes(memory)

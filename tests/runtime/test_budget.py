@@ -1,8 +1,10 @@
 import math
+import mmap
 import os
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
 from jaxinfer.errors import InputError, JaxinferWarning
@@ -167,3 +169,22 @@ def test_the_budget_is_what_jax_can_still_allocate(card):
     assert budget.free_device_bytes(gpu(bytes_limit=6144, pool_bytes=0)) < 5330 * MIB
     with pytest.raises(InputError, match="memory='8GiB'"):
         planner_options.probe(backend, None, gpu())
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux enforces these limits")
+@pytest.mark.parametrize(("flag", "kind", "field"), [("-v", "RLIMIT_AS", "vms"), ("-d", "RLIMIT_DATA", "data")])
+def test_what_is_planned_under_a_ulimit_can_be_mapped(monkeypatch, flag, kind, field):
+    monkeypatch.setattr("jaxinfer.errors._warned", set())
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000 * GIB))
+    monkeypatch.setattr(budget, "container_room", lambda: math.inf)
+    monkeypatch.setattr(budget, "CORE_RESERVE", 0)
+    process, kind = psutil.Process(), getattr(psutil, kind)
+    before = process.rlimit(kind)
+    process.rlimit(kind, (getattr(process.memory_info(), field) + 2 * GIB, before[1]))
+    try:
+        with pytest.warns(JaxinferWarning, match=f"ulimit {flag}"):
+            free = budget.free_host_bytes()
+        mmap.mmap(-1, free + 512 * MIB, flags=mmap.MAP_PRIVATE).close()
+    finally:
+        process.rlimit(kind, before)
+    assert free > GIB
