@@ -2,7 +2,8 @@
 
 Each engine lives in a process of its own, which is suspended while the other is timed. For each row llama.cpp gets
 its fastest setting, found by a short search unless --peer names it. A row "A:B" sets two jaxinfer rows against each
-other instead, such as write:write-plain or depth-8192:depth-8192-f16.
+other instead, such as depth-8192:depth-8192-f16. llama.cpp gets no prompt lookup here, so the rows that use it,
+rewrite and write, are set against jaxinfer's own plain decode.
 """
 
 import argparse
@@ -97,8 +98,16 @@ def table_row(record: dict[str, Any]) -> list[str]:
     return [record["row"], record["unit"], *medians, outcome, *format_fractions(record), record["against"]]
 
 
+def compared_rows(entry: str) -> list[Row]:
+    """One row to set against llama.cpp, or two to set against each other."""
+    rows = [parse_row(name) for name in entry.split(":", 1)]
+    if len(rows) == 1 and rows[0].speculate:
+        rows.append(parse_row(f"{rows[0].name}-plain"))
+    return rows
+
+
 def run(args: argparse.Namespace) -> dict[str, Any]:
-    comparisons = [[parse_row(name) for name in entry.split(":", 1)] for entry in split_names(args.rows)]
+    comparisons = [compared_rows(entry) for entry in split_names(args.rows)]
     pinned = {row.lower(): setting for row, _, setting in (entry.rpartition("=") for entry in split_names(args.peer))}
     if unknown := set(pinned) - {"", *(rows[0].name for rows in comparisons)}:
         sys.exit(f"--peer names rows that are not in --rows: {', '.join(sorted(unknown))}")
@@ -140,7 +149,7 @@ def main() -> None:
         nargs="+",
         default=[],
         metavar="[ROW=]SETTING",
-        help="llama.cpp's setting for one row or for the rest: f16, q8_0 or q4_0, with +flash, +unified, +mmap",
+        help="llama.cpp's setting for one row or the rest: f16, q8_0 or q4_0, with +flash, +unified, +mmap, +norepack",
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=DECODE_STEPS, help="tokens per sequence in decode and depth rows")

@@ -11,7 +11,9 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from itertools import product
 from pathlib import Path
 
 from benchmark import Worker
@@ -57,10 +59,9 @@ def make_prompts(ordinary: list[int], rows: int, shared: int, own: int, seed: in
     return [instruction + draw.choices(ordinary, k=own) for _ in range(rows)]
 
 
-def fastest(peer: Worker, method: str, settings: list[tuple], probe: Prompts, tokens: int) -> tuple:
-    """The peer's best setting, judged by the rows' own time: the instruction is a small part of the full job."""
-    seconds = {setting: peer(method, probe, tokens, *setting)[1] for setting in settings}
-    print(f"{method}: {', '.join(f'{setting} {s:.2f} s' for setting, s in seconds.items())}", file=sys.stderr)
+def fastest(name: str, settings: list[tuple], seconds_of: Callable[[tuple], float]) -> tuple:
+    seconds = {setting: seconds_of(setting) for setting in settings}
+    print(f"{name}: {', '.join(f'{setting} {s:.2f} s' for setting, s in seconds.items())}", file=sys.stderr)
     return min(seconds, key=seconds.__getitem__)
 
 
@@ -71,21 +72,31 @@ def run(args: argparse.Namespace) -> dict:
         peer = stack.enter_context(closing(Worker("peer_job:PeerJob", args.model, threads, args.shared)))
         probe = make_prompts(ordinary, args.rows, args.shared, args.own, seed=-1000)
         ours("job", probe[:2], 2)
-        loop = fastest(peer, "loop", [(False,), (True,)], probe[:1], min(args.tokens, 16))
-        settings = [(flash, unified) for flash in (False, True) for unified in (True, False)]
-        batched = fastest(peer, "batched", settings, [ids[: args.shared + 1] for ids in probe], min(args.tokens, 4))
+
+        def loop_seconds(prompts: Prompts, setting: tuple, timed_rows: int | None) -> float:
+            timed = prompts[:timed_rows]
+            instruction, rows = peer("loop", timed, args.tokens, *setting)
+            return instruction + rows * len(prompts) / len(timed)
+
+        def batched_seconds(prompts: Prompts, setting: tuple) -> float:
+            return sum(peer("batched", prompts, args.tokens, *setting))
+
+        # A few decode steps choose the attention. Repacking trades prefill against decode, so it takes a whole job.
+        both, short, steps = (True, False), [ids[: args.shared + 1] for ids in probe], min(args.tokens, 4)
+        attention = fastest(
+            "attention", list(product(both, both)), lambda s: peer("batched", short, steps, *s, True)[1]
+        )
+        batched = fastest("batched", [(*attention, repack) for repack in both], lambda s: batched_seconds(probe, s))
+        loop = fastest("loop", list(product(both, both)), lambda s: loop_seconds(probe, s, 1))
         engines = {
             "jaxinfer": lambda prompts: ours("job", prompts, args.tokens),
-            f"llama.cpp batched (flash={batched[0]}, unified={batched[1]})": (
-                lambda prompts: sum(peer("batched", prompts, args.tokens, *batched))
+            f"llama.cpp batched (flash={batched[0]}, unified={batched[1]}, repack={batched[2]})": (
+                lambda prompts: batched_seconds(prompts, batched)
             ),
-            f"llama-cpp-python loop (flash={loop[0]})": lambda prompts: loop_seconds(prompts),
+            f"llama-cpp-python loop (flash={loop[0]}, repack={loop[1]})": (
+                lambda prompts: loop_seconds(prompts, loop, args.loop_rows)
+            ),
         }
-
-        def loop_seconds(prompts: Prompts) -> float:
-            timed = prompts[: args.loop_rows]
-            instruction, rows = peer("loop", timed, args.tokens, *loop)
-            return instruction + rows * len(prompts) / len(timed)
 
         speeds: dict[str, list[float]] = {name: [] for name in engines}
         for turn in range(args.rounds):

@@ -24,11 +24,14 @@ def _log_errors(level: int, text: bytes, _: ctypes.c_void_p) -> None:
 
 
 class PeerModel:
-    def __init__(self, path: Path, *, mmap: bool = True) -> None:
+    """llama.cpp's tiled matmul declines repacked weights, so its prefill can be faster with `repack=False`."""
+
+    def __init__(self, path: Path, *, mmap: bool = True, repack: bool = True, vocab_only: bool = False) -> None:
         lc.llama_log_set(_log_errors, None)
         lc.llama_backend_init()
         params = lc.llama_model_default_params()
         params.n_gpu_layers = 0
+        params.use_extra_bufts, params.vocab_only = repack, vocab_only
         params.load_mode = lc.LLAMA_LOAD_MODE_MMAP if mmap else lc.LLAMA_LOAD_MODE_NONE
         self.handle = lc.llama_model_load_from_file(bytes(path), params)
         if not self.handle:
@@ -116,7 +119,7 @@ class PeerContext:
             yield self.forward(chunk, len(chunk))
 
 
-def first_token(path: str, prompt: str, threads: int, mmap: bool) -> int:
+def first_token(path: str, prompt: str, threads: int, mmap: bool, repack: bool) -> int:
     """All that a new process does before its first token."""
-    model = PeerModel(Path(path), mmap=mmap)
+    model = PeerModel(Path(path), mmap=mmap, repack=repack)
     return PeerContext(model, length=CHUNK, threads=threads).prefill(model.encode(prompt))

@@ -4,6 +4,7 @@ import time
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 from peer import CHUNK, PeerContext, PeerModel, lc
 
@@ -13,10 +14,14 @@ class PeerJob:
         self.path, self.threads, self.shared = path, threads, shared
         self.answers: list[list[int]] = []  # of the latest call
 
-    def loop(self, prompts: list[list[int]], tokens: int, flash: bool) -> tuple[float, float]:
+    def loop(self, prompts: list[list[int]], tokens: int, flash: bool, repack: bool) -> tuple[float, float]:
         """One row after another. `Llama.generate` keeps the cache for whatever a row shares with the one before."""
         options = {"n_threads": self.threads, "n_threads_batch": self.threads, "flash_attn": flash, "verbose": False}
-        with closing(lc.Llama(str(self.path), n_ctx=len(prompts[0]) + tokens, **options)) as llama:
+        params = lc.llama_model_default_params()
+        params.use_extra_bufts = repack  # `Llama` has no argument for it
+        with mock.patch.object(lc.llama_cpp, "llama_model_default_params", return_value=params):
+            llama = lc.Llama(str(self.path), n_ctx=len(prompts[0]) + tokens, **options)
+        with closing(llama):
             llama.eval(prompts[0][:1])  # warms up
             llama.reset()
             began = time.perf_counter()
@@ -25,11 +30,13 @@ class PeerJob:
             self.answers = [list(islice(llama.generate(ids, temp=0, repeat_penalty=1), tokens)) for ids in prompts]
             return between - began, time.perf_counter() - between
 
-    def batched(self, prompts: list[list[int]], tokens: int, flash: bool, unified: bool) -> tuple[float, float]:
+    def batched(
+        self, prompts: list[list[int]], tokens: int, flash: bool, unified: bool, repack: bool
+    ) -> tuple[float, float]:
         """All rows at once. A unified cache holds the instruction once; separate caches each get a copy of it."""
         count, length = len(prompts), len(prompts[0])
         cells = self.shared + count * (length - self.shared + tokens)
-        with closing(PeerModel(self.path, mmap=False)) as model:
+        with closing(PeerModel(self.path, mmap=False, repack=repack)) as model:
             options = {"threads": self.threads, "sequences": count, "flash": flash, "unified": unified}
             room = -(-cells // count) if unified else length + tokens
             with closing(PeerContext(model, length=room, **options)) as context:

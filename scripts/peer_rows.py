@@ -11,16 +11,22 @@ from jaxinfer.bench.process import START_PROMPT, peak_memory_gib, seconds_to_fir
 from jaxinfer.bench.rows import TEXT_TOKENS, Row, random_prompts
 from jaxinfer.errors import InputError
 
-FLAGS = ("flash", "unified", "mmap")
+FLAGS = ("flash", "unified", "mmap", "norepack")
 DRIFT = 1.4  # settings this close to the best are tried again, since the machine's speed may have changed between them
 
 
 def candidate_settings(row: Row) -> list[str]:
+    """Those without repacking come together, since that flag reloads the model."""
+    if row.kind == "memory":  # a process's peak never falls, so only one setting can be measured
+        return ["f16+flash"]
+    settings = _cache_settings(row)
+    return settings + [f"{setting}+norepack" for setting in settings]
+
+
+def _cache_settings(row: Row) -> list[str]:
     """A mapped file stays resident beside the repacked weights, so it is tried only where it can save time."""
     if row.kind == "start":
         return ["f16+flash+mmap", "f16+flash"]
-    if row.kind == "memory":
-        return ["f16+flash"]
     settings = ["f16", "f16+flash"]
     if row.sequences > 1:
         settings += [f"{setting}+unified" for setting in settings]
@@ -41,7 +47,7 @@ class PeerRunner:
 
     def __init__(self, path: Path, threads: int, steps: int) -> None:
         self.path, self.threads, self.steps = path, threads, steps
-        self._model: tuple[bool, PeerModel] | None = None
+        self._model: tuple[tuple[bool, bool], PeerModel] | None = None
         self._context: PeerContext | None = None
         self._prepared: tuple[Row, str] | None = None
         self._next_tokens: list[int] = []
@@ -74,7 +80,8 @@ class PeerRunner:
     def measure(self, row: Row, setting: str, prompt: list[int] | None = None, steps: int | None = None) -> float:
         """`prompt` replaces the random one in text rows."""
         if row.kind == "start":
-            arguments = (str(self.path), START_PROMPT, self.threads, "mmap" in parse_setting(setting)[1])
+            flags = parse_setting(setting)[1]
+            arguments = (str(self.path), START_PROMPT, self.threads, "mmap" in flags, "norepack" not in flags)
             here = str(Path(__file__).parent)
             code = f"import sys; sys.path.insert(0, {here!r}); import peer; print(peer.first_token(*{arguments!r}))"
             return seconds_to_first_line(code)
@@ -107,7 +114,7 @@ class PeerRunner:
             return self._context
         self.release()
         cache, flags = parse_setting(setting)
-        model = self._load("mmap" in flags)
+        model = self._load(mmap="mmap" in flags, repack="norepack" not in flags)
         context = PeerContext(
             model,
             length=row.length(self.steps) - (row.kind == "prefill"),
@@ -132,9 +139,9 @@ class PeerRunner:
         self._context, self._prepared = context, (row, setting)
         return context
 
-    def _load(self, mmap: bool) -> PeerModel:
-        if self._model and self._model[0] != mmap:
+    def _load(self, mmap: bool, repack: bool) -> PeerModel:
+        if self._model and self._model[0] != (mmap, repack):
             self._model[1].close()
             self._model = None
-        self._model = self._model or (mmap, PeerModel(self.path, mmap=mmap))
+        self._model = self._model or ((mmap, repack), PeerModel(self.path, mmap=mmap, repack=repack))
         return self._model[1]

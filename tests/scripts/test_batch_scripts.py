@@ -40,5 +40,5 @@ def test_the_peers_batch_gives_each_rows_own_answer(script):
     for ids in prompts:
         expected.append(script("peer").PeerContext(model, length=32, threads=1, flash=False).prefill(ids))
     for unified in (True, False):
-        peer.batched(prompts, 2, False, unified)
+        peer.batched(prompts, 2, False, unified, repack=True)
         assert [(answer[0], len(answer)) for answer in peer.answers] == [(token, 2) for token in expected]

@@ -47,3 +47,9 @@ def test_both_engines_run_a_random_model(benchmark, script, tmp_path, monkeypatc
     assert len(deep["ratio"]["samples"]) == 2
     assert 0 < deep["of_integer_peak"] < 1
     assert "tiny.gguf (random weights)" in capsys.readouterr().out
+
+
+def test_prompt_lookup_is_never_set_against_a_peer_without_it(benchmark):
+    entries = ["rewrite", "write", "rewrite-plain", "rewrite:write"]
+    rows = [[row.name for row in benchmark.compared_rows(entry)] for entry in entries]
+    assert rows == [["rewrite", "rewrite-plain"], ["write", "write-plain"], ["rewrite-plain"], ["rewrite", "write"]]

@@ -58,8 +58,28 @@ def test_every_round_of_a_row_runs_at_the_same_depth(script, name, length):
         assert [lc.llama_memory_seq_pos_max(memory, i) + 1 for i in range(row.sequences)] == [length] * row.sequences
 
 
-@pytest.mark.parametrize(("name", "best"), [("depth-100", "q4_0+flash"), ("start-warm", "f16+flash")])
+@pytest.mark.parametrize(("name", "best"), [("depth-100", "q4_0+flash+norepack"), ("start-warm", "f16+flash")])
 def test_the_search_puts_the_best_setting_first(script, monkeypatch, name, best):
     runner = script("peer_rows").PeerRunner(GOLDEN, threads=1, steps=3)
     monkeypatch.setattr(runner, "measure", lambda row, setting, *_: len(setting) + ("q4" in setting))
     assert next(iter(runner.fastest_setting(parse_row(name), None))) == best
+
+
+def test_every_benchmark_can_switch_repacking_off(script, monkeypatch):
+    repacked, load = [], lc.llama_model_load_from_file
+
+    def watched(path, params):
+        repacked.append(params.use_extra_bufts)
+        return load(path, params)
+
+    for module in lc, lc.llama_cpp:
+        monkeypatch.setattr(module, "llama_model_load_from_file", watched)
+    rows, job = script("peer_rows"), script("peer_job").PeerJob(GOLDEN, threads=1, shared=2)
+    assert len(rows.PeerRunner(GOLDEN, threads=1, steps=1).fastest_setting(parse_row("prefill-8"), None)) == 4
+    assert repacked[:2] == [True, False]
+    repacked.clear()
+    for repack in True, False:
+        job.loop([[3, 4, 5, 6]], 1, False, repack)
+        job.batched([[3, 4, 5, 6]], 1, False, False, repack)
+        script("peer").first_token(str(GOLDEN), "Hi", 1, True, repack)
+    assert repacked == [True] * 3 + [False] * 3
