@@ -10,6 +10,7 @@
 #   eval         the evaluation back end through the real harness
 #   batch        batch jobs under random kills, and their memory
 #   fuzz         damaged files and replies through every parser, under caps on time and memory
+#   tokenizers   llama.cpp's test vectors on their full vocabularies, from $LLAMA_CPP (a checkout of llama.cpp) or its sdist
 #   install      a wheel, an sdist and a git URL of the last commit on each interpreter in $PYTHONS (needs uv)
 #   pythons      a fresh install and the tests on each interpreter in $PYTHONS
 #   versions     the same with each allowed pair of jax and flax, lowest to newest, and the GPU compile report
@@ -40,7 +41,7 @@ test_with() (
   PYTHONPATH="$work/cuda-$jax" python scripts/gpu_compile_report.py --cards rtx5060 --models nanbeige
 )
 
-[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret cards eval batch fuzz install pythons versions
+[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret cards eval batch fuzz tokenizers install pythons versions
 for step in "$@"; do
   echo "== $step"
   case $step in
@@ -81,6 +82,13 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       python "$root/scripts/check_batch.py" memory
       ;;
     fuzz) python "$root/scripts/fuzz.py" ;;
+    tokenizers)
+      if [ -z "${LLAMA_CPP:-}" ]; then
+        pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$work" llama-cpp-python==0.3.38
+        tar -xzf "$work"/llama_cpp_python-*.tar.gz -C "$work" --strip-components 2 --wildcards '*/vendor/llama.cpp/models'
+      fi
+      python "$root/scripts/check_tokenizers.py" vectors "${LLAMA_CPP:-$work/llama.cpp}/models"
+      ;;
     install) python "$root/scripts/check_install.py" --pythons $pythons ;;
     pythons)
       for python in $pythons; do

@@ -29,7 +29,7 @@ from jaxinfer.text.chat import ChatTemplate
 from jaxinfer.text.reply import TOOL_FORMATS
 from jaxinfer.text.tool_calls import openai_calls, parse_calls
 from tests.engine.checks import scheduling
-from tests.tiny_models import GOLDEN, write_folder
+from tests.tiny_models import GOLDEN, hf_config, hf_weights, write_folder
 
 CONVERTED = GOLDEN.parent / "converted" / "version-1.gguf"
 GGUFS = [CONVERTED, CONVERTED, *sorted(GOLDEN.glob("*.gguf"))]  # only the first has merges and a template
@@ -67,7 +67,7 @@ def gguf(folder: Path) -> Iterator[Case]:
 
 @contextmanager
 def safetensors(folder: Path) -> Iterator[Case]:
-    """A Hugging Face folder: a shard's header, its index, the configs, and both kinds of tokenizer file."""
+    """A Hugging Face folder: a shard's header, its index, the configs, and each kind of tokenizer file."""
     rope = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}
     models = [write_folder(folder / "a", "nanbeige", shards=2), write_folder(folder / "b", "qwen2", rope_scaling=rope)]
     (models[0] / "generation_config.json").write_text('{"eos_token_id": [261, 263], "temperature": 0.5, "top_k": 9}')
@@ -75,6 +75,14 @@ def safetensors(folder: Path) -> Iterator[Case]:
     proto = b"".join(sentencepiece._piece(text, 0.0, kind) for text, kind in pieces) + sentencepiece._PLAIN_BPE
     (models[1] / "tokenizer.json").unlink()
     (models[1] / "tokenizer.model").write_bytes(proto)
+    rope |= {"mscale": 1.0, "mscale_all_dim": 0.7}
+    older = write_folder(folder / "c", weights=hf_weights(hf_config()), tie_word_embeddings=True, rope_scaling=rope)
+    bpe = json.loads((older / "tokenizer.json").read_text())["model"]
+    (older / "tokenizer.json").unlink()
+    (older / "vocab.json").write_text(json.dumps(bpe["vocab"]))
+    (older / "merges.txt").write_text("\n".join(["#version: 0.2", *bpe["merges"]]), encoding="utf-8")
+    (older / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
+    models.append(older)
 
     def case(draw: Random) -> None:
         path = draw.choice(sorted(draw.choice(models).iterdir()))

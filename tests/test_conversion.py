@@ -133,3 +133,20 @@ def test_the_command(tmp_path, capsys):
     assert resolve(tmp_path / "m.gguf").metadata["general.file_type"] == 7
     assert main(arguments) == 1
     assert "--overwrite" in capsys.readouterr().err
+
+
+def test_llama_cpp_reads_a_fused_file_with_its_converters_yarn_key_alike(tmp_path):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    rope = {key: value for key, value in YARN_ROPE.items() if key != "attention_factor"}
+    folder = write_folder(tmp_path / "model", dtype=np.float32, rope_scaling=rope, attention_bias=True)
+    keys, tensors = read_raw_gguf(convert(folder, tmp_path / "m.gguf"))
+    for name in [name for name in tensors if ".attn_q." in name]:
+        parts = [tensors.pop(name.replace("attn_q", f"attn_{part}"))[1] for part in "qkv"]
+        tensors[name.replace("attn_q", "attn_qkv")] = "F32", np.concatenate(parts)
+    path = write_raw_gguf(tmp_path / "fused.gguf", keys | {"llama.rope.scaling.yarn_attn_factor": 0.5}, tensors)
+    peer = llama_cpp.Llama(str(path), n_ctx=64, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
+    peer.eval(tokens := list(range(40)))
+    with pytest.warns(JaxinferWarning, match="yarn_attn_factor"):
+        model = load_model(path)
+    logits, _ = model(np.array([tokens]), model.init_cache(batch=1, context=64))
+    np.testing.assert_allclose(logits[0], peer.scores[: len(tokens)], atol=0.02)

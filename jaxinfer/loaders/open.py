@@ -29,7 +29,7 @@ class Description:
 
 
 def describe(model: ModelName, *, quantize: str | None = None, revision: str | None = None) -> Description:
-    """Reads and downloads no weights: a GGUF's header or a config.json is enough."""
+    """Downloads no weights: a GGUF's header or a config.json is enough. It reads only a tied model's spare head."""
     recipe = find_recipe(quantize)
     source = resolve(model, revision=revision, weights=False)
     checkpoint = StreamingCheckpoint(_open_stored(source), recipe)

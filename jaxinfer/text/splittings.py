@@ -47,7 +47,6 @@ _QWEN35 = _choice(rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+", DIGIT, r" ?[^\s\p
 _TEKKEN = _choice(_CASED_WORD, DIGIT, _SYMBOLS_AND_SLASHES)
 _THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
 _GPT4O = _choice(_CASED_WORD_WITH_CONTRACTION, _THREE_DIGITS, _SYMBOLS_AND_SLASHES)
-_FLINT = _choice(_CASED_WORD_WITH_CONTRACTION, _THREE_DIGITS, r" ?[\p{P}\p{S}]+[\r\n]*")
 _BAILING = rf"'(?i:[sdmt]|ll|ve|re)|{_LEAD}\p{{L}}+|{DIGIT}|{_SYMBOLS}|\s*[\r\n]|\s+(?!\S)|\s+"
 _BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
 
@@ -91,7 +90,6 @@ _BY_NAMES = {
     ),
     "gpt-4o llama4 kanana2 talkie minimax-m2": Splitting((_GPT4O,)),
     "inkling2 granite-embed-multi-97m": Splitting((_GPT4O,), ignore_merges=True),
-    "flint": Splitting((_THREE_DIGITS, _HAN_AND_KANA, _FLINT)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Splitting((DIGIT, GPT2)),
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4": Splitting((GPT2,)),
     "falcon": Splitting((PUNCTUATION, GPT2, "[0-9][0-9][0-9]")),
