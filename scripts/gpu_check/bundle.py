@@ -22,6 +22,7 @@ LLAMA_SOURCE = "llama.cpp.tar.xz"
 # A usual JAX image lacks these, or has a version of flax that jaxinfer does not allow.
 WHEELS = "flax", "gguf", "llguidance", "prompt_toolkit", "wcwidth"
 _PYTHON = "3.12"
+_NVML = "nvidia-nvml-dev==13.0.*"  # llama.cpp includes its header, which a slim CUDA toolkit lacks
 _PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 36)] + ["manylinux2014_x86_64"]
 _PACKED = "jaxinfer", "scripts/gpu_check", "tests/data/golden"
 _PACKED_FILES = "LICENSE", "pyproject.toml", "scripts/gpu_check.py", "scripts/build_random_model.py"
@@ -34,12 +35,15 @@ def make(path: Path, work: Path, sdist: Path | None, more_wheels: Sequence[str])
     work.mkdir(mode=0o700, parents=True, exist_ok=True)
     root, draft = SCRIPTS.parent, path.with_name(f"{path.name}.part")
     wheels, llama = _wheels(work, [*allowed_versions(root), *more_wheels]), _trimmed_llama(work, sdist)
+    (nvml,) = _wheels(work, [_NVML])
     with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as bundle:
         bundle.write(Path(__file__).with_name("unpack.py"), "__main__.py")
         for file in source_files(root):
             bundle.write(file, file.relative_to(root))
         for wheel in wheels:
             bundle.write(wheel, f"wheels/{wheel.name}", zipfile.ZIP_STORED)
+        with zipfile.ZipFile(nvml) as files:  # unpacked whole, it would hide the host's own `nvidia` packages
+            bundle.writestr("include/nvml.h", files.read("nvidia/cu13/include/nvml.h"))
         bundle.write(llama, LLAMA_SOURCE, zipfile.ZIP_STORED)
     if (size := draft.stat().st_size) > MAX_BYTES:
         draft.unlink()

@@ -25,7 +25,7 @@ TITLES = {
     "build": "Builds",
 }
 _LOG_BYTES = 100_000  # of each job's log: its start and its end
-_XLA_ERROR = re.compile(r"^E\d{4} .*?\] (.*)", re.MULTILINE)
+_XLA_ERROR = re.compile(r"^E\d{4} (?!.*slow_operation_alarm).*?\] (.*)", re.MULTILINE)
 
 
 class Report:

@@ -114,7 +114,8 @@ class Supervisor:
             for process in list(self.running):
                 self._end(process, False)
             if unfinished:
-                self._fail("Out of time", f"{', '.join(unfinished)}. Run them with --sections, or raise --minutes")
+                why = "Out of time" if self._elapsed() >= self.limits.seconds else "Interrupted"
+                self._fail(why, f"{', '.join(unfinished)}. Run them with --sections, or raise --minutes")
 
     def _elapsed(self) -> float:
         return time.monotonic() - self.started

@@ -187,6 +187,7 @@ def test_a_bundle_runs_from_its_own_files(script, tmp_path, monkeypatch):
         files.addfile(tarfile.TarInfo("x/vendor/llama.cpp/LICENSE"), io.BytesIO())
     with zipfile.ZipFile(wheel, "w") as files:
         files.writestr("gguf/__init__.py", "import sys, gpu_check; sys.exit(gpu_check.__file__)")
+        files.writestr("nvidia/cu13/include/nvml.h", "")
     monkeypatch.setattr(bundle, "_wheels", lambda *_: [wheel])
     bundle.make(tmp_path / "check.pyz", tmp_path / "work", sdist, [])
     command = [sys.executable, "check.pyz", "--work", "host"]

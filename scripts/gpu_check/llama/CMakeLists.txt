@@ -14,6 +14,8 @@ add_link_options(LINKER:-z,lazy LINKER:--allow-shlib-undefined)
 
 if(GGML_CUDA)
   find_package(CUDAToolkit REQUIRED)
+  # A bundle has nvml.h at its root, for a toolkit that lacks it.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-idirafter${CMAKE_SOURCE_DIR}/../../../include>")
   if(NOT TARGET CUDA::cuda_driver)
     set(GGML_CUDA_NO_VMM ON CACHE BOOL "")
   endif()

@@ -1,5 +1,6 @@
 """Asks the driver for llama.cpp's speed on a benchmark row."""
 
+import os
 import subprocess
 from itertools import product
 from typing import NamedTuple
@@ -35,7 +36,7 @@ class Peer:
 
     def __init__(self, driver: str, model: str, on_card: bool, threads: int, steps: int) -> None:
         self.command = [driver, model, "gpu" if on_card else "cpu", str(threads)]
-        self.on_card, self.steps = on_card, steps
+        self.on_card, self.steps, self.is_built = on_card, steps, os.path.exists(driver)
         self._process: subprocess.Popen[str] | None = None
         self._repack = False
 

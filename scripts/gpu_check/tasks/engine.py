@@ -94,6 +94,10 @@ def on_cpu(model: str, rows: list[str], peer: str) -> Events:
 
 def _in_turn(section: str, label: str, llm: LLM, peer: Peer, row: Row) -> Events:
     """Finds llama.cpp's fastest setting, and then alternates the two engines."""
+    if not peer.is_built:
+        yield Result(section, label, "jaxinfer", _speed(llm, row, peer.steps)[0])
+        yield Result(section, label, "llama.cpp", "not built", False)
+        return
     tried = {setting: peer.measure(row, setting) for setting in settings_for(row, peer.on_card)}
     best = max(tried, key=lambda setting: tried[setting] or 0)
     rounds = [(tokens_per_second(llm, row, peer.steps), peer.measure(row, best) or 0) for _ in range(_ROUNDS)]

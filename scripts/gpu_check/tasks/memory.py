@@ -96,8 +96,11 @@ def spill(variant: Variant, model: str) -> Events:
         return np.array(llm.score([(tokens, continuation)])[0].token_logprobs)
 
     with LLM(model, backend=backend, **options, **QUIET) as roomy:
-        memory = _budget_that_spills(model, backend, roomy, options)
-        with LLM(model, backend=backend, memory=memory, **options, **QUIET) as tight:
+        if variant.interpreted:  # a tiny cache is smaller than the buffers that spilling needs
+            squeeze: dict[str, Any] = {"kv_placement": "host"}
+        else:
+            squeeze = {"memory": _budget_that_spills(model, backend, roomy, options)}
+        with LLM(model, backend=backend, **squeeze, **options, **QUIET) as tight:
             yield Result("spill", f"Plan, {variant.name}", "", str(tight.plan))
             tokens, got = zip(*bits(generate(tight, [prompt], scored)[0]), strict=True)
         want, control = (logprobs(roomy, start, list(tokens)) for start in (prompt, other))
