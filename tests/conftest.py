@@ -7,7 +7,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backend",
         type=lambda name: name.strip().lower(),
-        help="Run the op suite, and all that takes backend='auto', on one back end: gpu, tpu, xla, cpu:avx2, ...",
+        help="Run the op suite, and all that takes backend='auto', on one back end: gpu, tpu, xla, cpu:avx2, "
+        "or ptx:CARD, which executes the kernels as compiled for that card",
     )
 
 
@@ -16,8 +17,10 @@ def pytest_configure(config):
     if not (choice := config.getoption("backend")):
         return
     name, _, instruction_set = choice.partition(":")
+    if name == "ptx":
+        return _execute_ptx(config, instruction_set)
     if name == "auto" or (instruction_set and name != "cpu"):
-        raise pytest.UsageError(f"--backend {choice}: name one back end; only cpu takes a suffix, its instruction set")
+        raise pytest.UsageError(f"--backend {choice}: name one back end; only cpu and ptx take a suffix")
     os.environ["JAXINFER_BACKEND"] = name
     if name == "cpu":
         os.environ["JAX_PLATFORMS"] = "cpu"  # or a test's own arrays would go to an accelerator
@@ -30,6 +33,19 @@ def pytest_configure(config):
         config.backend_in_use = choose_backend(name)
     except JaxinferError as error:
         raise pytest.UsageError(f"--backend {choice}: {error}") from None
+
+
+def _execute_ptx(config, card):
+    """The tests see the name of the interpreted back end that the executor takes over."""
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    from jaxinfer.errors import JaxinferError
+    from tools.ptx import hook
+
+    try:
+        config.option.backend = os.environ["JAXINFER_BACKEND"] = hook.install(card)
+    except JaxinferError as error:
+        raise pytest.UsageError(f"--backend ptx:{card}: {error}") from None
+    config.ptx_card, config.backend_in_use = card, f"the PTX for {card}, executed on the CPU"
 
 
 def pytest_report_header(config):

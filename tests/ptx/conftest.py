@@ -1,0 +1,14 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def card(request):
+    """The card of `--backend ptx:CARD`."""
+    if not hasattr(request.config, "ptx_card"):
+        pytest.skip("needs --backend ptx:CARD; see docs/ptx-executor.md")
+    return request.config.ptx_card
+
+
+@pytest.fixture
+def backend(card, request):
+    return request.config.getoption("backend")

@@ -1,0 +1,1 @@
+"""Executes the PTX that the GPU kernels compile to, on a CPU. docs/ptx-executor.md is its manual."""
