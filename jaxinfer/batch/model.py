@@ -94,7 +94,7 @@ class JobModel:
     def load(self, pinned: PinnedPlan | None) -> tuple["LLM", PinnedPlan]:
         """The model, and the plan that its rows follow: `pinned`, or a new one."""
         if self._llm is None:
-            self._llm = self._stack.enter_context(self._new_llm(pinned))
+            self._llm = self._stack.enter_context(self._new_llm(self.source, pinned))
             self._files.check()  # the job has compared the model that was there when it began
         self._llm.engine.check_open()
         if self._llm._target.spans_processes:
@@ -147,10 +147,9 @@ class JobModel:
             asked["devices"] = count_devices(asked["devices"], self.options.get("replicas"))[0]
         return asked | ({"kv_cache": cache_format(asked["kv_cache"]).name} if "kv_cache" in asked else {})
 
-    def _new_llm(self, pinned: PinnedPlan | None) -> "LLM":
+    def _new_llm(self, source: Any, pinned: PinnedPlan | None) -> "LLM":
         from jaxinfer.llm import LLM
 
-        source: Any = self.source
         if pinned is None:
             return LLM(source, **self.options)
         forced = {name: getattr(pinned, name) for name in PLAN_OPTIONS if name != "context" or pinned.context_was_given}
