@@ -111,7 +111,7 @@ def _older_description(folder: Path, config: Json) -> Json:
         raise UnsupportedError(
             f"{folder} sets add_prefix_space, which needs a tokenizer.json; save the tokenizer again"
         )
-    lines = read_text(folder / layout.MERGES).split("\n")
+    lines = [line.strip() for line in read_text(folder / layout.MERGES).split("\n")]
     merges = [line for line in lines if line and not line.startswith("#version")]
     added = _optional(folder / "added_tokens.json")
     return {

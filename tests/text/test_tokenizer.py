@@ -300,7 +300,7 @@ def test_vocab_json_and_merges_txt_give_the_vectors(tmp_path):
     wanted = "\n".join("".join(known.tokens[token] for token in ids) for _, ids in vectors("qwen2"))
     ids = {token: index for index, token in enumerate(known.tokens) if len(token) == 1 or token in wanted}
     merges = [merge for merge in known.merges if merge.replace(" ", "") in ids]
-    (tmp_path / "merges.txt").write_text("\r\n".join(["#version: 0.2", *merges, ""]), encoding="utf-8")
+    (tmp_path / "merges.txt").write_text(" \r\n".join(["#version: 0.2", *merges, "", ""]), encoding="utf-8")
     config = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>"}
     tokenizer = Tokenizer.load(
         write_json(tmp_path, vocab=ids, added_tokens={"<|im_end|>": 151645}, tokenizer_config=config)
