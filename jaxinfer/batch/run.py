@@ -22,6 +22,7 @@ from jaxinfer.batch.settings import Settings
 from jaxinfer.batch.spool import Item, Spool, scratch_database
 from jaxinfer.batch.state import State, state_path
 from jaxinfer.batch.summary import BatchSummary, summarize
+from jaxinfer.engine.interrupts import hearing_ctrl_c
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.errors import InputError
 from jaxinfer.sampling_params import SamplingParams
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from jaxinfer.llm import LLM
 
 
+@hearing_ctrl_c()
 def run_batch(
     model: "str | os.PathLike[str] | LLM",
     input: str | os.PathLike[str] | Iterable[str | Mapping[str, Any]],

@@ -121,7 +121,8 @@ def forward_only(kernel: Callable[..., Any]) -> Callable[..., Any]:
         traced = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, bool | int | float)}
 
         def on_arrays(arrays: dict[int, Any]) -> Any:
-            return kernel(*jax.tree.unflatten(structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]))
+            with jax.enable_x64(False):  # or the kernels' Python numbers would have 64 bits
+                return kernel(*jax.tree.unflatten(structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
         unbatched = jax.custom_batching.custom_vmap(on_arrays)
         unbatched.def_vmap(partial(refuse, "vmap"))

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
+import jax
+
 from jaxinfer.errors import UnsupportedError, warn_once
 from jaxinfer.ops import device_records
 
@@ -37,7 +39,7 @@ def _judge(check: Callable[[], Outcome]) -> dict[str, Any]:
     try:
         # In a thread of its own, the case runs now and is not swept into whatever the caller is tracing.
         with ThreadPoolExecutor(1) as thread:
-            outcome = thread.submit(check).result()
+            outcome = thread.submit(jax.enable_x64(False)(check)).result()
     except Exception as error:  # a compiler can fail in any way
         fault = f"does not run ({type(error).__name__}: {str(error).strip()[:300]})"
         return {"fault": fault, "lasting": any(name in str(error) for name in _FATAL), "raised": True}

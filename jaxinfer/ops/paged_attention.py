@@ -37,6 +37,7 @@ def partial_attention(
         raise InputError(f"window={window} must be at least 1, or None for no window")
     padding = (0, 0), (0, 0), (0, pool.head_dim - dim)
     q, new = jax.tree.map(lambda x: jnp.pad(x.astype(jnp.float32), padding), (q, new))
+    batch = jax.tree.map(jnp.int32, batch)  # with jax_enable_x64, a caller's own has 64 bits
     out, log_total, pool = backend.kernels.attention(q, new, pool, batch, jnp.int32(slot), window, dim**-0.5)
     return out[..., :dim], log_total, pool
 

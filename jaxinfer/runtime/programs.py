@@ -101,7 +101,8 @@ class Programs:
 
     def compile(self, keys: list[Key]) -> None:
         """Tracing holds the GIL and compiling does not, so each program compiles while the next is traced."""
-        with persistent_cache(), ThreadPoolExecutor(4) as workers:
+        # The programs are the same whether or not the caller has turned on jax_enable_x64.
+        with jax.enable_x64(False), persistent_cache(), ThreadPoolExecutor(4) as workers:
             jobs = {key: workers.submit(self.trace(*key).lower().compile) for key in keys if key not in self._compiled}
             self._compiled |= {key: job.result() for key, job in jobs.items()}
 
