@@ -78,9 +78,9 @@ def _run_stage(model: Decoder, kind: str, x: jax.Array, cache: Cache, past: Any,
         return model.end_pass(x, loop, batch.count), cache
     if kind == "output":
         return model.logits(x, batch.count), cache
-    q, k, v = model.block.project(x, model.angles(batch.positions(len(x))), layer, batch.count)
-    attended, _, pool = model.block.attend(q, k, v, cache.pool, batch, loop * model.config.layers + layer)
-    return model.block.finish(x, attended, layer, batch.count), cache.replace(pool=pool)
+    angles, slot = model.angles(batch.positions(len(x))), loop * model.config.layers + layer
+    x, pool = model.block(x, angles, cache.pool, batch, layer, slot)
+    return x, cache.replace(pool=pool)
 
 
 class StageRunner:

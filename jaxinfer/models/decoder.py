@@ -92,18 +92,17 @@ class Decoder(nnx.Module):
         config, block, count = self.config, self.block, batch.count
         if pool.keys.shape[1] != config.kv_slots:
             raise InputError(f"the cache has {pool.keys.shape[1]} slots and this model needs {config.kv_slots}")
-        angles = self.angles(batch.positions(len(x)))
+        angles, batch = self.angles(batch.positions(len(x))), block.schedule(len(x), pool, batch)
         Carry = tuple[jax.Array, PagePool]
 
         # The scans run over indices: scanning over the weights would copy a layer before each kernel.
         def run_pass(carry: Carry, index: jax.Array) -> tuple[Carry, jax.Array]:
-            def run_layer(carry: Carry, layer: jax.Array) -> tuple[Carry, None]:
-                x, pool = carry
-                q, k, v = block.project(x, angles, layer, count)
-                attended, _, pool = block.attend(q, k, v, pool, batch, index * config.layers + layer)
-                return (block.finish(x, attended, layer, count), pool), None
+            def run_layer(layer: jax.Array, carry: Carry) -> Carry:
+                return block(
+                    carry[0], angles, carry[1], batch, jnp.int32(layer), index * config.layers + jnp.int32(layer)
+                )
 
-            (x, pool), _ = lax.scan(run_layer, carry, jnp.arange(config.layers, dtype=jnp.int32))
+            x, pool = lax.fori_loop(0, config.layers, run_layer, carry)
             x = self.end_pass(x, index, count)
             return (x, pool), x
 

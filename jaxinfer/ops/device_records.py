@@ -19,7 +19,7 @@ from jaxinfer.paths import cache_folder
 @cache
 def _source_digest() -> str:
     package = Path(__file__).parents[1]
-    paths = [path for pattern in ("pallas/*.py", "ops/*.py", "quant/*.py") for path in package.glob(pattern)]
+    paths = [path for pattern in ("pallas/**/*.py", "ops/*.py", "quant/*.py") for path in package.glob(pattern)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()
 
 

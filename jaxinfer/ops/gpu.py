@@ -17,9 +17,10 @@ from jaxinfer.ops import device_records, gpu_checks
 from jaxinfer.ops.first_use import SLOWER, is_trusted
 from jaxinfer.ops.kernels import REFERENCE, Kernels
 from jaxinfer.ops.ragged import RaggedBatch
+from jaxinfer.ops.rowwise_reference import turned
 from jaxinfer.pallas.tiles import MAX_HEAD_DIM, Tile, Tuning, tuning_for
 from jaxinfer.quant import gpu_layout
-from jaxinfer.quant.array import QuantArray, StackedWeight
+from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
 from jaxinfer.quant.formats import Q8_0
 from jaxinfer.quant.kv import PagePool
 
@@ -70,11 +71,31 @@ def device_tuning(name: str) -> Tuning:
         return tuning
 
 
-def _linear(tuning: Tuning, x: jax.Array, weights: tuple[StackedWeight, ...], *rest: Any) -> tuple[jax.Array, ...]:
+def _multiplies(tuning: Tuning, *weights: StackedWeight) -> bool:
     formats = dict.fromkeys(bank.format for weight in weights for bank in weight.banks)
-    if all(is_trusted(f"{f.name} matmul kernel", gpu_checks.check_matmul, (f,), tuning) for f in formats):
-        return gpu_checks.unchecked(tuning).linear(x, weights, *rest)
-    return REFERENCE.linear(x, weights, *rest)
+    return all(is_trusted(f"{f.name} matmul kernel", gpu_checks.check_matmul, (f,), tuning) for f in formats)
+
+
+def _fed(tuning: Tuning, feeds: StackedWeight | None) -> tuple[StackedWeight, ...]:
+    """A kernel's last argument. The reference could not read what a kernel prepares for the next."""
+    return (feeds,) if feeds is not None and _multiplies(tuning, feeds) else ()
+
+
+def _linear(
+    tuning: Tuning,
+    x: Any,
+    weights: tuple[StackedWeight, ...],
+    layer: jax.Array,
+    count: jax.Array,
+    norm: Norm | None,
+    residual: jax.Array | None,
+    gated: bool,
+    feeds: StackedWeight | None = None,
+) -> tuple[Any, ...]:
+    arguments = x, weights, layer, count, norm, residual, gated
+    if _multiplies(tuning, *weights):
+        return gpu_checks.unchecked(tuning).linear(*arguments, *_fed(tuning, feeds))
+    return REFERENCE.linear(*arguments)
 
 
 def _rms_norm(tuning: Tuning, *arguments: Any) -> jax.Array:
@@ -84,14 +105,29 @@ def _rms_norm(tuning: Tuning, *arguments: Any) -> jax.Array:
     return REFERENCE.rms_norm(*arguments)
 
 
-def _attention(tuning: Tuning, q: jax.Array, new: Any, pool: PagePool, batch: RaggedBatch, *rest: Any) -> Any:
-    group, dim = q.shape[1] // pool.kv_heads, pool.head_dim
+def _attention(
+    tuning: Tuning,
+    q: jax.Array,
+    new: Any,
+    pool: PagePool,
+    batch: RaggedBatch,
+    slot: jax.Array,
+    window: int | None,
+    scale: float,
+    angles: tuple[jax.Array, jax.Array] | None = None,
+    feeds: StackedWeight | None = None,
+) -> Any:
+    group, dim, widest = q.shape[1] // pool.kv_heads, pool.head_dim, MAX_HEAD_DIM[tuning.lowering]
     kernel = f"{pool.format.name} attention kernel for groups of {group} heads of size {dim}"
-    if dim > MAX_HEAD_DIM:
-        warn_once(f"The GPU attention kernel takes heads of up to {MAX_HEAD_DIM}, not {dim}, {SLOWER}")
+    if dim > widest:
+        warn_once(f"The GPU attention kernel takes heads of up to {widest}, not {dim}, {SLOWER}")
     elif is_trusted(kernel, gpu_checks.check_attention, (pool.format, group, dim), tuning):
-        return gpu_checks.unchecked(tuning).attention(q, new, pool, batch, *rest)
-    return REFERENCE.attention(q, new, pool, batch, *rest)
+        kernels = gpu_checks.unchecked(tuning)
+        fused = (angles, *_fed(tuning, feeds)) if kernels.fuses_neighbours else ()
+        return kernels.attention(q, new, pool, batch, slot, window, scale, *fused)
+    if angles is not None:
+        q, new = turned(REFERENCE.rope, q, new, angles, batch.count)
+    return REFERENCE.attention(q, new, pool, batch, slot, window, scale)
 
 
 def _embed(tokens: jax.Array, table: QuantArray, count: jax.Array) -> jax.Array:
@@ -107,4 +143,4 @@ def kernels(name: str, tuning: Tuning | None, guard: Callable[[Callable[..., Any
     """`guard` wraps each op that is a Pallas kernel."""
     tuning = tuning or default_tuning(name)
     linear, attention, rms_norm = (guard(partial(op, tuning)) for op in (_linear, _attention, _rms_norm))
-    return Kernels("gpu", gpu_layout.repack, linear, attention, rms_norm, REFERENCE.rope, _embed)
+    return gpu_checks.unchecked(tuning)._replace(linear=linear, attention=attention, rms_norm=rms_norm, embed=_embed)

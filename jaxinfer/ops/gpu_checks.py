@@ -19,17 +19,19 @@ _BF16_LIMIT = 2.0**-8
 @cache
 def unchecked(tuning: Tuning) -> Kernels:
     """Each lowering is imported only when it is used, since a JAX may lack the other."""
-    ops: list[Callable[..., Any]]
+    ops: dict[str, Callable[..., Any]]
     if tuning.lowering == "mosaic":
         from jaxinfer.ops import gpu_mosaic
 
-        ops = [gpu_mosaic.linear, gpu_mosaic.attention, gpu_mosaic.rms_norm]
+        ops = {name: getattr(gpu_mosaic, name) for name in ("linear", "attention", "rms_norm", "schedule")}
     else:
-        from jaxinfer.pallas import gpu_attention, gpu_matmul, gpu_rows
+        from jaxinfer.pallas.triton import attention, matmul, operands, schedule
 
-        ops = [gpu_matmul.linear, gpu_attention.attention, gpu_rows.rms_norm]
-    linear, attention, rms_norm = (partial(op, tuning=tuning) for op in ops)
-    return Kernels("gpu", gpu_layout.repack, linear, attention, rms_norm, REFERENCE.rope, REFERENCE.embed)
+        ops = {"linear": matmul.linear, "attention": attention.attention, "rms_norm": operands.rms_norm}
+        ops["schedule"] = schedule.schedule
+    tuned: dict[str, Any] = {name: partial(op, tuning=tuning) for name, op in ops.items()}
+    fuses = tuning.lowering == "triton"
+    return REFERENCE._replace(layout="gpu", repack=gpu_layout.repack, fuses_neighbours=fuses, **tuned)
 
 
 def check_matmul(format: Format, tuning: Tuning) -> Outcome:

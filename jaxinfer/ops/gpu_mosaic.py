@@ -101,6 +101,13 @@ def _tokens(
     return mosaic_attention.Tokens(sequence, position, own, first, end)
 
 
+def schedule(
+    batch: RaggedBatch, tokens: int, group: int, pool: PagePool, window: int | None, *, tuning: Tuning
+) -> tuple[Segments, mosaic_attention.Tokens]:
+    runs = batch.segments(tokens, PAGE_TOKENS)
+    return runs, _tokens(tokens, pool, batch, runs, window)
+
+
 def attention(
     q: jax.Array,
     new: tuple[jax.Array, jax.Array] | None,
@@ -113,10 +120,10 @@ def attention(
     tuning: Tuning,
 ) -> tuple[jax.Array, jax.Array, PagePool]:
     """`ops.paged_attention.partial_attention`, on heads that are already padded."""
-    runs, own = batch.segments(len(q), PAGE_TOKENS), None
+    runs, tokens = getattr(batch, "schedule", None) or schedule(batch, len(q), 0, pool, window, tuning=tuning)
+    own = None
     if new is not None:
         # The barrier has the old rows read before any is replaced; without it, XLA would copy the planes.
         own = lax.optimization_barrier(attention_reference.own_pages(*new, pool, batch, slot, runs))
         pool = _store(own, pool, batch, slot, runs)
-    tokens = _tokens(len(q), pool, batch, runs, window)
     return *mosaic_attention.attend(_launch(tuning), q, tokens, own, pool, batch.pages, slot, window, scale), pool

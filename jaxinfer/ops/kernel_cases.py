@@ -111,8 +111,13 @@ def _is_well_stored(pool: PagePool, page: int, keys: np.ndarray, values: np.ndar
     return all(map(np.array_equal, exact, (pool.keys[page, 1], pool.values[page, 1])))
 
 
-def _attend(attention: Callable[..., Any], q: jax.Array, new: Any, pool: PagePool, batch: RaggedBatch) -> Any:
-    return attention(q, new, pool, batch, jnp.int32(1), None, q.shape[-1] ** -0.5)[::2]
+def _attend(attention: Callable[..., Any], q: Any, new: Any, pool: PagePool, batch: RaggedBatch, *angles: Any) -> Any:
+    return attention(q, new, pool, batch, jnp.int32(1), None, q.shape[-1] ** -0.5, *angles)[::2]
+
+
+def _turned(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
+    (first, second), cos, sin = np.split(x, 2, -1), cos[:, None], sin[:, None]
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
 
 class _Run(NamedTuple):
@@ -142,7 +147,10 @@ def compare_attention(format: CacheFormat, group: int, dim: int, kernels: Kernel
     config = ModelConfig("check", 1, 1, 1, 2, heads * group, heads, dim, first, 0.0, ())
     tables = rng.permutation(2 * format.pages_for(first)).reshape(2, -1)
     shapes = abstract_pool(config, format, tables.size, len(pieces))
-    q, k, v = (rng.standard_normal((first + second, count, dim), np.float32) for count in (heads * group, heads, heads))
+    *unturned, v = (rng.standard_normal((first + second, n, dim), np.float32) for n in (heads * group, heads, heads))
+    turns = rng.uniform(0, 2 * np.pi, (first + second, dim // 2)).astype(np.float32)
+    cos, sin = np.cos(turns), np.sin(turns)
+    q, k = (_turned(x, cos, sin) for x in unturned)
 
     def attend(run: Callable[..., Any], owner: Kernels, pool: PagePool, runs: list[_Run]) -> tuple[Any, Any, PagePool]:
         sequences, begins, ends, tails = np.array(runs).T
@@ -150,7 +158,9 @@ def compare_attention(format: CacheFormat, group: int, dim: int, kernels: Kernel
             x.astype(np.int32) for x in (np.cumsum([0, *(ends - begins)]), begins, tables[sequences], tails)
         ]
         rows = np.concatenate([each.rows for each in runs])
-        out, pool = run(_attend, owner.attention, q[rows], (k[rows], v[rows]), pool, RaggedBatch(*fields))
+        queries, keys = (x[rows] for x in (unturned if owner.fuses_neighbours else (q, k)))
+        angles = [(cos[rows], sin[rows])] if owner.fuses_neighbours else []
+        out, pool = run(_attend, owner.attention, queries, (keys, v[rows]), pool, RaggedBatch(*fields), *angles)
         return rows, out.reshape(len(rows), -1), pool
 
     _, many, pool = attend(run_case, kernels, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), prefill)

@@ -19,6 +19,10 @@ class Kernels(NamedTuple):
     rms_norm: Callable[..., jax.Array]
     rope: Callable[..., jax.Array]
     embed: Callable[..., jax.Array]
+    # Whether `attention` also takes RoPE's `angles`, and both it and `linear` the weight that their result `feeds`.
+    fuses_neighbours: bool = False
+    # Works out what all layers' attention has in common: (batch, tokens, group, pool, window) to its `schedule`.
+    schedule: Callable[..., Any] | None = None
 
 
 def copy_rows(format: Format, rows: np.ndarray, planes: Sequence[np.ndarray]) -> None:

@@ -1,5 +1,7 @@
 """Products with packed weights."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from jaxinfer.quant.array import Norm, StackedWeight
 
 
 def linear(
-    x: jax.Array,
+    x: Any,
     weights: tuple[StackedWeight, ...],
     layer: jax.Array | int,
     count: jax.Array | int,
@@ -19,22 +21,25 @@ def linear(
     norm: Norm | None = None,
     residual: jax.Array | None = None,
     gated: bool = False,
-) -> tuple[jax.Array, ...]:
+    feeds: StackedWeight | None = None,
+) -> tuple[Any, ...]:
     """Projects the first `count` rows of float32 x [T, K] by each weight, bias included, to float32 [T, N].
 
     `norm` is applied to x first. `gated` turns two results into the one `silu(first) * second`, and `residual` [T, N]
-    is added to the only result.
+    is added to the only result. If that result only `feeds` another weight, it may come in a form of the back end's
+    own, which is good for nothing but being that product's x.
     """
     kernels = backend.kernels
     for weight in weights:
-        if x.ndim != 2 or x.shape[1] != weight.columns:
+        if len(x.shape) != 2 or x.shape[1] != weight.columns:
             raise InputError(f"x has shape {x.shape}, but the weight takes rows of {weight.columns} values")
         if backend.name != "xla" and weight.banks[0].layout != kernels.layout:
             raise InputError(
                 f"the weight is packed in the {weight.banks[0].layout!r} layout, which backend={backend.name!r} "
                 "does not read; load it with that back end, or use backend='xla'"
             )
-    return kernels.linear(x, weights, jnp.int32(layer), jnp.int32(count), norm, residual, gated)
+    fused = (feeds,) if kernels.fuses_neighbours else ()
+    return kernels.linear(x, weights, jnp.int32(layer), jnp.int32(count), norm, residual, gated, *fused)
 
 
 def check_index(name: str, index: jax.Array | int, owner: str, size: int) -> None:

@@ -1,5 +1,7 @@
 """Causal, grouped-query attention over a ragged batch and a page pool."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -7,8 +9,20 @@ from jaxinfer.config import stored_head_dim
 from jaxinfer.errors import InputError
 from jaxinfer.ops.dispatch import Backend, choose_backend
 from jaxinfer.ops.linear import check_index
-from jaxinfer.ops.ragged import RaggedBatch
+from jaxinfer.ops.ragged import RaggedBatch, ScheduledBatch
+from jaxinfer.ops.rowwise_reference import turned
+from jaxinfer.quant.array import StackedWeight
 from jaxinfer.quant.kv import PagePool
+
+
+def scheduled(
+    batch: RaggedBatch, tokens: int, group: int, pool: PagePool, window: int | None, backend: Backend
+) -> RaggedBatch:
+    """The batch for a step's calls of `partial_attention`, with the work that they have in common done once."""
+    if backend.kernels.schedule is None:
+        return batch
+    schedule = backend.kernels.schedule(batch, tokens, group, pool, window)
+    return ScheduledBatch(batch.starts, batch.past, batch.pages, batch.tails, schedule)
 
 
 def partial_attention(
@@ -19,12 +33,17 @@ def partial_attention(
     slot: jax.Array | int,
     window: int | None,
     backend: Backend,
-) -> tuple[jax.Array, jax.Array, PagePool]:
+    *,
+    angles: tuple[jax.Array, jax.Array] | None = None,
+    feeds: StackedWeight | None = None,
+) -> tuple[Any, jax.Array, PagePool]:
     """Attention over the pages that this pool holds: the result [T, H, D], the log of its softmax sum [T, H], the pool.
 
     With `new`, the keys and values [T, Hkv, D] are stored, and queries see their own page too. Without, they see only
     whole pages before their own. A query that sees nothing gives zeros and -inf. Results over disjoint pages merge with
     the weights `softmax(log sums)`.
+
+    Queries and keys are first turned by RoPE's `angles`, if given. `feeds` is as for `linear`.
     """
     if q.ndim != 3 or stored_head_dim(q.shape[2]) != pool.head_dim or q.shape[1] % pool.kv_heads:
         raise InputError(
@@ -35,11 +54,15 @@ def partial_attention(
         raise InputError(f"k and v have shapes {new[0].shape} and {new[1].shape}, not {(tokens, pool.kv_heads, dim)}")
     if window is not None and window < 1:
         raise InputError(f"window={window} must be at least 1, or None for no window")
+    kernels = backend.kernels
+    fused = (angles, feeds if dim == pool.head_dim else None) if kernels.fuses_neighbours else ()
+    if angles is not None and not fused:
+        q, new = turned(kernels.rope, q, new, angles, batch.count)
     padding = (0, 0), (0, 0), (0, pool.head_dim - dim)
     q, new = jax.tree.map(lambda x: jnp.pad(x.astype(jnp.float32), padding), (q, new))
     batch = jax.tree.map(jnp.int32, batch)  # with jax_enable_x64, a caller's own has 64 bits
-    out, log_total, pool = backend.kernels.attention(q, new, pool, batch, jnp.int32(slot), window, dim**-0.5)
-    return out[..., :dim], log_total, pool
+    out, log_total, pool = kernels.attention(q, new, pool, batch, jnp.int32(slot), window, dim**-0.5, *fused)
+    return out if dim == pool.head_dim else out[..., :dim], log_total, pool
 
 
 def attention(

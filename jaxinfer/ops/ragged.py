@@ -1,6 +1,6 @@
 """How the tokens of several sequences share one flat axis."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,3 +55,9 @@ class RaggedBatch(struct.PyTreeNode):
         begin = jnp.where(used, jnp.maximum(block * size, self.past[sequence]), 0)
         end = jnp.where(used, jnp.minimum((block + 1) * size, ends[sequence]), 0)
         return Segments(sequence, block, begin, end, (self.starts[:-1] - self.past)[sequence])
+
+
+class ScheduledBatch(RaggedBatch):
+    """A batch with what a back end's attention has worked out from it for one step. Do not `replace` its fields."""
+
+    schedule: Any

@@ -1,5 +1,8 @@
 """The per-token ops in plain XLA."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -35,6 +38,18 @@ def rope(x: jax.Array, cos: jax.Array, sin: jax.Array, count: jax.Array) -> jax.
     cos, sin = cos[:, None], sin[:, None]
     turned = _product(first, cos) - _product(second, sin), _product(second, cos) + _product(first, sin)
     return jnp.concatenate(turned, -1)
+
+
+def turned(
+    rope: Callable[..., jax.Array], q: jax.Array, new: Any, angles: tuple[jax.Array, jax.Array], count: jax.Array
+) -> tuple[jax.Array, Any]:
+    """Queries, and any new keys and values, after a back end's `rope`. Channels past the angles are padding."""
+
+    def turn(x: jax.Array) -> jax.Array:
+        dim = 2 * angles[0].shape[1]
+        return jnp.pad(rope(x[..., :dim], *angles, count), ((0, 0), (0, 0), (0, x.shape[2] - dim)))
+
+    return turn(q), new and (turn(new[0]), new[1])
 
 
 def embed(tokens: jax.Array, table: QuantArray, count: jax.Array) -> jax.Array:

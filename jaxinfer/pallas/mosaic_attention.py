@@ -7,7 +7,7 @@ sinks and the token's own page. A second kernel merges these parts in a fixed or
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,14 +19,14 @@ from jax.experimental import pallas as pl
 from jaxinfer.config import PAGE_TOKENS, SINK_TOKENS
 from jaxinfer.pallas import mosaic_pages, softmax, unpack
 from jaxinfer.pallas.mosaic_rows import Launch
-from jaxinfer.pallas.page_codec import to_f16
 from jaxinfer.pallas.softmax import Softmax
 from jaxinfer.pallas.tiles import DECODE_TOKENS
-from jaxinfer.pallas.warps import Ref, Warps, half_bits, maximum, pair_places, to_words, zip_halves
+from jaxinfer.pallas.warps import THREADS, Ref, Warps, half_bits, maximum, pair_places, to_words, zip_halves
 from jaxinfer.quant.kv import PagePool
 
 _LANES = 32
 _HEADS = 8  # the tensor cores' narrow side
+_NARROW = 128  # up to this head size a page's values fit the registers beside its keys, so they are loaded early
 _merge = partial(softmax.merge, maximum=maximum)
 
 
@@ -92,7 +92,7 @@ class _Program:
             np.ravel, warps.load(self.refs.q, (self.index, self.head + warps.octet), first, starts, 4, exists)
         )
         q = _rotate(warps, q, self.dim, quarter, 4, 1) * (self.scale * unpack.PAGE_UNIT) if rotated else q * self.scale
-        return warps.pick(to_words(warps, to_f16(q)), None)
+        return warps.pick(to_words(warps, unpack.to_f16(q)), None)
 
     def empty(self) -> Softmax:
         zeros = self.warps.zeros
@@ -117,7 +117,7 @@ class _Program:
         state: Softmax,
         q: jax.Array,
         keys: jax.Array,
-        values: jax.Array,
+        read_values: Callable[[], jax.Array],
         page: Any,
         held: Any,
         span: tuple[Any, Any],
@@ -137,15 +137,15 @@ class _Program:
         words = warps.transpose(warps.pick(bits, np.s_[:, 0]) | warps.pick(bits, np.s_[:, 1]) << 16)
         both = zip_halves(*(warps.pick(words, places) for places in pair_places(8)))
         operand = warps.move(lambda *both: np.concatenate(both)[None], *both)
-        return Softmax(peak, total, state.weighted * kept + self._product(values, operand))
+        return Softmax(peak, total, state.weighted * kept + self._product(read_values(), operand))
 
     def _locate(self, entry: Any, wanted: Any) -> tuple[tuple[Any, ...], jax.Array]:
         """The index in the pool of an entry of the page table, and whether to read there."""
         page = self.warps.pick(self.warps.load(self.refs.table, (self.token.sequence,), entry, 0, 1, wanted), 0)
         return (page, self.slot, self.kv_head), (page >= 0) & (page < self.pool.pages) & wanted
 
-    def _exact_page(self, planes: tuple[Ref, Ref], at: tuple[Any, ...], held: Any) -> list[jax.Array]:
-        return [mosaic_pages.halves(self.warps, plane, at, held, plane.shape[-2:]) for plane in planes]
+    def _exact(self, plane: Ref, at: tuple[Any, ...], held: Any) -> jax.Array:
+        return mosaic_pages.halves(self.warps, plane, at, held, plane.shape[-2:])
 
     def lane(self, lane: jax.Array) -> Softmax:
         warps, pool, format, token = self.warps, self.pool, self.pool.format, self.token
@@ -154,11 +154,16 @@ class _Program:
         def absorb_page(turn: jax.Array, state: Softmax) -> Softmax:
             page = turn * _LANES + lane
             at, held = self._locate(page + format.sink_pages, (page >= token.first) & (page < token.end))
-            if format.quantized:
-                keys = mosaic_pages.quantized(warps, pool.keys, pool.key_ranges, at, held, format.key_bits)
-                values = mosaic_pages.quantized(warps, pool.values, pool.value_ranges, at, held, format.value_bits)
-            else:
-                keys, values = self._exact_page((pool.keys, pool.values), at, held)
+
+            def read(plane: Ref, ranges: Ref, bits: int) -> jax.Array:
+                if format.quantized:
+                    return mosaic_pages.quantized(warps, plane, ranges, at, held, bits)
+                return self._exact(plane, at, held)
+
+            keys = read(pool.keys, pool.key_ranges, format.key_bits)
+            values = cache(partial(read, pool.values, pool.value_ranges, format.value_bits))
+            if self.dim <= _NARROW:
+                values()
             return self.absorb(state, q, keys, values, page, held, span)
 
         turns = lax.div(token.first, _LANES), lax.div(token.end + _LANES - 1, _LANES)
@@ -171,7 +176,8 @@ class _Program:
         """The sinks and the token's own page."""
         warps, token, state, q = self.warps, self.token, self.empty(), self.queries(False)
         if self.refs.own is not None:
-            keys, values = self._exact_page(self.refs.own, (token.own, self.kv_head), True)
+            at = token.own, self.kv_head
+            keys, values = self._exact(self.refs.own[0], at, True), partial(self._exact, self.refs.own[1], at, True)
             state = self.absorb(
                 state, q, keys, values, lax.div(token.position, PAGE_TOKENS), True, (0, token.position + 1)
             )
@@ -179,9 +185,8 @@ class _Program:
             return state
         at, held = self._locate(0, token.position >= PAGE_TOKENS)  # until then they are in the own page
         keys = mosaic_pages.vectors(warps, self.pool.keys, at, held, SINK_TOKENS, self.dim)
-        values = mosaic_pages.halves(
-            warps, self.pool.keys, at, held, (SINK_TOKENS, self.dim), SINK_TOKENS * self.dim // 2
-        )
+        shape, start = (SINK_TOKENS, self.dim), SINK_TOKENS * self.dim // 2
+        values = partial(mosaic_pages.halves, warps, self.pool.keys, at, held, shape, start)
         return self.absorb(state, q, warps.pick(keys, np.arange(8) % SINK_TOKENS), values, 0, held, (0, SINK_TOKENS))
 
     def write(self, parts: Softmax, part: Any, state: Softmax, wanted: Any) -> None:
@@ -207,22 +212,21 @@ def _parts_kernel(
 
 def _merge_kernel(warps: Warps, program: tuple[jax.Array, ...], refs: tuple, outputs: tuple[Ref, Ref]) -> None:
     """A thread has a channel."""
-    (parts, ends), at, numbers = refs, program[::-1], np.arange(_LANES + 1)
-    end, is_channel = ends[at[0]], warps.thread < outputs[0].shape[2]
+    (parts, ends), at, numbers = refs, (program[2], program[1]), np.arange(_LANES + 1)
+    channel = program[0] * THREADS + warps.thread
+    end, is_channel = ends[at[0]], channel < outputs[0].shape[2]
 
     @pl.when(end >= 0)
     def _() -> None:
         written = warps.constants(numbers % _LANES // 4 * 4 - (numbers == _LANES)) < end
         peak, total = (warps.load(plane, at, 0, numbers, 1, written) for plane in (parts.peak, parts.total))
-        weighted = warps.load(
-            parts.weighted, at, warps.thread, numbers * parts.weighted.shape[3], 1, written & is_channel
-        )
+        weighted = warps.load(parts.weighted, at, channel, numbers * parts.weighted.shape[3], 1, written & is_channel)
         state = Softmax(*(warps.move(np.ravel, field) for field in (peak, total, weighted)))
         state = state._replace(peak=jnp.where(written, state.peak, softmax.NO_PEAK))
         lanes, exact = (Softmax(*(warps.pick(field, part) for field in state)) for part in (np.s_[:_LANES], _LANES))
         out, log_total = softmax.finish(_merge(warps.fold(_merge, lanes), exact))
-        warps.store(outputs[0], at, warps.thread, 0, out, is_channel)
-        warps.store(outputs[1], at, 0, 0, log_total, warps.thread == 0)
+        warps.store(outputs[0], at, channel, 0, out, is_channel)
+        warps.store(outputs[1], at, 0, 0, log_total, channel == 0)
 
 
 def attend(
@@ -251,7 +255,8 @@ def attend(
             _Inputs(*inputs, own, pool, table, slot.reshape(1)),
             Softmax(floats(_LANES + 1), floats(_LANES + 1), floats(_LANES + 1, mosaic_pages.padded(dim))),
         )
-        return launch("merge_parts", _merge_kernel, (heads, size), (parts, inputs[1].end), (floats(dim), floats()))
+        grid = -(-dim // THREADS), heads, size
+        return launch("merge_parts", _merge_kernel, grid, (parts, inputs[1].end), (floats(dim), floats()))
 
     def in_groups(x: jax.Array) -> jax.Array:
         padding = [(0, -count % size)] + [(0, 0)] * (x.ndim - 1)

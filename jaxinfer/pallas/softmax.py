@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-Dot = Callable[[jax.Array, jax.Array], jax.Array]  # a matrix product with float32 sums
 Maximum = Callable[[Any, Any], jax.Array]
 Reduce = Callable[[jax.Array], jax.Array]  # over the keys
 
@@ -24,7 +23,7 @@ _COUNTS = 2.0**10  # 64 weights, counted in these fractions, fit an int32
 class Softmax(NamedTuple):
     peak: jax.Array  # [1, Q]: a weight is 2 ** (score - peak)
     total: jax.Array  # [1, Q]
-    weighted: jax.Array  # [D, Q]
+    weighted: Any  # [D, Q], or a list of such chunks of the channels
 
 
 def exact_exp2(exponent: jax.Array) -> jax.Array:
@@ -56,19 +55,16 @@ def weigh(
     return peak, weights, kept, state.total * kept + counted.astype(jnp.float32) * (1 / _COUNTS)
 
 
-def absorb(dot: Dot, state: Softmax, q: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> Softmax:
-    """f16 q [D, Q] meets f16 keys [n, D] and values [D, n], for n up to 64, where `visible` [n, Q] is true."""
-    scores = jnp.where(visible, dot(keys, q), -jnp.inf)
-    peak, weights, kept, total = weigh(
-        state, scores, lambda x: jnp.ceil(x.max(0, keepdims=True)), lambda x: x.sum(0, keepdims=True)
-    )
-    return Softmax(peak, total, state.weighted * kept + dot(values, weights))
+def weigh_columns(state: Softmax, scores: jax.Array) -> tuple[jax.Array, ...]:
+    """`weigh`, for scores [keys, Q]."""
+    return weigh(state, scores, lambda x: jnp.ceil(x.max(0, keepdims=True)), lambda x: x.sum(0, keepdims=True))
 
 
 def merge(first: Softmax, second: Softmax, maximum: Maximum = jnp.maximum) -> Softmax:
     peak = maximum(first.peak, second.peak)
     a, b = _factor(first.peak, peak, maximum), _factor(second.peak, peak, maximum)
-    return Softmax(peak, first.total * a + second.total * b, first.weighted * a + second.weighted * b)
+    weighted = jax.tree.map(lambda x, y: x * a + y * b, first.weighted, second.weighted)
+    return Softmax(peak, first.total * a + second.total * b, weighted)
 
 
 def finish(state: Softmax) -> tuple[jax.Array, jax.Array]:

@@ -2,9 +2,6 @@
 
 No integer is converted to a float. A code is OR-ed into the mantissa of the f16 number 1024, two codes to a word, and
 a subtraction then leaves it exactly.
-
-Triton unpacks in the registers that the tensor cores read only if the operand is made of nothing but loads and
-constants. One iota or traced scalar here sends every weight through shared memory, at four times the instructions.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,9 +13,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxinfer.quant.formats import Q4_K, Q5_K, Q6_K, Format
-from jaxinfer.quant.gpu_layout import CODE_BITS, OFFSETS, STEP, deal
+from jaxinfer.quant.gpu_layout import CODE_BITS, OFFSETS
+from jaxinfer.quant.kv_codec import F16_MAX
 
-COUNTER = np.arange(32, dtype=np.int32)[None]  # loaded in place of an iota
 PAGE_UNIT = 16  # pages are unpacked in these units, since a rotation can take f16 values beyond f16's range
 WEIGHT_BASE, PAGE_BASE = 1024, 32  # f16 numbers whose mantissas count in ones and in 32nds
 _EXPONENTS = {WEIGHT_BASE: 0x6400, PAGE_BASE: 0x5000}
@@ -35,6 +32,11 @@ def join(*parts: jax.Array) -> jax.Array:
 def repeat(x: jax.Array, columns: int) -> jax.Array:
     """Repeats each entry of x [R, n] until there are `columns`."""
     return lax.broadcast_in_dim(x, (*x.shape, columns // x.shape[1]), (0, 1)).reshape(len(x), columns)
+
+
+def to_f16(x: jax.Array) -> jax.Array:
+    """Saturates. A card's minimum and maximum would turn NaN into a number, and these comparisons keep it."""
+    return jnp.where(x > F16_MAX, F16_MAX, jnp.where(x < -F16_MAX, -F16_MAX, x)).astype(jnp.float16)
 
 
 def low_half(words: jax.Array) -> jax.Array:
@@ -70,16 +72,6 @@ def page_values(mantissas: jax.Array, scale: jax.Array, center: jax.Array, bits:
     return levels * scale + center * np.float16(1 / PAGE_UNIT)
 
 
-def _code_pairs(words: jax.Array, bits: int, at: int = 0) -> jax.Array:
-    """int32 [R, W] to [R, W * 16 / bits]."""
-    return join(*shifted_pairs(words, bits, at)).reshape(len(words), -1) & pair_mask(bits, at)
-
-
-def _as_mantissas(pairs: jax.Array, base: int) -> jax.Array:
-    words = marked(pairs, base)
-    return deal(join(low_half(words), low_half(words >> 16)).reshape(len(pairs), -1))
-
-
 def _small_integers(values: jax.Array) -> jax.Array:
     """int32 from 0 to 1023, as f16."""
     return low_half(values | _EXPONENTS[1024]) - np.float16(1024)
@@ -94,7 +86,7 @@ def scale_rows(format: Format, step: jax.Array) -> tuple[jax.Array, ...]:
 
 
 def scale_numbers(format: Format, step: jax.Array) -> pl.Slice:
-    """The part of `COUNTER` that numbers a step's scales, from the start of the widest word that holds any."""
+    """The numbers of a step's scales, counted from the start of the widest word that holds any."""
     if format == Q6_K:
         return pl.ds((step & 3) * 8, 8)
     return pl.ds((step & 1) * 4 if format in (Q4_K, Q5_K) else 0, 4)
@@ -119,21 +111,3 @@ def scales(
     packed, factors = fields(planes[0], 8), planes[2]
     minimums = fields(planes[1], 4) & 15 | (packed >> 2) & 48
     return _small_integers(packed & 63) * low_half(factors), _small_integers(minimums) * low_half(factors >> 16)
-
-
-def weights(format: Format, planes: Sequence[jax.Array], numbers: jax.Array) -> jax.Array:
-    """One step of `gpu_layout.GpuTiles`, each plane [R, words], to [R, 128] `in_dot_order`."""
-    if not format.quantized:
-        return planes[0]
-    widths = CODE_BITS[format]
-    pairs = _code_pairs(planes[0], widths[0])
-    if len(widths) == 2:
-        pairs |= _code_pairs(planes[1], widths[1], at=4)
-    factors, minimums = scales(format, planes[len(widths) :], numbers, lambda words: repeat(words, numbers.shape[1]))
-    values = centered(format, _as_mantissas(pairs, WEIGHT_BASE)) * deal(repeat(factors, STEP))
-    return values if minimums is None else values - deal(repeat(minimums, STEP))
-
-
-def page(words: jax.Array, scale: jax.Array, center: jax.Array, bits: int) -> jax.Array:
-    """A cache page's words [N, K * bits / 32] and f16 ranges [N, K] to f16 [N, K] `in_dot_order`, in `PAGE_UNIT`s."""
-    return page_values(_as_mantissas(_code_pairs(words, bits, at=1), PAGE_BASE), scale, center, bits)

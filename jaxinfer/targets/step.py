@@ -17,7 +17,7 @@ from jaxinfer.runtime.programs import Programs
 from jaxinfer.targets.cards import Card
 from jaxinfer.targets.compiler import Compiled, described_device
 
-KERNEL_NAMES = ("matmul", "scale_rows", "rms_norm", "attend", "merge_parts", "pack", "append")
+KERNEL_NAMES = ("matmul", "scale_rows", "rms_norm", "prepare", "attend", "merge_parts")
 _HLO_TYPES = {"int32": "s32", "float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 _RESULT = re.compile(r"^\s*(?:ROOT )?%?(\S+) = (\w+)\[([\d,]+)\]\S* ([\w-]+)\(", re.MULTILINE)
 _NO_NEW_BUFFER = {"parameter", "get-tuple-element", "bitcast", "custom-call"}  # a kernel's aliased result included

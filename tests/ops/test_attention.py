@@ -8,10 +8,13 @@ from jaxinfer import ops
 from jaxinfer.config import CACHE_FORMATS, ModelConfig
 from jaxinfer.errors import InputError
 from jaxinfer.ops.dispatch import choose_backend
-from jaxinfer.ops.paged_attention import partial_attention
+from jaxinfer.ops.linear import linear
+from jaxinfer.ops.paged_attention import partial_attention, scheduled
 from jaxinfer.quant import kv_codec
+from jaxinfer.quant.formats import Q8_0
 from jaxinfer.quant.kv import abstract_pool
 from tests.ops.backends import attention_precision
+from tests.ops.test_matmul import random_rows
 
 SLOT, KV_HEADS = 1, 2
 every_cache = pytest.mark.parametrize("cache_name", CACHE_FORMATS)
@@ -126,13 +129,46 @@ def test_ragged_batch_is_right_and_independent_of_chunks(backend, cache_name):
         ("q3", {"group": 6, "dim": 128}),
         ("q8", {"group": 4, "dim": 48, "window": 2}),
         ("f16", {"group": 5, "dim": 40}),
+        ("q4", {"group": 4, "dim": 256}),
+        ("f16", {"group": 2, "dim": 256, "window": 100}),
+        ("q8", {"group": 9, "dim": 512}),
     ],
 )
 def test_head_shapes_and_windows(backend, cache_name, shape):
+    if "mosaic" in backend and shape["dim"] > 256:
+        pytest.skip("the reference takes these heads")
     sequences = Sequences(backend, cache_name, [270], **shape)
     results = sequences.finish(100, most=100)
     sequences.assert_right(results)
     np.testing.assert_array_equal(Sequences(backend, cache_name, [270], **shape).finish(100, most=23)[0], results[0])
+
+
+@pytest.mark.parametrize(
+    ("cache_name", "dim", "counts"), [("q4", 64, [70, 3]), ("f16", 128, [1, 1]), ("q8", 40, [2, 1])]
+)
+def test_rope_and_the_next_matmul_fuse_without_changing_a_bit(backend, cache_name, dim, counts):
+    sequences, tokens = Sequences(backend, cache_name, [140, 70], group=2, dim=dim), sum(counts)
+    sequences.step([63, 66], 129)
+    chosen, rng = sequences.backend, np.random.default_rng(1)
+    q, k, v = (rng.standard_normal((tokens, heads, dim), np.float32) for heads in (4, KV_HEADS, KV_HEADS))
+    angles = tuple(rng.uniform(-1, 1, (2, tokens, dim // 2)).astype(np.float32))
+    batch = ops.RaggedBatch(np.cumsum([0, *counts], dtype=np.int32), sequences.past, sequences.pages, sequences.tails)
+    weight = ops.pack(random_rows(Q8_0, 24, 4 * dim)[0], "Q8_0", backend=chosen)
+
+    def projected(q, k, pool, batch, **fused):
+        out, _, pool = partial_attention(q, (k, v), pool, batch, SLOT, None, chosen, **fused)
+        return linear(out.reshape(tokens, -1) if len(out.shape) == 3 else out, (weight,), 0, tokens, chosen), pool
+
+    @jax.jit
+    def both(pool, batch):
+        apart = projected(*(chosen.kernels.rope(x, *angles, batch.count) for x in (q, k)), pool, batch)
+        return apart, projected(
+            q, k, pool, scheduled(batch, tokens, 2, pool, None, chosen), angles=angles, feeds=weight
+        )
+
+    apart, fused = both(sequences.pool, batch)
+    assert np.isfinite(apart[0]).all()
+    jax.tree.map(np.testing.assert_array_equal, fused, apart)
 
 
 @pytest.mark.parametrize("cache_name", ["f16", "q4"])

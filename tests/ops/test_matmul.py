@@ -128,6 +128,34 @@ def test_fused_steps_on_layers_of_mixed_formats(backend):
         np.testing.assert_array_equal(ops.dequantize(weight, layer), matrices[layer][1])
 
 
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_a_gate_that_feeds_the_next_weight_gives_the_same_bits(backend, tokens):
+    """Both sums are long enough to be split, and the rows end inside a tile."""
+    chosen, x = choose_backend(backend), activations(tokens + 2, 1280)
+    shapes = (Q4_K, 1184, 1280), (Q4_K, 1184, 1280), (Q8_0, 40, 1184)
+    matrices = [random_rows(*shape, seed) for seed, shape in enumerate(shapes)]
+    weights = [ops.pack(raw, shape[0].name, backend=backend) for shape, (raw, _) in zip(shapes, matrices, strict=True)]
+
+    @jax.jit
+    def run(gate, up, down):
+        apart, fed = (linear(x, (gate, up), 0, tokens, chosen, gated=True, feeds=to)[0] for to in (None, down))
+        return apart, *(linear(inputs, (down,), 0, tokens, chosen)[0] for inputs in (apart, fed))
+
+    gated, from_apart, from_fed = (np.asarray(result)[:tokens] for result in run(*weights))
+    np.testing.assert_array_equal(from_fed, from_apart)
+    assert_product(from_fed, gated, matrices[2][1], backend, Q8_0)
+
+
+@pytest.mark.parametrize("size", [2.0**-12, 127.0])
+def test_sums_neither_overflow_nor_vanish(backend, size):
+    """Equal signs give the largest sum that weights of this size can, whatever the scale of each block of inputs."""
+    values = np.full((16, 384), size, np.float32)
+    raw = gguf.quants.quantize(values, gguf.GGMLQuantizationType.Q4_0)
+    x = np.float32([[1 - 2**-11] * 3, [1e-20, 1e-20, 0], [1e20, 1e10, 1]]).repeat(128, 1)
+    got = jax.jit(partial(ops.matmul, backend=backend))(x, ops.pack(raw, "Q4_0", backend=backend))
+    np.testing.assert_allclose(got, x.astype(np.float64) @ values.T, rtol=2.0**-7)
+
+
 def test_norm_and_rope(backend):
     kernels = choose_backend(backend).kernels
     x, gains = activations(33 * 3, 42).reshape(33, 3, 42), activations(2, 42)

@@ -15,8 +15,8 @@ from jaxinfer.errors import JaxinferWarning, UnsupportedError
 from jaxinfer.ops import device_records, first_use, gpu, gpu_checks, gpu_tuner
 from jaxinfer.ops.dispatch import Backend, choose_backend
 from jaxinfer.ops.first_use import Outcome
-from jaxinfer.pallas import gpu_matmul
 from jaxinfer.pallas.tiles import Tile, Tuning, tuning_for
+from jaxinfer.pallas.triton import matmul
 from jaxinfer.quant.formats import FORMATS, Q4_0
 from tests.ops.test_attention import Sequences
 from tests.ops.test_matmul import activations, assert_product, random_rows
@@ -43,7 +43,7 @@ def test_a_wrong_kernel_is_caught_inside_a_trace_and_stays_caught(monkeypatch):
     def wrong(x, weights, layer, count, norm, residual, gated, tuning):
         return (1.01 * gpu.REFERENCE.linear(x, weights, layer, count, norm, residual, gated)[0],)
 
-    monkeypatch.setattr(gpu_matmul, "linear", wrong)
+    monkeypatch.setattr(matmul, "linear", wrong)
     raw, values = random_rows(Q4_0, 20, 64)
     x, weight = activations(2, 64), ops.pack(raw, "Q4_0", backend=CARD)
     with pytest.warns(JaxinferWarning, match="Q4_0 matmul kernel disagrees with the reference"):
@@ -93,10 +93,10 @@ def test_no_tile_of_an_h100_is_a_whole_warp_group(format, tokens):
 def test_attention_falls_back_for_a_failed_check_and_for_large_heads(monkeypatch):
     monkeypatch.setattr(gpu_checks, "check_attention", lambda *_: Outcome(2.0, True))
     monkeypatch.setattr(gpu, "REFERENCE", SimpleNamespace(attention=lambda *_: "reference"))
-    for dim, message in (32, "attention kernel .* disagrees"), (256, "heads of up to 128"):
+    for dim, message in (32, "attention kernel .* disagrees"), (528, "heads of up to 512"):
         batch = Sequences("xla", "f16", [4], dim=dim)
         with pytest.warns(JaxinferWarning, match=message):
-            assert gpu._attention(CARD.tuning, batch.q[0], None, batch.pool, None) == "reference"
+            assert gpu._attention(CARD.tuning, batch.q[0], None, batch.pool, None, 0, None, 1.0) == "reference"
 
 
 @pytest.mark.parametrize(("kind", "capability"), [("GeForce GTX 1080", "6.1"), ("Radeon RX 7900", "gfx1100")])

@@ -10,8 +10,8 @@ import pytest
 from jaxinfer.config import CACHE_FORMATS, ModelConfig
 from jaxinfer.errors import InputError
 from jaxinfer.ops import RaggedBatch
-from jaxinfer.pallas import gpu_attention
 from jaxinfer.pallas.tiles import Tuning
+from jaxinfer.pallas.triton.attention import attention as triton_attention
 from jaxinfer.quant.kv import abstract_pool
 from jaxinfer.targets import compiler, machine_code, step
 from jaxinfer.targets.cards import CARDS, find_card
@@ -87,9 +87,9 @@ def test_a_pool_beyond_32_bit_offsets_is_updated_in_place():
         > 1
     )
     x, batch = np.zeros((1, 8, 64), np.float32), RaggedBatch(*(np.zeros(s, np.int32) for s in (2, 1, (1, 8), 1)))
-    attention = partial(gpu_attention.attention, window=None, scale=1.0, tuning=Tuning())
+    attention = partial(triton_attention, window=None, scale=1.0, tuning=Tuning())
     compiled = compiler.compile_for(CARDS["a100"], attention, x, (x, x), pool, batch, np.int32(0), donate=[2])
     assert not step.large_copies(compiled, pool) and compiled.memory.temp_size_in_bytes < 2**20
     page_bytes = 2 * pool.keys.size // pool.pages
-    (append,) = (ptx for ptx in compiled.ptx if ".entry append" in ptx)
+    (append,) = (ptx for ptx in compiled.ptx if ".entry prepare" in ptx)
     assert re.search(rf"(mul|mad)\.wide\.[su]32.*{page_bytes}|shl\.b64.*, {page_bytes.bit_length() - 1};", append)

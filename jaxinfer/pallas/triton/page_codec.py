@@ -4,13 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxinfer.pallas.unpack import join, low_half
-from jaxinfer.quant.kv_codec import CLIP_RATIOS, F16_MAX, covering_step, unbiasing_stretch
-
-
-def to_f16(x: jax.Array) -> jax.Array:
-    """Saturates. A card's minimum and maximum would turn NaN into a number, and these comparisons keep it."""
-    return jnp.where(x > F16_MAX, F16_MAX, jnp.where(x < -F16_MAX, -F16_MAX, x)).astype(jnp.float16)
+from jaxinfer.pallas.triton.calls import iota
+from jaxinfer.pallas.unpack import join, low_half, to_f16
+from jaxinfer.quant.kv_codec import CLIP_RATIOS, covering_step, unbiasing_stretch
 
 
 def _unzip(x: jax.Array) -> list[jax.Array]:
@@ -31,19 +27,21 @@ def join_words(halves: jax.Array) -> jax.Array:
 
 def hadamard(x: jax.Array, dim: int, scale: float = 1.0) -> jax.Array:
     """Rotates and scales the rows of float32 x [R, padded D], whose heads have `dim` channels."""
+    size, shape = dim & -dim, x.shape
+    for level in range(size.bit_length() - 1):
+        x = x.reshape(-1, 2, 1 << level)
+        # A pair's sum as integers, less one's own bits, is the other's bits. Triton makes one shuffle of that.
+        bits = lax.bitcast_convert_type(x, jnp.int32)
+        others = lax.bitcast_convert_type(bits.sum(1, keepdims=True) - bits, jnp.float32)
+        x = jnp.where(iota(x.shape, 1) == 0, others + x, others - x)
+    return x.reshape(shape) * (scale * size**-0.5)
+
+
+def hadamard_signs(rows: jax.Array, columns: jax.Array, dim: int) -> jax.Array:
+    """These entries of the same rotation's matrix, unscaled and as f16, for rows that are f16 already."""
     size = dim & -dim
-    blocks = x.reshape(-1, size)
-    for _ in range(size.bit_length() - 1):
-        even, odd = _unzip(blocks)
-        blocks = join(even + odd, even - odd).swapaxes(1, 2).reshape(-1, size)
-    return blocks.reshape(x.shape) * (scale * size**-0.5)
-
-
-def hadamard_signs(padded: int, dim: int) -> tuple[jax.Array, float]:
-    """The same rotation as an f16 matrix and a factor, for rows that are f16 already."""
-    size, (rows, columns) = dim & -dim, (lax.broadcasted_iota(jnp.int32, (padded, padded), axis) for axis in (0, 1))
     signs = 1 - 2 * (lax.population_count(rows & columns & size - 1) & 1)
-    return jnp.where((rows ^ columns) < size, signs, 0).astype(jnp.float16), size**-0.5
+    return jnp.where((rows ^ columns) < size, signs, 0).astype(jnp.float16)
 
 
 def quantize_rows(x: jax.Array, counted: jax.Array, bits: int) -> tuple[jax.Array, jax.Array, jax.Array]:
