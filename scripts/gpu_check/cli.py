@@ -29,6 +29,7 @@ from jaxinfer.quant.formats import FORMATS
 SECTIONS = [name for name in TITLES if name != "problems"]
 USUAL_SECTIONS = [name for name in SECTIONS if name not in ("llama.cpp", "cpu", "tiles", "build")]
 _COMMON_FORMATS, _COMMON_CACHES = ["Q4_K", "Q6_K"], ["q4", "f16"]  # checked first
+_SHARED_MEMORY = 0.95  # of the card, among jobs that run at once: what a process takes outside its pool is a guess
 
 
 class Card(NamedTuple):
@@ -122,8 +123,10 @@ def check(options: argparse.Namespace) -> Report:
     report = Report(options.output, heading)
     if "answer" in options.sections and not options.real_model:
         report.add(Result("answer", "Not run", "", "no --real-model was given"))
+    for name in [name for name in os.environ if name.startswith(("XLA_CLIENT_MEM", "XLA_PYTHON_CLIENT_"))]:
+        print(f"{name}={os.environ.pop(name)} is ignored: each job has a share of the card of its own")
     jobs = JobList(options, card.total_gib, card.free_gib).jobs()
-    limits = Limits(60 * options.minutes, options.hang_seconds, options.jobs, card.free_gib)
+    limits = Limits(60 * options.minutes, options.hang_seconds, options.jobs, _SHARED_MEMORY * card.free_gib)
     Supervisor(jobs, limits, report, logs).run()
     return report
 

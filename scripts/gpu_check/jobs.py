@@ -74,9 +74,9 @@ class JobList:
             for dim in (256,) if variant == "mosaic" else (256, 512):
                 yield self._job(f"heads-{dim}", "kernels:heads", variant, 1, dim=dim, caches=options.caches)
         if "matmul" in wanted and is_first:
-            yield self._job("time-matmul", "timings:matmul", variant, 4, shape=shape, formats=options.formats)
+            yield self._job("time-matmul", "timings:matmul", variant, 5, shape=shape, formats=options.formats)
         if "attention" in wanted and is_first:
-            yield self._job("time-attention", "timings:attention", variant, 5, shape=shape, caches=options.caches)
+            yield self._job("time-attention", "timings:attention", variant, 7, shape=shape, caches=options.caches)
         if "tiles" in wanted and variant == "native":
             yield self._job("tiles", "timings:tiles", variant, 4, shape=shape)
 

@@ -89,7 +89,8 @@ def spill(variant: Variant, model: str) -> Events:
     context, backend = describe(model).config.context, variant.as_users_get_it()
     options = {"context": context, "kv_cache": "q4", "max_batch": 1}
     length, scored = context * 7 // 8, 8
-    prompt, other = prompts_of(length, length)
+    # Random weights attend almost evenly, so only long runs of one token make each part of the cache matter.
+    prompt, other = (np.repeat(runs, length // 16).tolist() for runs in prompts_of(16, 16))
     other[length // 4 :] = prompt[length // 4 :]
 
     def logprobs(llm: LLM, tokens: list[int], continuation: list[int]) -> np.ndarray:

@@ -22,9 +22,10 @@ from jaxinfer.quant.array import StackedWeight
 from jaxinfer.quant.formats import FORMATS, Format
 from jaxinfer.quant.kv import abstract_pool
 
-Call = Callable[[], jax.Array]
+Call = Callable[[], Any]
 _LAYERS = 16  # enough not to fit the L2 cache
 _LAUNCHES = 128  # in one program, which hides the time to dispatch it
+_READS = 16  # queued at once, for the same reason
 
 
 def _sizes(variant: Variant) -> tuple[int, int]:
@@ -38,9 +39,9 @@ def _compiled(call: Call) -> Call:
 
 
 def _plain_read(variant: Variant) -> tuple[Call, int]:
-    """A program that only reads, and its bytes. The card's bandwidth is measured with it."""
-    data = jnp.ones(1 << (20 if variant.interpreted else 29), jnp.int32)
-    return _compiled(partial(jax.jit(jnp.sum), data)), data.nbytes
+    """A call that only reads, and its bytes. The card's bandwidth is measured with it."""
+    data, total = jnp.ones(1 << (20 if variant.interpreted else 28), jnp.int32), jax.jit(jnp.sum)
+    return _compiled(lambda: [total(data) for _ in range(_READS)]), _READS * data.nbytes
 
 
 def _rate(seconds: float, size: int, bandwidth: float) -> str:
