@@ -29,6 +29,7 @@ from jaxinfer.text.chat import ChatTemplate
 from jaxinfer.text.reply import TOOL_FORMATS
 from jaxinfer.text.tool_calls import openai_calls, parse_calls
 from tests.engine.checks import scheduling
+from tests.server.serving import serving
 from tests.tiny_models import GOLDEN, hf_config, hf_weights, write_folder
 
 CONVERTED = GOLDEN.parent / "converted" / "version-1.gguf"
@@ -239,6 +240,73 @@ def tool_calls(_: Path) -> Iterator[Case]:
     yield case
 
 
+@contextmanager
+def requests(folder: Path) -> Iterator[Case]:
+    """Odd values in any field, sent to a server on loopback. Each gets strict JSON, and none a server error."""
+    sampling: dict[str, object] = dict.fromkeys(("min_tokens", "seed", "mirostat", "best_of"), 1)
+    sampling |= dict.fromkeys(("top_k", "n", "n_predict", "penalty_window", "thinking_budget"), 2)
+    sampling |= dict.fromkeys(("temperature", "top_p", "min_p", "typical_p", "tail_free_z", "repetition_penalty"), 0.9)
+    sampling |= dict.fromkeys(("presence_penalty", "frequency_penalty", "mirostat_tau", "mirostat_eta"), 0.5)
+    sampling |= {"stop": ["x", "<|im_end|>"], "stop_token_ids": [3], "ignore_eos": True, "temperature_last": True}
+    sampling |= {"logit_bias": [[104, 5.0], [97, False]], "stream": True, "stream_options": {"include_usage": True}}
+    sampling |= {"bad_words": [], "model": "tiny"}
+    schema = {
+        "type": "object",
+        "properties": {"a": {"$ref": "#/$defs/A"}, "b": {"type": "array", "items": {"$ref": "#"}, "maxItems": 2}},
+        "required": ["a"],
+        "$defs": {"A": {"anyOf": [{"type": "string", "pattern": "^a+$"}, {"type": "number", "minimum": 0.5}]}},
+    }
+    forms = [{}, {}, {"regex": "[ab]{2}"}, {"choices": ["a", "hb"]}, {"json_schema": {"$ref": "#"}}]
+    forms += [{"response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": False}}}]
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    messages = [
+        {"role": "system", "content": [{"type": "text", "text": "Hi"}]},
+        {"role": "assistant", "content": None, "reasoning_content": "Hm", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "2"},
+        {"role": "assistant", "content": "So"},
+    ]
+    named = {"type": "function", "function": {"name": "f"}}
+    choices = [
+        "auto",
+        "required",
+        named,
+        {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [named]}},
+    ]
+    chat = {"logprobs": True, "top_logprobs": 2, "reasoning_effort": "low", "parallel_tool_calls": False}
+    chat |= {"chat_template_kwargs": {"enable_thinking": True, "date": "2026-01-31"}, "continue_final_message": True}
+
+    def some(fields: dict[str, object], draw: Random) -> dict[str, object]:
+        return {name: value for name, value in fields.items() if draw.random() < 0.2}
+
+    model = write_folder(folder, "nanbeige", max_position_embeddings=2048)
+    with LLM(model, progress=False) as llm, serving(llm, defaults=SamplingParams(max_tokens=8), max_queue=8) as server:
+
+        def case(draw: Random) -> None:
+            if draw.random() < 0.6:
+                path, body = "/v1/chat/completions", {"messages": messages[: draw.randint(1, 4)], **some(chat, draw)}
+                if draw.random() < 0.4:
+                    body["tools"] = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+                    body["tool_choice"] = draw.choice(choices)
+            else:
+                path, body = "/v1/completions", some({"echo": True, "logprobs": 2, "max_tokens": 0}, draw)
+                body["prompt"] = draw.choice([TEXT, [1, 2], ["a", [3]]])
+            body |= some(sampling, draw) | draw.choice(forms)
+            for _ in range(draw.choice([0, 1, 1, 2])):
+                name = draw.choice(list(body))
+                body[name] = damage_value(body[name], draw)
+            data = json.dumps(body).encode()
+            status, text, _ = server.send(path, damage_json(data, draw) if draw.random() < 0.1 else data)
+            events = [line[6:] for line in text.splitlines() if line.startswith("data: {")] or [text]
+            replies = [json.loads(event) for event in events]
+            json.dumps(replies, allow_nan=False)
+            error = replies[-1].get("error")
+            assert status in (200, 400) and not (error and error["type"] == "server_error"), (data[:1500], text[-500:])
+            if error:
+                raise JaxinferError(error["message"])
+
+        yield case
+
+
 def generate(model: Path, draw: Random, **options: object) -> None:
     """Prefill over several pages, decode, sampling and scoring. NaN may fail a row, but no id may be out of range."""
     with LLM(model, kv_cache=draw.choice(["f16", "q8", "q4", "q3"]), memory="1GiB", progress=False, **options) as llm:
@@ -290,5 +358,6 @@ def shapes(folder: Path) -> Iterator[Case]:
 
 
 TARGETS: dict[str, Target] = {
-    target.__name__: target for target in (gguf, safetensors, prefix, state, tables, tool_calls, weights, shapes)
+    target.__name__: target
+    for target in (gguf, safetensors, prefix, state, tables, tool_calls, requests, weights, shapes)
 }

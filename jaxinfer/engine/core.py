@@ -230,7 +230,7 @@ class Engine(BaseEngine):
             self.speculator.recover()
         survived = self.runner.recover()
         if not consistent:
-            return self._abandon("interrupted")
+            return self._abandon("a step of the engine failed")
         self.scheduler.preempt_all()
         if not survived:
             self.scheduler.store = self._new_scheduler().store

@@ -106,7 +106,7 @@ class Worker:
             try:
                 if self._engine.busy:
                     self._engine.step()
-            except Exception as error:
+            except BaseException as error:  # a panic in a Rust library is no Exception
                 log.exception("error: a step failed, and so do the requests under way")
                 for job in list(self._jobs):
                     self.cancel(job, f"the engine failed ({type(error).__name__}); the server's log has the cause")

@@ -192,7 +192,7 @@ def test_an_exception_while_recording_ends_the_tasks_and_leaves_the_engine_usabl
     monkeypatch.setattr(unlucky.choices[0].output, "push", interrupt)
     with pytest.raises(KeyboardInterrupt):
         list(engine.run([unlucky]))
-    assert unlucky.result.error == "interrupted"
+    assert unlucky.result.error == "a step of the engine failed"
     again = next(engine.run([request(engine, text(0, 100), max_tokens=50, stop_token_ids=[END])]))
     assert again.result.tokens == expected_tokens(again, again.choices[0])
     check_idle(engine)
