@@ -8,33 +8,20 @@ import argparse
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
 import psutil
 
 from jaxinfer import LLM, JaxinferError, SamplingParams
 from jaxinfer.bench.process import cpu_name, peak_memory_gib
-from jaxinfer.loaders.assemble import abstract_model
 from jaxinfer.loaders.open import describe
-from jaxinfer.ops.ragged import RaggedBatch
-from jaxinfer.quant.kv import abstract_pool
-from jaxinfer.runtime import offload_forward
-from jaxinfer.runtime.budget import MAX_BYTES, parse_bytes
-from jaxinfer.runtime.footprint import STREAM_PAGES
-from jaxinfer.runtime.offload_weights import layer_part, resident_part
-from jaxinfer.runtime.planner import Machine, Options, make_plan
+from jaxinfer.runtime.planner import Options
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.synthetic import fill_randomly
 from jaxinfer.targets.cards import Card, find_card
-from jaxinfer.targets.compiler import compile_traced, described_device
-from jaxinfer.targets.step import card_backend
-
-
-def tree_bytes(tree: Any) -> int:
-    return sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+from jaxinfer.targets.compiler import compile_traced
+from jaxinfer.targets.plan import card_plan, offload_programs, plan_programs, tree_bytes
 
 
 def engine_programs(programs: Programs) -> Iterator[tuple[str, Any, int]]:
@@ -48,54 +35,14 @@ def engine_programs(programs: Programs) -> Iterator[tuple[str, Any, int]]:
         yield name, programs.trace(name, size), 0 if name in ("forward", "decode") else stream
 
 
-def offload_programs(programs: Programs, description: Any) -> Iterator[tuple[str, Any, int]]:
-    """The same for the device's part of a prefill step that uses the host."""
-    config, sizes, model, pool = programs.config, programs.sizes, programs.model, programs.pool
-    sharding = pool.keys.sharding
-
-    def array(*shape: int, dtype: type = np.float32) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-
-    def placed(tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: array(*leaf.shape, dtype=leaf.dtype), tree)
-
-    rows, tokens, number = programs.rows_beside(sizes.chunk), sizes.chunk, array(dtype=np.int32)
-    shapes = (rows + 1,), (rows,), (rows, sizes.table_pages), (rows,)
-    batch = RaggedBatch(*(array(*shape, dtype=np.int32) for shape in shapes))
-    x, angles = array(tokens, config.width), (array(tokens, config.head_dim // 2),) * 2
-    q, k = (array(tokens, heads, config.head_dim) for heads in (config.heads, config.kv_heads))
-    if not sizes.host_layers:
-        yield "run_resident", offload_forward.run_resident.trace(model, x, pool, batch), 0
-    if not sizes.host_layers and not sizes.host_pages:
-        return
-    block, streamed = model.block, 0
-    if sizes.host_layers:
-        part = layer_part(description, 0)
-        block = placed(abstract_model(part.config, part.tensors, model.backend).block)
-        streamed = tree_bytes(block)
-    held, partial = tree_bytes((x, q, k, k)) + streamed, (q, array(tokens, config.heads))
-    yield "project", offload_forward.project.trace(block, x, angles, number, number), streamed
-    yield "attend", offload_forward.attend.trace(model.block, q, k, k, pool, batch, number), tree_bytes(x) + streamed
-    yield "finish", offload_forward.finish.trace(block, x, q, number, number), held - tree_bytes(x)
-    if sizes.host_pages:
-        one_slot = replace(config, layers=1, num_loops=1)
-        pages = placed(abstract_pool(one_slot, sizes.format, min(STREAM_PAGES, sizes.host_pages), 1))
-        older = offload_forward.attend_to_older.trace(q, pages, batch, number, config.sliding_window, model.backend)
-        yield "attend_to_older", older, held + tree_bytes(pages) + streamed
-        yield "merge", offload_forward.merge.trace(partial, partial), held + 2 * tree_bytes(pages) + streamed
-
-
 def check_compiled(model: str, quantize: str | None, options: Options, card: Card) -> dict[str, Any]:
     description: Any = describe(model, quantize=quantize)
-    backend, device = card_backend(card), described_device(card)
-    machine = Machine(False, parse_bytes(options.memory or f"{card.memory_gib}GiB"), MAX_BYTES)
-    plan = make_plan(description.config, description.tensors, backend, options, machine)
-    part = resident_part(description, plan._sizes)
-    resident = abstract_model(part.config, part.tensors, backend)
-    resident = replace(resident, block=replace(resident.block, config=description.config))
-    programs = Programs(resident, plan._sizes, device)
+    plan = card_plan(card, description, options)
+    programs, sizes = plan_programs(card, description, plan), plan._sizes
     lasting = jax.tree.leaves((programs.model, programs.pool))
-    traces = [*engine_programs(programs), *(offload_programs(programs, description) if plan._sizes.offloads else ())]
+    traces = list(engine_programs(programs))
+    if sizes.offloads:
+        traces += offload_programs(programs, description, sizes.chunk)
     peaks = {}
     for name, traced, held in traces:
         memory = compile_traced(card, traced).memory

@@ -1,156 +1,266 @@
-"""Compiles the engine's steps for NVIDIA cards that need not be here, and reports on the machine code.
+"""Compiles the plan that `LLM()` picks on NVIDIA cards that need not be here, and reports on the machine code.
 
-Nothing is run. It fails on a spilled register, on weights that are not loaded 128 bits at a time, on a decode loop too
-long to keep up with an RTX 5060's memory, on a trip to the host, and on a copy of the cache or of a bank of weights.
+Nothing is run. It fails on whatever passes `LIMITS`, a spilled register, weights that are not loaded 128 bits at a
+time, a trip to the host, a copy of the cache or of a bank of weights, and a program that XLA finds too large.
 """
 
 import argparse
+import math
 import os
+import re
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax
 from build_random_model import SHAPES, Shape, tensor_table
 
-from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, ModelConfig
+from jaxinfer.config import CACHE_FORMATS, ModelConfig
+from jaxinfer.doctor.routes import kernel_names
 from jaxinfer.errors import JaxinferError
 from jaxinfer.loaders.checkpoint import TensorInfo
-from jaxinfer.pallas.tiles import Tuning
-from jaxinfer.quant.formats import FORMATS, Q4_K
-from jaxinfer.quant.gpu_layout import STEP, TILE_ROWS
-from jaxinfer.runtime.memory_plan import Sizes
+from jaxinfer.quant.formats import FORMATS
+from jaxinfer.runtime.planner import Options
 from jaxinfer.targets import machine_code, step
 from jaxinfer.targets.cards import CARDS, Card, find_card
-from jaxinfer.targets.compiler import compile_traced
+from jaxinfer.targets.compiler import Compiled, compile_traced
+from jaxinfer.targets.machine_code import Kernel
+from jaxinfer.targets.plan import attention_program, card_plan, offload_programs, plan_programs
 
-CONTEXT = 32_768
-CHUNK, ROWS = 512, 32
-STEPS = ["decode", "batch", "prefill"]
-# What an RTX 5060 can issue for each thread while its memory delivers one Q4_K weight.
-BUDGET = CARDS["rtx5060"].lanes_per_second / CARDS["rtx5060"].bandwidth * Q4_K.block_bytes / Q4_K.block_values
-KERNEL_COLUMNS = ("Step", "Kernel", "Registers", "Spills", "Shared KiB", "Loads", "Tensor ops", "Instructions a value")
+
+class Limits(NamedTuple):
+    launches: float  # in a layer
+    block_ratio: float  # attention blocks launched for one long sequence, over those that have work
+    attention_kib: float  # of shared memory
+    q4_k_instructions: float  # for a weight, in decode
+    instructions: float  # for any weight or cache entry in decode: what an RTX 5060 issues while a Q4_K weight arrives
+    wide_heads: tuple[int, ...]  # sizes that need a kernel, besides the models' own
+
+
+LIMITS = {
+    "triton": Limits(10, 2, 48, 3.5, 12, (256, 512)),
+    "mosaic": Limits(math.inf, math.inf, 48, math.inf, 12, (256,)),  # the fallback, which fuses nothing
+}
+STEPS = {
+    "decode": "the narrowest batch",
+    "batch": "the widest",
+    "prefill": "a whole chunk",
+    "spilled": "the programs for pages on the host, if the plan has any",
+    "formats": "attention in the other cache formats",
+    "heads": "attention with wide heads",
+}
+KERNEL_COLUMNS = "Step,Kernel,Blocks,Registers,Spills,Shared KiB,Loads,Tensor ops,Instructions a value"
 STEP_COLUMNS = (
-    "Card",
-    "Model",
-    "Step",
-    "Launches a layer",
-    "Branches in a graph",
-    "Scratch MiB",
-    "Most registers",
-    "Most shared KiB",
+    "Card,Model,Step,Launches a layer,Attention blocks launched / with work,Q4_K instructions a weight,"
+    "Attention's shared KiB,Spills,Most registers,Scratch MiB"
 )
+_NOT_ATTENTION = ("matmul", "scale_rows", "rms_norm")
+_DECODE_TILE = 16  # tokens that share the unpacking of a weight
 
 
-def describe(shape: Shape) -> tuple[ModelConfig, dict[str, TensorInfo]]:
+class Program(NamedTuple):
+    name: str
+    traced: Any
+    tokens: int
+    has_layers: bool = False  # it runs the whole stack of them
+    has_attention: bool = True
+
+
+def describe(shape: Shape) -> SimpleNamespace:
     frequencies = tuple(shape.rope_base ** (-2 * i / shape.head_dim) for i in range(shape.head_dim // 2))
     sizes = shape.vocab_size, shape.width, shape.ffn_width, shape.layers, shape.heads, shape.kv_heads, shape.head_dim
     config = ModelConfig(shape.architecture, *sizes, shape.context, 1e-5, frequencies, num_loops=shape.num_loops)
-    return config, {name: TensorInfo(FORMATS[kind.name], dims) for name, (dims, kind) in tensor_table(shape).items()}
+    tensors = {name: TensorInfo(FORMATS[kind.name], dims) for name, (dims, kind) in tensor_table(shape).items()}
+    return SimpleNamespace(config=config, tensors=tensors)
 
 
-def values_per_turn(kernel: machine_code.Kernel, tuning: Tuning, step: str, head_dim: int) -> int:
-    """The weights or cache entries that a program unpacks in one turn of its loop."""
-    if kernel.name.startswith("matmul"):
-        return STEP * (
-            TILE_ROWS if tuning.lowering == "mosaic" else (tuning.prefill if step == "prefill" else tuning.decode).rows
-        )
-    return 2 * PAGE_TOKENS * head_dim * (4 if tuning.lowering == "mosaic" else 1)
+def costs(kernel: Kernel) -> list[float]:
+    return sorted(map(machine_code.instructions_per_value, kernel.loops))
 
 
-def per_value(kernel: machine_code.Kernel, loop: Counter[str], values: int) -> float:
-    """Instructions of all threads for each weight or cache entry that one turn of the loop unpacks."""
-    return loop.total() * kernel.threads / values
+def q4_k_cost(kernels: list[Kernel]) -> float | None:
+    """In a kernel that reads Q6_K too, Q4_K has the cheapest loop."""
+    found = []
+    for kernel in kernels:
+        formats = set(re.findall(r"q\d_[k01]|b?f\d\d", kernel.name))
+        if kernel.name.startswith("matmul") and "q4_k" in formats:
+            found += costs(kernel) if len(formats) == 1 else costs(kernel)[:1]
+    return max(found, default=None)
 
 
-def kernel_faults(kernel: machine_code.Kernel, costs: list[float], is_decode: bool) -> Iterator[str]:
+def kernel_faults(kernel: Kernel, tokens: int, is_decode: bool, limits: Limits) -> Iterator[str]:
     if kernel.spilled_bytes:
         yield f"spills {kernel.spilled_bytes} bytes"
-    if kernel.name.startswith(machine_code.LOOPING_KERNELS):
-        if not kernel.loops:
-            yield "has no loop that feeds the tensor cores"
-        if any(not machine_code.load_widths(loop)[128] for loop in kernel.loops):
-            yield "has a loop without 128-bit loads"
-        if any(machine_code.count(loop, "HGMMA") for loop in kernel.loops):
-            yield "has warp-group instructions, which sum in another order than a decode step's"
-        if is_decode and max(costs, default=0) > BUDGET:
-            yield f"takes {max(costs):.1f} instructions a value, and {BUDGET:.1f} is the most that memory hides"
+    if not kernel.name.startswith(_NOT_ATTENTION) and kernel.shared_bytes > limits.attention_kib * 1024:
+        yield f"takes {kernel.shared_bytes / 1024:.1f} KiB of shared memory, over {limits.attention_kib}"
+    if not kernel.name.startswith(machine_code.LOOPING_KERNELS):
+        return
+    if not kernel.loops:
+        yield "has no loop that feeds the tensor cores"
+    if any(not machine_code.load_widths(loop)[128] for loop in kernel.loops):
+        yield "has a loop without 128-bit loads"
+    if any(machine_code.count(loop, *machine_code.WARP_GROUP_OPS) for loop in kernel.loops):
+        yield "has warp-group instructions, which sum in another order than a decode step's"
+    eights = math.ceil(min(tokens, _DECODE_TILE) / 8) if kernel.name.startswith("matmul") else 1
+    if is_decode and (cost := eights * max(costs(kernel), default=0)) > limits.instructions:
+        yield f"takes {cost:.1f} instructions a value, and {limits.instructions} is the most that memory hides"
 
 
-def report(
-    card: Card, shape: Shape, args: argparse.Namespace, folder: Path
-) -> tuple[list[tuple], list[tuple], list[str]]:
-    """Rows for the table of steps, rows for the table of kernels, and faults."""
-    config, tensors = describe(shape)
-    format, tuning = CACHE_FORMATS[args.kv_cache], step.card_backend(card, args.backend).tuning
-    pages = format.pages_for(CONTEXT)
-    programs = step.card_programs(card, config, tensors, Sizes(format, ROWS, CHUNK, ROWS, pages, pages), args.backend)
-    keys = {"decode": ("decode", programs.widths[0]), "batch": ("decode", ROWS), "prefill": ("forward", CHUNK)}
-    steps, kernels, faults = [], [], []
-    for name in args.steps:
-        where = f"{card.name}, {shape.title}, {name}:"
-        compiled = compile_traced(card, programs.trace(*keys[name]), folder)
-        faults += [f"{where} the host waits at {trip}" for trip in step.host_round_trips(compiled)]
-        faults += [f"{where} {copy} is a copy" for copy in step.large_copies(compiled, programs.model, programs.pool)]
-        found = machine_code.read_kernels(compiled, step.KERNEL_NAMES)
-        for kernel in found:
-            values = values_per_turn(kernel, tuning, name, config.head_dim)
-            costs = [per_value(kernel, loop, values) for loop in kernel.loops]
-            faults += [f"{where} {kernel.name} {fault}" for fault in kernel_faults(kernel, costs, name != "prefill")]
-            widths = sorted({width for loop in kernel.loops for width in machine_code.load_widths(loop)}, reverse=True)
-            tensor_ops = sorted({machine_code.tensor_instructions(loop) for loop in kernel.loops})
-            span = dict.fromkeys(f"{cost:.1f}" for cost in (sorted(costs)[:1] + sorted(costs)[-1:]))
-            resources = kernel.registers, kernel.spilled_bytes, round(kernel.shared_bytes / 1024)
-            kernels.append(
-                (name, kernel.name, *resources, *(", ".join(map(str, x)) for x in (widths, tensor_ops)), "-".join(span))
-            )
-        most = max(kernel.registers for kernel in found), round(max(kernel.shared_bytes for kernel in found) / 1024)
-        scratch = round(compiled.memory.temp_size_in_bytes / 2**20)
-        steps.append(
-            (
-                card.name,
-                shape.title,
-                name,
-                step.launches_per_layer(compiled),
-                sum(step.branches(compiled)),
-                scratch,
-                *most,
-            )
+def kernel_row(kernel: Kernel) -> tuple:
+    widths = sorted({width for loop in kernel.loops for width in machine_code.load_widths(loop)}, reverse=True)
+    tensor_ops = sorted({machine_code.tensor_instructions(loop) for loop in kernel.loops})
+    span = "-".join(dict.fromkeys(f"{cost:.2f}" for cost in costs(kernel)[:1] + costs(kernel)[-1:]))
+    resources = kernel.blocks, kernel.registers, kernel.spilled_bytes, round(kernel.shared_bytes / 1024)
+    return kernel.name, *resources, *(", ".join(map(str, numbers)) for numbers in (widths, tensor_ops)), span
+
+
+class Report:
+    """One model's plan on one card."""
+
+    def __init__(self, card: Card, shape: Shape, args: argparse.Namespace, workshop: Path) -> None:
+        self.card, self.shape, self.args, self.workshop = card, shape, args, workshop
+        self.model, self.tuning = describe(shape), step.card_backend(card, args.backend).tuning
+        self.limits = LIMITS[self.tuning.lowering]
+        self.plan = card_plan(card, self.model, Options(kv_cache=args.kv_cache), args.backend)
+        self.programs = plan_programs(card, self.model, self.plan, args.backend)
+        self.steps: list[tuple] = []
+        self.kernels: list[tuple] = []
+        self.faults: list[str] = []
+
+    def programs_of(self, name: str) -> Iterator[Program]:
+        config, sizes, widths = self.model.config, self.plan._sizes, self.programs.widths
+        tokens = {"decode": widths[0], "batch": widths[-1], "prefill": sizes.chunk}.get(name)
+        if name == "spilled":
+            yield from self._spilled_programs()
+        elif name == "formats":
+            yield from self._attention(config, [other for other in CACHE_FORMATS if other != sizes.format.name])
+        elif name == "heads":
+            for size in self.limits.wide_heads:
+                wide = replace(config, layers=1, num_loops=1, heads=8, kv_heads=2, head_dim=size)
+                yield from self._attention(wide, self.args.wide_caches)
+        elif sizes.always_uses_host:  # the embedding is on the host, so each token is a call and a sample
+            _, traced, _ = next(offload_programs(self.programs, self.model, tokens))
+            yield Program(name, traced, tokens, has_layers=True)
+            if name != "prefill":
+                yield Program(f"{name}: sample", self.programs.trace("sample", tokens), tokens, has_attention=False)
+        else:
+            traced = self.programs.trace("forward" if name == "prefill" else "decode", tokens)
+            yield Program(name, traced, tokens, has_layers=True)
+
+    def _spilled_programs(self) -> Iterator[Program]:
+        sizes = self.plan._sizes
+        for label, tokens in {"decode": 1, "prefill": sizes.chunk}.items() if sizes.host_pages else ():
+            for name, traced, _ in offload_programs(self.programs, self.model, tokens):
+                # The first is for steps with no page on the host; in decode, the CPU attends to those that are.
+                if name != "run_resident" and (label, name) != ("decode", "attend_to_older"):
+                    yield Program(f"spilled {label}: {name}", traced, tokens, has_attention="attend" in name)
+
+    def _attention(self, config: ModelConfig, formats: list[str]) -> Iterator[Program]:
+        own = self.plan._sizes
+        for format in map(CACHE_FORMATS.get, formats):
+            pages = own.device_pages * own.format.page_bytes(config) // format.page_bytes(config)  # in the same memory
+            sizes = replace(own, format=format, device_pages=pages)
+            for label, tokens in {"decode": self.programs.widths[0], "prefill": sizes.chunk}.items():
+                traced = attention_program(self.card, config, sizes, tokens, self.args.backend)
+                yield Program(f"{format.name} heads of {config.head_dim}, {label}", traced, tokens)
+
+    def add(self, program: Program) -> None:
+        where = f"{self.card.name}, {self.shape.title}, {program.name}:"
+        names = tuple(name.removeprefix("Pallas ") for name in kernel_names(program.traced.jaxpr.jaxpr))
+        if program.has_attention and not any(name.startswith("attend") for name in names):
+            self.faults.append(f"{where} attention falls to the reference")
+            return
+        compiled = compile_traced(self.card, program.traced, self.workshop)
+        kernels = machine_code.read_kernels(compiled, names)
+        if missing := [name for name in names if not any(kernel.name.startswith(name) for kernel in kernels)]:
+            raise ValueError(f"{where} the compiler's output has changed, and does not show {missing[0]}")
+        self.kernels += [(program.name, *kernel_row(kernel)) for kernel in kernels]
+        faults = list(self._program_faults(compiled))
+        for kernel in kernels:
+            found = kernel_faults(kernel, program.tokens, "prefill" not in program.name, self.limits)
+            faults += [f"{kernel.name} {fault}" for fault in found]
+        figures = self._figures(program, compiled, kernels, faults)
+        self.steps.append((self.card.name, self.shape.title, program.name, *figures))
+        self.faults += [f"{where} {fault}" for fault in faults]
+
+    def _program_faults(self, compiled: Compiled) -> Iterator[str]:
+        yield from (f"the host waits at {trip}" for trip in step.host_round_trips(compiled))
+        yield from (
+            f"{copy} is a copy" for copy in step.large_copies(compiled, self.programs.model, self.programs.pool)
         )
-    return steps, kernels, faults
+        yield from (f"XLA computes {name} twice to save memory" for name in step.rematerialized(compiled))
+        if (excess := compiled.device_bytes - self.plan.memory + self.plan.device["reserve"]) > 0:
+            yield f"it needs {excess / 2**20:.1f} MiB more than the card has"
+
+    def _figures(self, program: Program, compiled: Compiled, kernels: list[Kernel], faults: list[str]) -> tuple:
+        """The rest of a row of STEP_COLUMNS. Figures that pass their limits are added to `faults`."""
+        limits, launches, blocks, q4_k = self.limits, None, None, None
+        if program.has_layers and (launches := step.launches_per_layer(compiled)) > limits.launches:
+            faults.append(f"a layer takes {launches} launches, over {limits.launches}")
+        if program.name == "decode":  # one sequence runs this program
+            launched = sum(kernel.blocks or 0 for kernel in kernels if kernel.name.startswith("attend"))
+            # A long context gives each KV head work in every lane, and in its exact tokens.
+            working = min(launched, self.model.config.kv_heads * (self.tuning.lanes + 1))
+            blocks, q4_k = f"{launched} / {working}" if launched else None, q4_k_cost(kernels)
+            if launched > limits.block_ratio * working:
+                faults.append(f"one sequence launches {launched} attention blocks, and {working} have work")
+            if q4_k is None or q4_k > limits.q4_k_instructions:
+                faults.append(
+                    f"a Q4_K weight takes {q4_k or math.nan:.2f} instructions, over {limits.q4_k_instructions}"
+                )
+        shared = [round(k.shared_bytes / 1024) for k in kernels if not k.name.startswith(_NOT_ATTENTION)]
+        return (
+            launches,
+            blocks,
+            q4_k and f"{q4_k:.2f}",
+            max(shared, default=None),
+            sum(kernel.spilled_bytes for kernel in kernels),
+            max((kernel.registers for kernel in kernels), default=None),
+            round(compiled.memory.temp_size_in_bytes / 2**20),
+        )
 
 
-def table(columns: tuple[str, ...], rows: list[tuple]) -> str:
-    lines = [columns, ["---"] * len(columns), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) + "\n"
+def table(columns: str, rows: list[tuple]) -> str:
+    lines = [columns.split(","), ["---"] * len(columns.split(",")), *rows]
+    return "\n".join(f"| {' | '.join('' if cell is None else str(cell) for cell in line)} |" for line in lines) + "\n"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cards", nargs="+", default=list(CARDS), metavar="CARD", help=", ".join(CARDS))
     parser.add_argument("--models", nargs="+", default=list(SHAPES), choices=SHAPES)
-    parser.add_argument("--steps", nargs="+", default=STEPS, choices=STEPS, help="of 8, 32 and 512 tokens")
-    parser.add_argument("--kv-cache", default="q4", choices=CACHE_FORMATS)
+    meanings = "; ".join(f"{name}: {meaning}" for name, meaning in STEPS.items())
+    parser.add_argument("--steps", nargs="+", default=list(STEPS), choices=STEPS, help=meanings)
+    parser.add_argument("--kv-cache", default="auto", choices=["auto", *CACHE_FORMATS])
+    parser.add_argument(
+        "--wide-caches", nargs="+", default=list(CACHE_FORMATS), choices=CACHE_FORMATS, help="for heads"
+    )
     parser.add_argument(
         "--backend", default="gpu", choices=["gpu", "mosaic"], help="mosaic: one architecture at a time"
     )
     args = parser.parse_args()
     all_steps, all_faults = [], []
-    print("Compiled, not run.\n")
+    print("Compiled, not run. Instructions are for each value and 8 tokens.\n")
     jax.config.update("jax_traceback_in_locations_limit", 0)  # or equal kernels would differ in where they were called
     folder = tempfile.TemporaryDirectory()
     try:
         for card in [find_card(name) for name in args.cards]:
-            for shape in (SHAPES[name] for name in args.models):
-                steps, kernels, faults = report(card, shape, args, Path(folder.name))
-                print(f"{card.name} ({card.architecture}), {shape.title}, {args.kv_cache} cache\n")
-                print(table(KERNEL_COLUMNS, kernels), *faults, sep="\n", flush=True)
-                all_steps += steps
-                all_faults += faults
+            for model in args.models:
+                report = Report(card, SHAPES[model], args, Path(folder.name))
+                print(f"{card.name} ({card.architecture}), {report.shape.title}: {report.plan}\n", flush=True)
+                for name in args.steps:
+                    if name != "heads" or model == args.models[0]:  # they do not depend on the model
+                        for program in report.programs_of(name):
+                            report.add(program)
+                print(table(KERNEL_COLUMNS, report.kernels), *report.faults, sep="\n", flush=True)
+                all_steps += report.steps
+                all_faults += report.faults
     except JaxinferError as error:
         sys.exit(str(error))
     print(table(STEP_COLUMNS, all_steps), f"{len(all_faults)} faults", sep="\n")

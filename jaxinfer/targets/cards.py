@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from jaxinfer.errors import InputError
+from jaxinfer.runtime.budget import DRIVER_RESERVE, GIB
 
 _SHARED_KIB = {75: 64, 80: 164, 90: 228}  # per core; 100 on the others
 _THREADS = {75: 1024, 80: 2048, 90: 2048}  # per core; 1536 on the others
@@ -36,6 +37,8 @@ class Card:
     def target_config(self) -> str:
         """XLA's `GpuTargetConfigProto`, as text."""
         features = "feature_extension: ACCELERATED_FEATURES" if self.sm >= 90 else ""
+        # XLA holds a program to the allocator's limit, and without a device takes 80% of the memory for that.
+        memory = (self.memory_gib * GIB - DRIVER_RESERVE) * 100 // 80
         return f"""
         gpu_device_info {{
           threads_per_block_limit: 1024  threads_per_warp: 32
@@ -46,7 +49,7 @@ class Card:
           core_count: {self.cores}  fpus_per_core: {64 if self.sm <= 80 else 128}  clock_rate_ghz: {self.clock_ghz}
           block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
           memory_bandwidth: {int(self.bandwidth)}  l2_cache_size: {int(self.l2_mib * 2**20)}
-          device_memory_size: {self.memory_gib << 30}  driver_version: "13.0.0"  runtime_version: "13.0.0"
+          device_memory_size: {memory}  driver_version: "13.0.0"  runtime_version: "13.0.0"
           cuda_compute_capability {{ major: {self.sm // 10} minor: {self.sm % 10} {features} }}
         }}
         platform_name: "CUDA"  dnn_version_info {{ major: 9 minor: 8 }}  runtime_version {{ major: 13 }}

@@ -23,6 +23,8 @@ _INSTALL = (
     f"run `pip install --no-deps --target DIR jax-cuda13-plugin=={jax.__version__} jax-cuda13-pjrt=={jax.__version__} "
     "nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm`, and set PYTHONPATH=DIR for this command"
 )
+# By default XLA would quietly replace a CUB sort that it has no data for, and so hide that no CUDA graph can hold it.
+_SORT_AS_ON_A_CARD = {"xla_gpu_deviceless_cub_mode": "DEVICELESS_CUB_NO_FALLBACK"}
 _MOSAIC_TARGET: dict[str, str] = {}
 _MOSAIC_DUMPS: dict[str, Path] = {}  # by the hash of the kernel
 
@@ -150,9 +152,16 @@ def compile_traced(card: Card, traced: jax.stages.Traced, workshop: Path | None 
         # A program from the persistent cache would dump nothing.
         settings.callback(jax.config.update, "jax_enable_compilation_cache", jax.config.jax_enable_compilation_cache)
         jax.config.update("jax_enable_compilation_cache", False)
-        compiled = lowered.compile(
-            {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx", "xla_gpu_kernel_cache_file": str(kernel_cache)}
-        )
+        dumps = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx", "xla_gpu_kernel_cache_file": str(kernel_cache)}
+        try:
+            compiled = lowered.compile(dumps | _SORT_AS_ON_A_CARD)
+        except jax.errors.JaxRuntimeError as error:
+            if "deviceless CUB" not in str(error):
+                raise
+            raise UnsupportedError(
+                f"on the {card.name} this program sorts with CUB, which no CUDA graph can hold and which compiles only "
+                "on the card; replace its sort or top_k, as jaxinfer.runtime.selection does"
+            ) from None
 
         def dumped(pattern: str) -> list[str]:
             return [path.read_text() for path in sorted(Path(folder).iterdir()) if re.search(pattern, path.name)]

@@ -1,5 +1,6 @@
 """What a compiled kernel's machine code says about its speed."""
 
+import math
 import os
 import re
 import subprocess
@@ -8,13 +9,19 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from jaxinfer.targets.compiler import Compiled, find_tool
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;\n]*)")
 LOOPING_KERNELS = ("matmul", "attend")
-_MOSAIC_THREADS = 128
-_TENSOR_OPS = ("HMMA", "HGMMA")
+WARP_GROUP_OPS = ("HGMMA", "IGMMA")
+_TENSOR_OPS = ("HMMA", "IMMA", *WARP_GROUP_OPS)
+# jax 0.11 words a launch in the second way.
+_LAUNCH_FORMS = (
+    re.compile(r"kernel=(\w+),.*blocks: \{(.*?)\}, threads/block: \{(.*?)\}.*shmem_bytes=(\d+)"),
+    re.compile(r"(\w+) grid: \[(.*?)\] threads: \[(.*?)\].*shared_memory: (\d+)"),
+)
 
 
 @dataclass(frozen=True)
@@ -23,9 +30,25 @@ class Kernel:
     registers: int
     spilled_bytes: int  # its stack, which nothing but a spill uses
     shared_bytes: int
-    threads: int
+    blocks: int | None  # in one launch; Mosaic GPU does not say
     loops: tuple[Counter[str], ...]  # the opcodes of each innermost loop that feeds the tensor cores
     listing: str
+
+
+class Launch(NamedTuple):
+    kernel: str
+    blocks: int
+    threads: int  # in a block
+    shared_bytes: int
+
+
+def read_launch(thunk: str) -> Launch | None:
+    """What one line of XLA's thunk sequence launches, if it is a kernel."""
+    for form in _LAUNCH_FORMS:
+        if match := form.search(thunk):
+            blocks, threads = (math.prod(map(int, match[group].split(","))) for group in (2, 3))
+            return Launch(match[1], blocks, threads, int(match[4]))
+    return None
 
 
 def count(opcodes: Counter[str], *names: str) -> int:
@@ -35,6 +58,22 @@ def count(opcodes: Counter[str], *names: str) -> int:
 
 def tensor_instructions(opcodes: Counter[str]) -> int:
     return count(opcodes, *_TENSOR_OPS)
+
+
+def instructions_per_value(loop: Counter[str]) -> float:
+    """A loop's instructions, over all threads, for each weight or cache entry that it multiplies by 8 tokens.
+
+    The tensor instructions say how many those are, whatever the tile: m16n8k16 takes 16 x 16 values and 8 tokens.
+    """
+    values = 0
+    for opcode, number in loop.items():
+        if opcode.split(".")[0] in _TENSOR_OPS:
+            shape = re.search(r"\.(16|8)(8)(\d+)", opcode) or re.search(r"\.(64)x(\d+)x(\d+)", opcode)
+            if shape is None:
+                raise ValueError(f"the shape of {opcode} is not known")
+            rows, tokens, columns = map(int, shape.groups())
+            values += number * min(rows, 16) * columns * tokens // 8  # four warps share a warp group's 64 rows
+    return 32 * loop.total() / values
 
 
 def load_widths(opcodes: Counter[str]) -> Counter[int]:
@@ -102,23 +141,18 @@ def _mosaic_kernel(name: str, stem: Path) -> Kernel:
     listing = re.sub(r"`\((\.L\w+)\)", lambda match: f"0x{labels.get(match[1], 'ffffff')}", listing)
     registers, stack = _number(r"Used (\d+) registers", report), _number(r"(\d+) bytes stack frame", report)
     shared = max(_number(r"smem_scratch_bytes=(\d+)", path.read_text()) for path in namesakes)
-    return Kernel(name, registers, stack, shared, _MOSAIC_THREADS, inner_loops(listing, "LDG"), listing)
+    return Kernel(name, registers, stack, shared, None, inner_loops(listing, "LDG"), listing)
 
 
 def read_kernels(compiled: Compiled, prefixes: tuple[str, ...]) -> list[Kernel]:
     """The kernels whose names begin with one of `prefixes`, in the order of their first launch."""
     kernels = [_mosaic_kernel(name, stem) for name, stem in compiled.mosaic_dumps.items() if name.startswith(prefixes)]
-    for name, (threads, shared) in _launches(compiled).items():
+    launches = {launch.kernel: launch for launch in map(read_launch, compiled.thunks.splitlines()) if launch}
+    for name, (_, blocks, _, shared) in launches.items():
         if name.startswith(prefixes):
             binary = compiled.binaries.get(name) or _assemble(compiled, name)
             usage = _describe(binary, "-res-usage")
             listing = _describe(binary, "-sass") if name.startswith(LOOPING_KERNELS) else ""  # it takes a second
             registers, stack = (_number(rf"{resource}:(\d+)", usage) for resource in ("REG", "STACK"))
-            kernels.append(Kernel(name, registers, stack, shared, threads, inner_loops(listing), listing))
+            kernels.append(Kernel(name, registers, stack, shared, blocks, inner_loops(listing), listing))
     return kernels
-
-
-def _launches(compiled: Compiled) -> dict[str, tuple[int, int]]:
-    """Each kernel's threads and bytes of shared memory."""
-    found = re.findall(r"kernel=(\w+),.*threads/block: \{(\d+).*shmem_bytes=(\d+)", compiled.thunks)
-    return {name: (int(threads), int(shared)) for name, threads, shared in found}

@@ -2,22 +2,16 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
 import jax
 
-from jaxinfer.config import ModelConfig
-from jaxinfer.loaders.assemble import abstract_model
-from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.ops import gpu
 from jaxinfer.ops.dispatch import Backend
-from jaxinfer.runtime.memory_plan import Sizes
-from jaxinfer.runtime.programs import Programs
 from jaxinfer.targets.cards import Card
-from jaxinfer.targets.compiler import Compiled, described_device
+from jaxinfer.targets.compiler import Compiled
 
-KERNEL_NAMES = ("matmul", "scale_rows", "rms_norm", "prepare", "attend", "merge_parts")
 _HLO_TYPES = {"int32": "s32", "float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 _RESULT = re.compile(r"^\s*(?:ROOT )?%?(\S+) = (\w+)\[([\d,]+)\]\S* ([\w-]+)\(", re.MULTILINE)
 _NO_NEW_BUFFER = {"parameter", "get-tuple-element", "bitcast", "custom-call"}  # a kernel's aliased result included
@@ -27,13 +21,6 @@ _SMALL = 1 << 18  # elements; an array this small may have the size of an activa
 def card_backend(card: Card, name: str = "gpu") -> Backend:
     """The back end that `LLM` would have on this card, when asked for "gpu" or "mosaic"."""
     return Backend(name, tuning=gpu.tuning_for(card.sm, card.cores, gpu.lowering_for(name)))
-
-
-def card_programs(
-    card: Card, config: ModelConfig, tensors: Mapping[str, TensorInfo], sizes: Sizes, backend: str = "gpu"
-) -> Programs:
-    """Pass `.trace(*key)` of the result to `compiler.compile_traced`."""
-    return Programs(abstract_model(config, tensors, card_backend(card, backend)), sizes, described_device(card))
 
 
 def _thunks(compiled: Compiled) -> list[tuple[int, str]]:
@@ -62,6 +49,11 @@ def host_round_trips(compiled: Compiled) -> list[str]:
     return found
 
 
+def rematerialized(compiled: Compiled) -> list[str]:
+    """The instructions that XLA repeats because it thinks that the program will not fit."""
+    return re.findall(r"(?m)^\s*(?:ROOT )?%?(\S+\.remat\S*) = ", compiled.hlo)
+
+
 def large_copies(compiled: Compiled, *trees: object) -> list[str]:
     """The instructions that make a new array like one in `trees`, such as the pool, with its axes in any order."""
 
@@ -85,7 +77,7 @@ def large_copies(compiled: Compiled, *trees: object) -> list[str]:
 def launches_per_layer(compiled: Compiled) -> int:
     """Kernels in the loop that holds the first matmul. A branch counts as one."""
     thunks = _thunks(compiled)
-    middle = next(i for i, (_, text) in enumerate(thunks) if "kernel=matmul" in text or text.startswith("kCustomCall"))
+    middle = next(i for i, (_, text) in enumerate(thunks) if re.search(r"[= ]matmul|^kCustomCall", text))
     first = max(i for i in range(middle) if thunks[i][1].startswith("kWhile") and thunks[i][0] < thunks[middle][0])
     launches, branch = 0, math.inf
     for depth, text in takewhile(lambda thunk: thunk[0] > thunks[first][0], thunks[first + 2 :]):  # past the condition

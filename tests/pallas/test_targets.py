@@ -1,6 +1,7 @@
 """Lowering for a card, and the readers of the compiler's output. scripts/gpu_compile_report.py really compiles."""
 
 import re
+from collections import Counter
 from functools import partial
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxinfer.config import CACHE_FORMATS, ModelConfig
-from jaxinfer.errors import InputError
+from jaxinfer.errors import InputError, UnsupportedError
 from jaxinfer.ops import RaggedBatch
 from jaxinfer.pallas.tiles import Tuning
 from jaxinfer.pallas.triton.attention import attention as triton_attention
@@ -34,6 +35,7 @@ HLO = """
   %p = s32[512,1024]{1,0} parameter(0)
   %copy.1 = s32[1024,512]{0,1} copy(%p)
   %other = f32[512,1024]{1,0} fusion(%p)
+  %fusion.3.remat2 = f32[8]{0} fusion(%p), metadata={op_name="a.remat = b"}
   %chance = s32[8,65536]{1,0} fusion(%p)
   %w.1 = (s32[]) while(%t), condition=%c, body=%b, backend_config={"known_trip_count":{"n":"22"}}
   %w.2 = (s32[]) while(%t), condition=%c, body=%b, metadata={op_name="open loop"}
@@ -67,6 +69,41 @@ def test_copies_and_trips_to_the_host_are_found():
     assert step.host_round_trips(compiled) == ["a branch outside a CUDA graph", "open loop"]
     assert list(step.branches(compiled)) == [True, False]
     assert step.launches_per_layer(compiled) == 3
+    assert step.rematerialized(compiled) == ["fusion.3.remat2"]
+
+
+@pytest.mark.parametrize(
+    "thunk",
+    [
+        "kernel=attend_q4, profile_annotation=a.46, launch dimensions=blocks: {16, 8, 17}, threads/block: {128, 1, 1}, "
+        "cluster_dim=nullopt, shmem_bytes=23688, use_pdl=true",
+        "attend_q4 grid: [16, 8, 17] threads: [128, 1, 1]  shared_memory: 23688 bytes",
+    ],
+)
+def test_a_launch_is_read_as_each_version_of_jax_words_it(thunk):
+    launch = machine_code.read_launch(f"  048: kCustomKernel [prev=047 (1) | next=049 (1)] {thunk}")
+    assert launch == ("attend_q4", 2176, 128, 23688)
+
+
+@pytest.mark.parametrize(
+    ("opcode", "values"),
+    [("HMMA.16816.F16", 256), ("HMMA.1688.F32", 128), ("IMMA.16832.S8.S8", 512), ("HGMMA.64x16x16.F32", 512)],
+)
+def test_values_are_counted_by_the_tensor_instructions_that_take_them(opcode, values):
+    assert machine_code.instructions_per_value(Counter({opcode: 2, "LOP3.LUT": 62})) == 64 * 32 / (2 * values)
+
+
+@needs_compiler
+def test_a_sort_that_would_make_the_host_wait_on_a_real_card_is_noticed():
+    def sampler(x):
+        return jax.lax.cond(x[0, 0] > 0, lambda: jax.lax.top_k(x, 128)[1], lambda: x[:, :128].astype(np.int32))
+
+    try:
+        found = step.host_round_trips(compiler.compile_for(CARDS["rtx5060"], sampler, np.zeros((8, 5192), np.float32)))
+    except UnsupportedError as error:  # before jax 0.12, top_k is CUB's sort
+        assert "sorts with CUB" in str(error)
+    else:
+        assert found == ["a branch outside a CUDA graph"]
 
 
 def test_cards_are_found_by_their_usual_names():
