@@ -68,8 +68,9 @@ def _mosaic_launch(stem: Path) -> dict:
 def _compile(card: Card, traced: jax.stages.Traced, inputs: int, aliases: Mapping[int, int]) -> dict:
     with tempfile.TemporaryDirectory() as workshop, patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1"):
         compiled = compiler.compile_traced(card, traced, Path(workshop))
-        if compiled.mosaic_dumps:
-            return _mosaic_launch(*compiled.mosaic_dumps.values())
+        if "mosaic_gpu" in compiled.hlo:
+            (ptx,) = Path(workshop).glob("*.ptx")
+            return _mosaic_launch(ptx.with_suffix(""))
         return _triton_launch(compiled, inputs, len(jax.tree.leaves(traced.out_info)), aliases)
 
 
