@@ -107,6 +107,7 @@ class SamplingParams:
     logprobs: int | None = None  # how many alternatives to report beside each token
     prompt_logprobs: int | None = None
     json_schema: Any = field(default=None, hash=False)  # a dict, JSON text or Pydantic class; kept as a dict
+    strict_schema: bool = False  # refuse a schema that can be enforced only in part
     regex: str | None = None
     choices: Sequence[str] | None = None
     tool_choice: Any = field(default="auto", hash=False)  # "auto", "none", "required", a name or OpenAI's object
@@ -302,6 +303,7 @@ def _tool_choice(name: str, value: Any) -> Any:
 _CHECKS = {
     "temperature_last": _flag,
     "ignore_eos": _flag,
+    "strict_schema": _flag,
     "stop": _stop,
     "stop_token_ids": _stop_token_ids,
     "logit_bias": _logit_bias,

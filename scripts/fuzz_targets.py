@@ -17,6 +17,8 @@ from jaxinfer import LLM, JaxinferError, SamplingParams, Tokenizer, merge_shards
 from jaxinfer.batch.inputs import read_rows
 from jaxinfer.batch.records import Schema
 from jaxinfer.engine.prompts import Prompts
+from jaxinfer.grammar.choice import ChoiceSampler
+from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.loaders.gguf_writer import tensor_bytes
 from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.ops.dispatch import choose_backend
@@ -26,10 +28,12 @@ from jaxinfer.sources.resolve import resolve
 from jaxinfer.sources.sampling_defaults import sampling_defaults
 from jaxinfer.text import sentencepiece
 from jaxinfer.text.chat import ChatTemplate
-from jaxinfer.text.reply import TOOL_FORMATS
+from jaxinfer.text.reply import TOOL_FORMATS, ReplyFormat
 from jaxinfer.text.tool_calls import openai_calls, parse_calls
 from tests.engine.checks import scheduling
+from tests.grammar.test_schemas import ENFORCED, RELAXED
 from tests.server.serving import serving
+from tests.text.vocabularies import byte_tokenizer
 from tests.tiny_models import GOLDEN, hf_config, hf_weights, write_folder
 
 CONVERTED = GOLDEN.parent / "converted" / "version-1.gguf"
@@ -224,6 +228,9 @@ def tool_calls(_: Path) -> Iterator[Case]:
         if form.name == "xml":
             value = damage_json(b"3", draw)
             body = b"\n<function=weather>\n<parameter=days>\n%s\n</parameter>\n</function>\n" % value
+        elif form.before_arguments:
+            head = f"weather{form.before_id and form.before_id + 'a1b2c3d4e'}{form.before_arguments}"
+            body = head.encode() + damage_json(b'{"city": "Rome", "days": "3"}', draw)
         data = (form.open.encode() + body + form.close.encode()) * draw.choice([1, 1, 2, 100])
         text = (data if draw.random() < 0.6 else damage_bytes(data, draw)).decode(errors="replace")
         tools = [{"name": "weather", "parameters": schema if draw.random() < 0.5 else damage_value(schema, draw)}]
@@ -307,6 +314,28 @@ def requests(folder: Path) -> Iterator[Case]:
         yield case
 
 
+@contextmanager
+def schemas(_: Path) -> Iterator[Case]:
+    """A caller's schema, as an answer's form or a tool's parameters. One that is taken can begin and be checked."""
+    seeds = [(schema, value) for schema, value, _ in ENFORCED.values()] + [each[1:3] for each in RELAXED]
+    shared = Constraints(byte_tokenizer(), byte_tokenizer().vocab_size)
+
+    def case(draw: Random) -> None:
+        schema, value = draw.choice(seeds)
+        for _ in range(draw.choice([1, 1, 2, 4])):
+            schema = damage_value(schema, draw)
+        params, reply = SamplingParams(json_schema=schema or {}), ReplyFormat()
+        if form := draw.choice([None, "xml", "json"]):
+            tools = ({"name": "f", "parameters": params.json_schema},)
+            params, reply = SamplingParams(tool_choice="f"), ReplyFormat(tools=tools, tool_format=TOOL_FORMATS[form])
+        sampler = ChoiceSampler(params.resolved(), 0, [0], shared, reply)
+        assert sampler.mask() is not None and not sampler.error, f"{sampler.error}: {schema}"
+        text = json.dumps(value)
+        sampler.mismatch(text, [{"function": {"name": "f", "arguments": text}}] if form else [])
+
+    yield case
+
+
 def generate(model: Path, draw: Random, **options: object) -> None:
     """Prefill over several pages, decode, sampling and scoring. NaN may fail a row, but no id may be out of range."""
     with LLM(model, kv_cache=draw.choice(["f16", "q8", "q4", "q3"]), memory="1GiB", progress=False, **options) as llm:
@@ -359,5 +388,5 @@ def shapes(folder: Path) -> Iterator[Case]:
 
 TARGETS: dict[str, Target] = {
     target.__name__: target
-    for target in (gguf, safetensors, prefix, state, tables, tool_calls, requests, weights, shapes)
+    for target in (gguf, safetensors, prefix, state, tables, tool_calls, schemas, requests, weights, shapes)
 }

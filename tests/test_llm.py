@@ -133,6 +133,22 @@ def test_chat_renders_the_template_and_enforces_a_tool_call(tiny_llm):
     assert json.loads(call["function"]["arguments"]) in ({"on": True}, {"on": False})
 
 
+def test_a_final_message_is_continued(tiny_llm):
+    begun = [*HELLO, {"role": "assistant", "content": "Good"}]
+    (raw,) = tiny_llm.generate("<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\nGood", GREEDY)
+    (whole,) = tiny_llm.chat(begun, GREEDY, continue_final_message=True)
+    streamed = list(tiny_llm.stream(begun, GREEDY, continue_final_message=True))[-1].result
+    assert (whole.prompt_tokens, whole.text) == (streamed.prompt_tokens, streamed.text) == (raw.prompt_tokens, raw.text)
+
+
+@pytest.mark.filterwarnings("ignore::jaxinfer.errors.JaxinferWarning")
+def test_an_answer_that_fails_a_relaxed_keyword_is_an_error(tiny_llm):
+    twins = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    whole, cut = tiny_llm.chat([HELLO] * 2, [SamplingParams(json_schema=twins, max_tokens=most) for most in (200, 2)])
+    assert (whole.finish_reason, json.loads(whole.text)) == ("error", [1, 1]) and "uniqueItems" in whole.error
+    assert (cut.finish_reason, cut.error) == ("length", None)
+
+
 def test_thinking_ends_at_its_budget_and_the_constraint_begins_after_it(tiny_folder):
     template = "{{ messages[0].content }}{% if enable_thinking %}<think>{% endif %}"
     params = SamplingParams(seed=0, thinking_budget=5, choices=["yes", "no"], logit_bias={120: 50})

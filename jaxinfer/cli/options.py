@@ -100,6 +100,9 @@ class SamplingFlags(FlagGroup):
     logprobs: Annotated[int | None, Option(help="Report each token's logprob and this many alternatives.")] = None
     prompt_logprobs: Annotated[int | None, Option(help="The same for the prompt's tokens.")] = None
     json_schema: Annotated[str | None, Option(help="A JSON schema for the answer, or a file that holds it.")] = None
+    strict_schema: Annotated[
+        bool | None, Option("--strict-schema", help="Refuse a schema that can be enforced only in part.")
+    ] = None
     regex: Annotated[str | None, Option(help="A pattern that the answer must match.")] = None
     choices: Annotated[list[str] | None, Option(help="One allowed answer. Repeatable.")] = None
     thinking_budget: Annotated[int | None, Option(help="Most tokens of reasoning.")] = None

@@ -177,6 +177,12 @@ class Answer:
         if reason := chunk.finish_reason:
             output = self.output
             rest = output.finish(cut_off=reason != "stop")
+            if (
+                reason == "stop"
+                and not rest.stopped
+                and (fault := self.sampler.mismatch(output.text, output.tool_calls))
+            ):
+                self.task.error, reason = self.task.error or fault, "error"
             reason = "tool_calls" if reason == "stop" and output.tool_calls else reason
             tokens = list(self.sampler.generated)
             self.final = Choice(output.text, tokens, reason, output.reasoning, output.tool_calls, self.logprobs)

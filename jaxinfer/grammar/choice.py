@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -89,3 +90,7 @@ class ChoiceSampler:
     @property
     def error(self) -> str | None:
         return self._constraint.error if self._constraint else None
+
+    def mismatch(self, text: str, tool_calls: list[dict[str, Any]]) -> str | None:
+        """Why the finished answer fails a part of its schema that the grammar could not enforce."""
+        return self._constraint.mismatch(text, tool_calls) if self._constraint else None

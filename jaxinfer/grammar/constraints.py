@@ -3,12 +3,13 @@
 import sys
 import threading
 from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.grammar import masks
-from jaxinfer.grammar.lark import answer_rules
+from jaxinfer.grammar.lark import AnswerGrammar, answer_grammar
 from jaxinfer.grammar.matcher import Compiler, Matcher
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.reply import ReplyFormat, ThinkMarkers
@@ -32,19 +33,21 @@ class Constraints:
         if params.thinking_budget is not None and reply.think is None:
             warn_once("thinking_budget is ignored: it applies to chats whose template has a <think> block")
         budget = params.thinking_budget if may_reason else None
-        rules = answer_rules(params, reply, self.tokenizer.controls.ids)
-        if rules is None:
+        grammar = answer_grammar(params, reply, self.tokenizer.controls.ids)
+        if grammar is None:
             return None if budget is None else Constraint(self, reply, budget, None, None)
         setting = next(
             (n for n in ("json_schema", "regex", "choices") if getattr(params, n) is not None), "tool_choice"
         )
 
         def matcher(lead: str) -> Matcher:
-            return self._grammars().matcher(f"start: {lead} answer\n{rules}", setting)
+            return self._grammars().matcher(f"start: {lead} answer\n{grammar.rules}", setting)
 
         # Each lead is blank space that the model expects to write and that the output drops.
         direct = None if reply.starts_in_reasoning else matcher('" "?' if reply.drops_leading_space else "")
-        return Constraint(self, reply, budget, direct, matcher(r"/\n{1,2}/?") if may_reason else None)
+        if direct and reply.begun and not direct.skip(self.tokenizer.encode_parts([reply.begun], False, whole=False)):
+            raise InputError(f"continue_final_message goes on with {reply.begun!r:.80}, which does not fit {setting}")
+        return Constraint(self, reply, budget, direct, matcher(r"/\n{1,2}/?") if may_reason else None, grammar)
 
     def reasoning_mask(self, begun: bytes, close: bytes) -> np.ndarray:
         """Forbids ending the turn, and any token that would close the reasoning and go on into the answer.
@@ -83,7 +86,9 @@ class Constraint:
         budget: int | None,
         direct: Matcher | None,
         reasoned: Matcher | None,
+        grammar: AnswerGrammar | None = None,
     ) -> None:
+        self._grammar, self._begun = grammar, reply.begun
         self.has_grammar = direct is not None or reasoned is not None
         self._shared, self._think = shared, reply.think or _NO_THINKING
         self._matcher, self._reasoned = direct, reasoned
@@ -111,6 +116,10 @@ class Constraint:
     def error(self) -> str | None:
         cause = self._matcher.error if self._matcher else None
         return cause and f"the output's grammar failed: {cause}"
+
+    def mismatch(self, text: str, tool_calls: list[dict[str, Any]]) -> str | None:
+        """Why the finished answer fails a part of its schema that the grammar could not enforce."""
+        return self._grammar.mismatch(self._begun + text, tool_calls) if self._grammar else None
 
     def mask(self) -> np.ndarray | None:
         """The tokens that may come next; None allows all."""

@@ -2,7 +2,8 @@
 
 import re
 import threading
-from functools import lru_cache
+from collections.abc import Iterable
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,14 @@ class Matcher:
         text = self._tokens.texts[token]
         self._digits = len(text) - len(text.rstrip(b"0123456789")) + (self._digits if text.isdigit() else 0)
 
+    def skip(self, tokens: Iterable[int]) -> bool:
+        """Goes past tokens that the prompt already holds. False if the grammar does not allow them."""
+        for token in tokens:
+            if not self._parser.validate_tokens([token]):
+                return False
+            self.accept(token)
+        return True
+
     @property
     def complete(self) -> bool:
         return self._parser.is_stopped() and not self._parser.is_error()
@@ -76,8 +85,9 @@ class Compiler:
     def _compile(self, grammar: str) -> Any:
         import llguidance
 
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        return llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=limits)
+        parser = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=_limits())
+        parser.compute_bitmask()  # some limits show only now, and a dry run draws no token
+        return parser
 
 
 class _Vocabulary:
@@ -102,6 +112,45 @@ class _Vocabulary:
         if b"".join(self.tokens[token] for token in ids if token < self.eos_token_id) == data:
             return ids
         return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]  # the encoder changed the text
+
+
+def compile_fault(expression: str) -> str | None:
+    """Why llguidance cannot compile or begin to follow a Lark expression, which its rules may follow on later lines."""
+    parser = _byte_parser(expression)
+    parser.compute_bitmask()
+    return _cause(parser.get_error()) if parser.is_error() else None
+
+
+@lru_cache(4096)
+def compiles(expression: str) -> bool:
+    return compile_fault(expression) is None
+
+
+def accepts(expression: str, text: str) -> bool:
+    parser = _byte_parser(expression)
+    return parser.consume_tokens(list(text.encode())) and parser.is_accepting()
+
+
+def _byte_parser(expression: str) -> Any:
+    import llguidance
+
+    return llguidance.LLMatcher(_byte_tokens(), f"start: {expression}", log_level=0, limits=_limits())
+
+
+@cache
+def _byte_tokens() -> Any:
+    import llguidance
+
+    return llguidance.LLTokenizer("byte")
+
+
+def _limits() -> Any:
+    """llguidance's own limits on a token's work end an answer halfway, for schemas that relax.py lets through."""
+    import llguidance
+
+    return llguidance.LLParserLimits(
+        max_items_in_row=1 << 18, step_max_items=1 << 22, step_lexer_fuel=1 << 22, verbose_errors=False
+    )
 
 
 def _cause(message: str) -> str:

@@ -69,6 +69,7 @@ def chat_call(body: dict[str, Any], defaults: SamplingParams, template_args: Map
     values = _sampling_values(body)
     if "response_format" in body and body["tool_choice"] not in (None, "auto", "none"):
         values.pop("json_schema", None)  # the format is for content, and a forced call has none
+        values["strict_schema"] = body.get("strict_schema")
     if _typed(body, "logprobs", bool, False):
         values["logprobs"] = body.get("top_logprobs", 0)
     elif body.get("top_logprobs"):
@@ -158,4 +159,5 @@ def _answer_format(form: dict[str, Any]) -> dict[str, Any]:
         )
     if (schema := _typed(_typed(form, "json_schema", dict, form), "schema", dict, None)) is None:
         raise InputError('response_format needs {"type": "json_schema", "json_schema": {"schema": {...}}}')
-    return {"json_schema": schema}
+    strict = _typed(_typed(form, "json_schema", dict, form), "strict", bool, False)
+    return {"json_schema": schema} | ({"strict_schema": True} if strict else {})

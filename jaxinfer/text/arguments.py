@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
+from jaxinfer.text.schema import TYPE_NAMES, Node, flatten, parts
+
 MAX_DEPTH = 64
-_MAX_SCHEMA_NODES = 256  # visited per parameter; references may form a cycle
 _DECODER = json.JSONDecoder(strict=False)  # models write line breaks inside strings
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
 def read_json(text: str, at: int, *, whole: bool = False) -> tuple[Any, int]:
@@ -29,11 +29,10 @@ def read_json(text: str, at: int, *, whole: bool = False) -> tuple[Any, int]:
 
 def typed_arguments(arguments: dict[str, Any], schema: Any, *, raw: bool) -> dict[str, Any]:
     """Turns strings into the types that `schema` allows. `raw` strings come from XML, where no value has quotes."""
-    properties = schema.get("properties") if isinstance(schema, dict) else None
-    properties = properties if isinstance(properties, dict) else {}
+    root = flatten(schema if isinstance(schema, dict) else {}).root
     return {
-        key: _typed(value, _allowed_types(properties.get(key), schema), raw) if isinstance(value, str) else value
-        for key, value in arguments.items()
+        name: _typed(value, _allowed_types(root, name), raw) if isinstance(value, str) else value
+        for name, value in arguments.items()
     }
 
 
@@ -47,36 +46,23 @@ def _typed(text: str, allowed: set[str], raw: bool) -> Any:
         )
     except ValueError:
         return text
-    kind = _TYPE_NAMES.get(type(value), "null")
+    kind = TYPE_NAMES[type(value)]
     if kind == "number" and "number" not in allowed and "integer" in allowed and value.is_integer():
         return int(value)
     fits = not allowed or kind in allowed or (kind == "integer" and "number" in allowed)
     return value if fits and kind != "string" else text
 
 
-def _allowed_types(schema: Any, root: Any) -> set[str]:
+def _allowed_types(root: Node, name: str) -> set[str]:
     """Empty if the schema does not say."""
+    objects = list(parts(root, root))
+    schemas = [node["properties"][name] for node in objects if name in node.get("properties", ())]
+    schemas = schemas or [
+        schema
+        for node in objects
+        for schema in (node.get("additionalProperties", True), *node.get("patternProperties", {}).values())
+    ]
     types: set[str] = set()
-    nodes = [schema]
-    for _ in range(_MAX_SCHEMA_NODES):
-        if not nodes:
-            break
-        if not isinstance(node := nodes.pop(), dict):
-            continue
-        stated = node.get("type")
-        types.update(kind for kind in (stated if isinstance(stated, list) else [stated]) if isinstance(kind, str))
-        values = [*_list(node.get("enum")), *([node["const"]] if "const" in node else [])]
-        types.update(_TYPE_NAMES.get(type(value), "null") for value in values)
-        if node.get("nullable") is True:
-            types.add("null")
-        nodes += [part for key in ("anyOf", "oneOf", "allOf") for part in _list(node.get(key))]
-        if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
-            target = root
-            for key in reference.split("/")[1:]:
-                target = target.get(key) if isinstance(target, dict) else None
-            nodes.append(target)
+    for node in parts(root, *schemas):
+        types.update(node.get("type", ()), (TYPE_NAMES[type(value)] for value in node.get("enum", ())))
     return types
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []

@@ -3,10 +3,8 @@
 import json
 import re
 from dataclasses import replace
-from functools import cache
 
 import jsonschema
-import numpy as np
 import pydantic
 import pytest
 
@@ -15,12 +13,11 @@ from jaxinfer.errors import InputError, JaxinferWarning
 from jaxinfer.grammar import masks
 from jaxinfer.grammar.choice import MAX_STEPS, ChoiceSampler
 from jaxinfer.grammar.constraints import Constraints
-from jaxinfer.grammar.lark import MAX_REFERENCE_LEVELS
+from jaxinfer.grammar.relax import MAX_REFERENCE_LEVELS
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.text.chat import ChatTemplate
-from jaxinfer.text.output import Output
 from jaxinfer.text.tokenizer import Tokenizer
-from tests.text.vocabularies import TEMPLATES, byte_tokenizer, real_tokenizer, user
+from tests.grammar.replies import Reply
+from tests.text.vocabularies import byte_tokenizer
 
 SHORT = {"type": "string", "maxLength": 6}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
@@ -48,52 +45,6 @@ TOOLS = [
 ]
 
 
-@cache
-def constraints(vocabulary):
-    tokenizer = byte_tokenizer() if vocabulary == "bytes" else real_tokenizer(vocabulary)
-    return Constraints(tokenizer, tokenizer.vocab_size + 5)  # models pad their vocabulary
-
-
-class Reply:
-    def __init__(self, template=None, vocabulary="bytes", tools=None, template_args=None, **settings):
-        shared = constraints(vocabulary)
-        self.tokenizer, self.vocab_size = shared.tokenizer, shared.vocab_size
-        ids, form = self.tokenizer.encode("Hi"), None
-        if template:
-            prompt = ChatTemplate(self.tokenizer, TEMPLATES[template]).prompt([user("Hi")], tools, template_args)
-            ids, form = prompt.ids, prompt.reply
-        self.sampler = ChoiceSampler(SamplingParams(**settings).resolved(), 0, ids, shared, form)
-        self.output = Output(self.tokenizer, ids, reply=form)
-
-    def allowed(self):
-        mask = self.sampler.mask()
-        if mask is None:
-            return np.arange(self.vocab_size)
-        return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")[: self.vocab_size])
-
-    def push(self, token):
-        self.sampler.accept(token)
-        self.output.push(int(token))
-        assert self.sampler.error is None
-
-    def write(self, text):
-        """Whether the masks allow all of `text`."""
-        for token in self.tokenizer.encode_parts([text], False, whole=False):
-            if (mask := self.sampler.mask()) is not None and not masks.allows(mask, token):
-                return False
-            self.push(token)
-        return True
-
-    def wander(self, seed):
-        rng = np.random.default_rng(seed)
-        for _ in range(20_000):
-            self.push(token := rng.choice(self.allowed()))
-            if self.sampler.complete or self.sampler.ends_turn(token):
-                self.output.finish()
-                return self.output
-        pytest.fail("the reply does not end")
-
-
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("template", "vocabulary"), [(None, "bytes"), ("qwen3", "bytes"), ("nanbeige", "nanbeige"), ("mistral", "nanbeige")]
@@ -113,10 +64,15 @@ def test_answers_follow_their_constraint(template, vocabulary, seed):
 @pytest.mark.parametrize("tool_choice", ["required", "book"])
 @pytest.mark.parametrize(
     ("template", "vocabulary"),
-    [("nanbeige", "nanbeige"), ("nanbeige", "bytes"), ("qwen3", "bytes"), ("llama3.1", "bytes"), ("nemo", "bytes")],
+    [
+        ("nanbeige", "nanbeige"),
+        ("nanbeige", "bytes"),
+        ("qwen3", "bytes"),
+        *((name, "bytes") for name in ("llama3.1", "nemo", "mistral-small", "ministral")),
+    ],
 )
 def test_forced_calls_parse_with_valid_arguments(template, vocabulary, tool_choice, seed):
-    budget = 3 if template in ("qwen3", "nanbeige") else None
+    budget = 3 if template in ("qwen3", "nanbeige", "ministral") else None
     output = Reply(template, vocabulary, TOOLS, tool_choice=tool_choice, thinking_budget=budget).wander(seed)
     assert output.text == ""
     names = [call["function"]["name"] for call in output.tool_calls]
@@ -155,7 +111,7 @@ def test_forced_xml_strings_never_gain_quotes():
 
 def test_xml_alternatives_do_not_multiply_without_end():
     with pytest.raises(InputError, match="4,096 forms"):
-        forced_xml({"type": ["string"] * 30, "anyOf": [{}] * 30, "oneOf": [{}] * 30}, "a")
+        forced_xml({"anyOf": [{}] * 70, "oneOf": [{}] * 70}, "a")
 
 
 @pytest.mark.parametrize("nesting", [0, 1, 50])
@@ -259,9 +215,21 @@ def test_min_tokens_holds_back_the_end():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"json_schema": {"type": "text"}}, "json_schema.*Invalid type: text$"),
+        ({"json_schema": {"type": "text"}}, r"json_schema.*type cannot be \['text'\]"),
         ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"$ref": "other.json#/a"}}, "other.json.*leads nowhere"),
+        ({"json_schema": {"$ref": "#"}}, "'#' leads back to itself"),
+        ({"json_schema": {"anyOf": [{"$ref": "#/$defs/a"}], "$defs": {"a": {"allOf": [{"$ref": "#"}]}}}}, "to itself"),
+        (
+            {"template": "nanbeige", "tools": [{"name": "f", "parameters": {"$ref": "#"}}], "tool_choice": "f"},
+            "'f'.*itself",
+        ),
+        ({"template": "qwen3", "tools": [{"name": "f", "parameters": SHORT}], "tool_choice": "f"}, "must be an object"),
+        ({"json_schema": {"pattern": "(a"}}, "pattern.*cannot be read"),
+        ({"json_schema": {"pattern": "(?=a)((a{999}){999}){999}"}}, "100,000 times"),
+        ({"json_schema": {"properties": {f"f{at}": {} for at in range(1025)}}}, "1,025 optional.*limit is 1,024"),
+        ({"json_schema": {"required": [f"f{at}" for at in range(8193)]}}, "limit is 8,192"),
+        ({"json_schema": json.loads('{"items": ' * 62 + "{}" + "}" * 62)}, "60 levels"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json_schema": {"properties": 3, "required": 4}}, "json_schema"),
         ({"regex": "(a"}, "regex.*unclosed group"),
@@ -283,3 +251,17 @@ def test_a_token_too_long_for_llguidance_is_never_offered():
     params = SamplingParams(regex="a+").resolved()
     mask = ChoiceSampler(params, 0, [1], Constraints(Tokenizer(longest, "long"), size), None).mask()
     assert masks.allows(mask, size - 2) and not masks.allows(mask, size - 1)
+
+
+def test_a_continued_answer_follows_the_rest_of_its_grammar():
+    def continuing(text, **settings):
+        begun = [{"role": "assistant", "content": text}]
+        return Reply("qwen3", template_args={"continue_final_message": True}, begun=begun, **settings)
+
+    reply = continuing('{"name": "Al', json_schema=RECORD)
+    jsonschema.validate(json.loads('{"name": "Al' + reply.wander(0).text), RECORD)
+    assert continuing("yes", choices=["yes", "no"]).wander(0).text == ""
+    with pytest.raises(InputError, match="does not fit json_schema"):
+        continuing("Sure: ", json_schema=RECORD)
+    with pytest.raises(InputError, match="only a call"):
+        continuing("Sure: ", tools=TOOLS, tool_choice="required")

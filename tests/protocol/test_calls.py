@@ -79,3 +79,11 @@ def test_a_forced_call_wins_over_the_response_format():
 @pytest.mark.parametrize(("effort", "thinks"), [("none", False), ("None", False), ("low", True)])
 def test_reasoning_effort_switches_thinking(effort, thinks):
     assert call(reasoning_effort=effort).template_args == {"enable_thinking": thinks}
+
+
+def test_strict_and_continue_final_message_are_passed_on():
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {}, "strict": True}}
+    assert call(response_format=form).params.strict_schema
+    assert not call(response_format=form, tool_choice="required").params.strict_schema
+    switches = {"continue_final_message": True, "add_generation_prompt": False}
+    assert call(**switches).template_args == switches
