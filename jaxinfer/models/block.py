@@ -11,7 +11,7 @@ from jaxinfer import sharding
 from jaxinfer.config import ModelConfig
 from jaxinfer.ops.dispatch import Backend
 from jaxinfer.ops.linear import linear
-from jaxinfer.ops.paged_attention import partial_attention, scheduled
+from jaxinfer.ops.paged_attention import Slot, partial_attention, scheduled
 from jaxinfer.ops.ragged import RaggedBatch
 from jaxinfer.quant.array import Norm, StackedWeight
 from jaxinfer.quant.kv import PagePool
@@ -41,7 +41,7 @@ class Block(nnx.Module):
     shares: int = nnx.static(default=1)  # above 1, the weights are one device's share, for use under `shard_map`
 
     def __call__(
-        self, x: jax.Array, angles: Angles, pool: PagePool, batch: RaggedBatch, layer: jax.Array, slot: jax.Array
+        self, x: jax.Array, angles: Angles, pool: PagePool, batch: RaggedBatch, layer: jax.Array, slot: Slot
     ) -> tuple[jax.Array, PagePool]:
         """The three steps at once, which lets a back end fuse across them. The bits are the same."""
         q, k, v = self.project(x, None, layer, batch.count)

@@ -97,12 +97,13 @@ class Decoder(nnx.Module):
 
         # The scans run over indices: scanning over the weights would copy a layer before each kernel.
         def run_pass(carry: Carry, index: jax.Array) -> tuple[Carry, jax.Array]:
-            def run_layer(layer: jax.Array, carry: Carry) -> Carry:
-                return block(
-                    carry[0], angles, carry[1], batch, jnp.int32(layer), index * config.layers + jnp.int32(layer)
-                )
+            first_slot = index * config.layers
 
-            x, pool = lax.fori_loop(0, config.layers, run_layer, carry)
+            def run_layer(layer: jax.Array, carry: Carry) -> Carry:
+                x, pool = carry
+                return block(x, angles, pool, batch, layer, (first_slot, layer))
+
+            x, pool = lax.fori_loop(np.int32(0), np.int32(config.layers), run_layer, carry)
             x = self.end_pass(x, index, count)
             return (x, pool), x
 

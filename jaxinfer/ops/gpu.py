@@ -111,7 +111,7 @@ def _attention(
     new: Any,
     pool: PagePool,
     batch: RaggedBatch,
-    slot: jax.Array,
+    slot: Any,
     window: int | None,
     scale: float,
     angles: tuple[jax.Array, jax.Array] | None = None,
@@ -127,7 +127,7 @@ def _attention(
         return kernels.attention(q, new, pool, batch, slot, window, scale, *fused)
     if angles is not None:
         q, new = turned(REFERENCE.rope, q, new, angles, batch.count)
-    return REFERENCE.attention(q, new, pool, batch, slot, window, scale)
+    return REFERENCE.attention(q, new, pool, batch, sum(jax.tree.leaves(slot)), window, scale)
 
 
 def _embed(tokens: jax.Array, table: QuantArray, count: jax.Array) -> jax.Array:

@@ -19,7 +19,8 @@ class Kernels(NamedTuple):
     rms_norm: Callable[..., jax.Array]
     rope: Callable[..., jax.Array]
     embed: Callable[..., jax.Array]
-    # Whether `attention` also takes RoPE's `angles`, and both it and `linear` the weight that their result `feeds`.
+    # Whether `attention` also takes RoPE's `angles` and the terms of a slot, and both it and `linear` the weight that
+    # their result `feeds`.
     fuses_neighbours: bool = False
     # Works out what all layers' attention has in common: (batch, tokens, group, pool, window) to its `schedule`.
     schedule: Callable[..., Any] | None = None

@@ -15,6 +15,9 @@ from jaxinfer.quant.array import StackedWeight
 from jaxinfer.quant.kv import PagePool
 
 
+Slot = jax.Array | int | tuple[jax.Array, ...]  # or terms that add up to it; on a GPU, XLA's sum would be a launch
+
+
 def scheduled(
     batch: RaggedBatch, tokens: int, group: int, pool: PagePool, window: int | None, backend: Backend
 ) -> RaggedBatch:
@@ -22,7 +25,7 @@ def scheduled(
     if backend.kernels.schedule is None:
         return batch
     schedule = backend.kernels.schedule(batch, tokens, group, pool, window)
-    return ScheduledBatch(batch.starts, batch.past, batch.pages, batch.tails, schedule)
+    return ScheduledBatch(batch.starts, batch.past, batch.pages, batch.tails, schedule, batch.count)
 
 
 def partial_attention(
@@ -30,7 +33,7 @@ def partial_attention(
     new: tuple[jax.Array, jax.Array] | None,
     pool: PagePool,
     batch: RaggedBatch,
-    slot: jax.Array | int,
+    slot: Slot,
     window: int | None,
     backend: Backend,
     *,
@@ -61,7 +64,8 @@ def partial_attention(
     padding = (0, 0), (0, 0), (0, pool.head_dim - dim)
     q, new = jax.tree.map(lambda x: jnp.pad(x.astype(jnp.float32), padding), (q, new))
     batch = jax.tree.map(jnp.int32, batch)  # with jax_enable_x64, a caller's own has 64 bits
-    out, log_total, pool = kernels.attention(q, new, pool, batch, jnp.int32(slot), window, dim**-0.5, *fused)
+    slot = jax.tree.map(jnp.int32, slot) if kernels.fuses_neighbours else jnp.int32(sum(jax.tree.leaves(slot)))
+    out, log_total, pool = kernels.attention(q, new, pool, batch, slot, window, dim**-0.5, *fused)
     return out if dim == pool.head_dim else out[..., :dim], log_total, pool
 
 

@@ -61,3 +61,8 @@ class ScheduledBatch(RaggedBatch):
     """A batch with what a back end's attention has worked out from it for one step. Do not `replace` its fields."""
 
     schedule: Any
+    known_count: jax.Array  # or every layer would launch a copy to slice it out
+
+    @property
+    def count(self) -> jax.Array:
+        return self.known_count

@@ -28,8 +28,8 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
-_DECODE, _PREFILL = Tile(128, 16, 4, 4), Tile(128, 64, 8, 3)
-_GATED_DECODE, _GATED_PREFILL = Tile(128, 16, 4, 3), Tile(128, 64, 8, 3)
+_DECODE, _PREFILL = Tile(128, 16, 4, 3), Tile(128, 64, 8, 3)
+_GATED_DECODE, _GATED_PREFILL = Tile(128, 16, 4, 3), Tile(128, 32, 4, 2)
 _DECODE_ATTENTION, _PREFILL_ATTENTION = AttentionTile(16, 4, 5), AttentionTile(32, 4, 3)
 
 
@@ -83,6 +83,10 @@ def tuning_for(capability: int, cores: int, lowering: str = "triton") -> Tuning:
     """The table. `capability` is 86 for sm_86."""
     if lowering == "mosaic" or capability < 80:  # XLA refuses Triton kernels for older cards
         return Tuning(cores, lowering="mosaic")
-    if capability == 80 or capability // 10 in (9, 10, 11):
-        return Tuning(cores, rows_per_core=256, lanes=32, half_sums=False)
+    if capability // 10 in (9, 10, 11):
+        # Four warps would get these cards' warp-group instructions for prefill only.
+        tiles = Tile(64, 16, 2, 4), Tile(32, 64, 2, 2), Tile(128, 16, 2, 3), Tile(32, 32, 2, 2)
+        return Tuning(cores, *tiles, AttentionTile(8, 2, 5), AttentionTile(16, 2, 3), lanes=32, half_sums=False)
+    if capability == 80:
+        return Tuning(cores, lanes=32, half_sums=False)
     return Tuning(cores)

@@ -65,7 +65,7 @@ class OffloadRunner(Runner):
         return batch.replace(pages=self.pages.device_frame[table])
 
     def can_decode(self, spans: list[Span], steps: int) -> bool:
-        return self._stays_on_device(max(span.past for span in spans) + steps) and super().can_decode(spans, steps)
+        return self._stays_on_device(max(span.past for span in spans) + steps)
 
     def read_page(self, page: int) -> Page:
         return self.pages.read(self.pool, page)

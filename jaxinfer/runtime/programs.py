@@ -18,13 +18,13 @@ from jaxinfer.runtime.memory_plan import Sizes
 from jaxinfer.runtime.sampling_batch import SamplingPacker
 
 NARROW, WIDE = 8, 32  # the rows of an accelerator's cheapest decode tile, and the most that its decode kernels take
-CPU_STEPS, ACCELERATOR_STEPS = 16, 8
+MAX_STEPS = 16  # tokens that one call of the decode program draws
 
 Key = tuple[Any, ...]  # a function's name in `step`, then its sizes
 
 JIT_OPTIONS: dict[str, dict[str, Any]] = {
     "forward": {"donate_argnums": 1},
-    "decode": {"donate_argnums": 1, "static_argnames": ("max_steps", "exits_early")},
+    "decode": {"donate_argnums": 1, "static_argnames": "max_steps"},
     "write_page": {"donate_argnums": 0},
     **{name: {} for name in ("pick", "sample", "logits", "score", "read_page")},
 }
@@ -45,7 +45,7 @@ class Programs:
         narrower = () if self.on_cpu else (NARROW, WIDE)
         self.widths = [*(width for width in narrower if width < sizes.logit_rows), sizes.logit_rows]
         self.lengths = sorted({*self.widths, sizes.chunk})
-        self.max_steps = CPU_STEPS if self.on_cpu else ACCELERATOR_STEPS
+        self.max_steps = MAX_STEPS
         self.packer = SamplingPacker(model.config.vocab_size, sizes.tokens_in(sizes.table_pages), device)
         self.model = self._placed(model)
         self.pool = self._placed(abstract_pool(model.config, sizes.format, sizes.device_pages, sizes.rows))
@@ -85,7 +85,7 @@ class Programs:
             case "sample":
                 return trace(model, hidden, _ints(), self.packer.abstract(size))
             case "decode":
-                trace = partial(trace, max_steps=self.max_steps, exits_early=self.on_cpu)
+                trace = partial(trace, max_steps=self.max_steps)
                 settings = self.packer.abstract(size)
                 return trace(model, pool, _ints(size), batch, settings, _ints(size, step.END_TOKENS), _ints())
             case "logits":

@@ -59,7 +59,7 @@ class Runner:
 
     def can_decode(self, spans: list[Span], steps: int) -> bool:
         """Whether `decode` suits these spans; if not, they go through `forward` and `sample`."""
-        return self.programs.on_cpu or steps > 2  # the steps that an accelerator leaves empty are not free
+        return True
 
     def decode(self, spans: list[Span], samplers: list[Any], end_tokens: list[Iterable[int]], steps: int) -> Sampled:
         """Up to `steps` tokens for each span of one token. Every field of the result is [steps run, W, ...]."""

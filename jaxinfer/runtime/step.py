@@ -14,6 +14,7 @@ from jaxinfer.runtime.sampling import Sampled
 from jaxinfer.runtime.sampling_batch import SamplingBatch
 
 END_TOKENS = 8
+TOKEN_LOOP = "tokens"  # its name in a compiled program
 
 
 @jax.jit  # so that it is traced once for all the programs that call it with the same shapes
@@ -63,36 +64,33 @@ def decode(
     steps: jax.Array,
     *,
     max_steps: int,
-    exits_early: bool,
 ) -> tuple[Sampled, jax.Array, PagePool]:
     """Samples up to `steps` tokens for each row, and returns them with their number.
 
     `batch` has one of `tokens` [W] for each of its leading rows. The loop ends once any row fails or draws one of its
-    `end_tokens` [W, END_TOKENS], so rows never move and a waiting prompt gets the place at once. Unless it
-    `exits_early`, which on an accelerator costs a trip to the host for each token, its last steps run on no rows.
+    `end_tokens` [W, END_TOKENS], so rows never move and a waiting prompt gets the place at once. On an
+    accelerator the host reads that one flag after each token, which costs far less than launching empty steps.
     """
     state = sampling.start_state(settings)
     rows = jnp.arange(len(tokens))
 
     def step(loop: _Loop) -> _Loop:
-        now = batch.replace(starts=jnp.where(loop.going, batch.starts, 0), past=batch.past + loop.done)
+        now = batch.replace(past=batch.past + loop.done)
         hidden, pool = forward(model, loop.pool, loop.tokens, now)
         live = rows < now.count
         scores = model.logits(hidden, now.count)
         out, state = sampling.sample_step(scores, settings, loop.state, live, backend=model.backend)
         ended = (live & (out.failed | (out.tokens[:, None] == end_tokens).any(-1))).any()
         drawn = jax.tree.map(lambda all, new: all.at[loop.done].set(new), loop.drawn, out)
-        done = loop.done + loop.going
-        return _Loop(done, loop.going & ~ended & (done < steps), out.tokens, pool, state, drawn)
+        done = loop.done + 1
+        return _Loop(done, ~ended & (done < steps), out.tokens, pool, state, drawn)
 
     scores = jax.ShapeDtypeStruct((len(tokens), model.config.vocab_size), jnp.float32)
     one = sampling.sample_step.eval_shape(scores, settings, state, rows < 0, backend=model.backend)[0]
     drawn = jax.tree.map(lambda like: jnp.zeros((max_steps, *like.shape), like.dtype), one)
     loop = _Loop(jnp.int32(0), jnp.bool_(True), tokens, pool, state, drawn)
-    if exits_early:
+    with jax.named_scope(TOKEN_LOOP):
         loop = lax.while_loop(lambda loop: loop.going, step, loop)
-    else:
-        loop = lax.scan(lambda loop, _: (step(loop), None), loop, length=max_steps)[0]
     return loop.drawn, loop.done, loop.pool
 
 

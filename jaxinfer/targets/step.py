@@ -9,6 +9,7 @@ import jax
 
 from jaxinfer.ops import gpu
 from jaxinfer.ops.dispatch import Backend
+from jaxinfer.runtime.step import TOKEN_LOOP
 from jaxinfer.targets.cards import Card
 from jaxinfer.targets.compiler import Compiled
 
@@ -39,10 +40,13 @@ def branches(compiled: Compiled) -> Iterator[bool]:
 
 
 def host_round_trips(compiled: Compiled) -> list[str]:
-    """Where the host waits for the card: a branch outside a CUDA graph, a loop of unknown length, or a callback."""
+    """Where the host waits for the card: a branch outside a CUDA graph, a loop of unknown length, or a callback.
+
+    The decode loop's test, once a token, is left out: it is the price of launching no empty steps.
+    """
     found = ["a branch outside a CUDA graph" for in_graph in branches(compiled) if not in_graph]
     for line in compiled.hlo.splitlines():
-        open_ended = " while(" in line and "known_trip_count" not in line
+        open_ended = " while(" in line and "known_trip_count" not in line and f'/{TOKEN_LOOP}/while"' not in line
         if open_ended or re.search(r" (infeed|outfeed|send|recv)\(|python_\w*callback", line):
             source = re.search(r'op_name="([^"]*)"', line)
             found.append(source[1] if source else line.split("=")[0].strip())

@@ -64,11 +64,11 @@ def test_decode_names_what_it_lacks(model):
 
 
 def test_an_accelerators_programs_give_the_same_tokens(tiny_llm, monkeypatch):
-    """Its loop has a fixed length, and it has a narrow batch beside the wide one."""
+    """It has a narrow batch beside the wide one."""
     programs, params = tiny_llm.engine.runner.programs, [SEEDED, replace(SEEDED, max_tokens=7, logprobs=1)]
     expected = [result.choices for result in tiny_llm.generate(PROMPTS, params)]
     with monkeypatch.context() as patch, scheduling(tiny_llm):
-        for name, value in {"on_cpu": False, "max_steps": 8, "widths": [8, 32], "lengths": [8, 32, 512]}.items():
+        for name, value in {"on_cpu": False, "widths": [8, 32], "lengths": [8, 32, 512]}.items():
             patch.setattr(programs, name, value)
         patch.setattr(programs, "_compiled", {})
         patch.setattr("jaxinfer.engine.core.SLICE_SECONDS", 1e6)

@@ -38,7 +38,7 @@ class _Inputs(NamedTuple):
     prepared: Prepared
     pool: PagePool
     schedule: Schedule
-    slot: Ref  # int32 [1]
+    slot: list[Ref]  # int32 [1] terms
 
 
 class _Plan(NamedTuple):
@@ -208,7 +208,7 @@ def _stages(pool: PagePool, most: int) -> int:
 
 
 def attend(
-    prepared: Prepared, pool: PagePool, schedule: Schedule, slot: jax.Array, window: int | None, tuning: Tuning
+    prepared: Prepared, pool: PagePool, schedule: Schedule, slot: list[jax.Array], window: int | None, tuning: Tuning
 ) -> Softmax:
     """Each part's softmax: [parts, T * H] and [parts, T * H, padded D]. Only the schedule's parts are written."""
     (rows, padded), tokens = prepared.queries.shape, len(schedule.tokens)

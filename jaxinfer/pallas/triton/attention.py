@@ -1,6 +1,7 @@
 """Paged attention in three launches: `prepare`, `attend` and `merge`."""
 
 import math
+from typing import Any
 
 import jax
 
@@ -19,7 +20,7 @@ def attention(
     new: tuple[jax.Array, jax.Array] | None,
     pool: PagePool,
     batch: Batch,
-    slot: jax.Array,
+    slot: Any,
     window: int | None,
     scale: float,
     angles: tuple[jax.Array, jax.Array] | None = None,
@@ -31,7 +32,7 @@ def attention(
     tasks = getattr(batch, "schedule", None) or schedule(
         batch, len(q), q.shape[1] // pool.kv_heads, pool, window, tuning
     )
-    slot = slot.reshape(1)
+    slot = [term.reshape(1) for term in jax.tree.leaves(slot)]
     prepared, pool = prepare(q, new, angles, pool, tasks, slot, scale * math.log2(math.e), tuning)
     parts = attend(prepared, pool, tasks, slot, window, tuning)
     return merge(parts, prepared.new, pool, tasks, slot, feeds, tuning)

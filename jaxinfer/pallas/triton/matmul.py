@@ -68,8 +68,9 @@ class _Program:
     def _step_products(self, banks: list[QuantArray], slots: list[jax.Array], step: jax.Array) -> Sums:
         refs, tuning, tokens = self.refs, self.plan.tuning, self._tokens(0)
         block, rows = lax.div(self.row, TILE_ROWS), pl.ds(lax.rem(self.row, TILE_ROWS), self.plan.tile.rows)
-        index = tokens, step * STEP + iota((1, STEP), 1)
-        inputs = {name: load(refs.x.values[name], index, tokens < self.count).T for name in map(operand_type, banks)}
+        # Padding repeats the last live token, which takes fewer registers than a mask.
+        index = jnp.minimum(tokens, self.count - 1), step * STEP + iota((1, STEP), 1)
+        inputs = {name: refs.x.values[name][index].T for name in map(operand_type, banks)}
         products = []
         for bank, slot in zip(banks, slots, strict=True):
             entries = zip(bank.planes, scale_rows(bank.format, step), strict=True)
@@ -80,29 +81,31 @@ class _Program:
             products.append(dot(weights, inputs[operand_type(bank)], interpret=tuning.interpret, half_sums=half_sums))
         return products
 
-    def _sums_from(self, banks: list[QuantArray], slots: list[jax.Array], spread: bool) -> Sums:
+    def _part(self, banks: list[QuantArray], slots: list[jax.Array], number: jax.Array | int) -> Sums:
         steps, size, tokens = self.refs.x.factors.shape[0], self.plan.part_steps, self._tokens(1)
-        first, end = (self.ids[2] * size, jnp.minimum((self.ids[2] + 1) * size, steps)) if spread else (0, steps)
-        zeros = [jnp.zeros((self.plan.tile.rows, self.plan.tile.tokens), jnp.float32)] * len(banks)
-        walks_parts = not spread and size < steps
+        first, end = (0, steps) if size == steps else (number * size, jnp.minimum((number + 1) * size, steps))
 
         def factors_at(step: jax.Array | int) -> jax.Array:
-            return load(self.refs.x.factors, (jnp.minimum(step, steps - 1), tokens), tokens < self.count)
+            return self.refs.x.factors[jnp.minimum(step, steps - 1), jnp.minimum(tokens, self.count - 1)]
 
-        def add_step(step: jax.Array, carry: tuple[Sums, Sums, jax.Array]) -> tuple[Sums, Sums, jax.Array]:
-            earlier, part, factors = carry
-            following = factors_at(step + 1)  # Triton prefetches only what the tensor cores read
-            part = [
-                add_scaled(total, product, factors, interpret=self.plan.tuning.interpret)
-                for total, product in zip(part, self._step_products(banks, slots, step), strict=True)
-            ]
-            if walks_parts:
-                is_edge = lax.rem(step + 1, size) == 0
-                return *lax.cond(is_edge, lambda: (_add(earlier, part), zeros), lambda: (earlier, part)), following
-            return earlier, part, following
+        def add_step(step: jax.Array, carry: tuple[Sums, Any]) -> tuple[Sums, Any]:
+            sums, factors = carry
+            factors, following = (factors_at(step), None) if factors is None else (factors, factors_at(step + 1))
+            add = partial(add_scaled, power_of_two=factors, interpret=self.plan.tuning.interpret)
+            return list(map(add, sums, self._step_products(banks, slots, step))), following
 
-        earlier, part, _ = lax.fori_loop(first, end, add_step, (zeros if walks_parts else [], zeros, factors_at(first)))
-        return _add(earlier, part) if walks_parts else part
+        # Triton prefetches only what the tensor cores read, and a decode step is too short to hide this load.
+        factors = factors_at(first) if self.refs.x.shape[0] <= DECODE_TOKENS else None
+        return lax.fori_loop(first, end, add_step, (self._zeros(), factors))[0]
+
+    def _zeros(self) -> Sums:
+        return [jnp.zeros((self.plan.tile.rows, self.plan.tile.tokens), jnp.float32)] * len(self.weights)
+
+    def _sums_from(self, banks: list[QuantArray], slots: list[jax.Array], spread: bool) -> Sums:
+        splits = -(-self.refs.x.factors.shape[0] // self.plan.part_steps)
+        if spread or splits == 1:
+            return self._part(banks, slots, self.ids[2])
+        return lax.fori_loop(0, splits, lambda i, sums: _add(sums, self._part(banks, slots, i)), self._zeros())
 
     def sums(self, spread: bool) -> Sums:
         """There is a loop for each combination of banks that some layer has."""

@@ -24,7 +24,7 @@ class _Inputs(NamedTuple):
     parts: Softmax
     new: tuple[Ref, Ref] | None  # what goes into the tails
     schedule: Schedule
-    slot: Ref  # int32 [1]
+    slot: list[Ref]  # int32 [1] terms
 
 
 class _Outputs(NamedTuple):
@@ -98,7 +98,7 @@ def merge(
     new: tuple[jax.Array, jax.Array] | None,
     pool: PagePool,
     schedule: Schedule,
-    slot: jax.Array,
+    slot: list[jax.Array],
     feeds: StackedWeight | None,
     tuning: Tuning,
 ) -> tuple[jax.Array | Operand, jax.Array, PagePool]:

@@ -23,8 +23,8 @@ class Head(NamedTuple):
     number: jax.Array
 
 
-def read_slot(slot: Ref, plane: Ref) -> jax.Array:
-    return jnp.clip(slot[0], 0, plane.shape[1] - 1)
+def read_slot(slot: list[Ref], plane: Ref) -> jax.Array:
+    return jnp.clip(sum(term[0] for term in slot), 0, plane.shape[1] - 1)
 
 
 def open_planes(pool: PagePool) -> tuple[jax.Array, jax.Array]:

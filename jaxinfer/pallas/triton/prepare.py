@@ -39,7 +39,7 @@ class _Inputs(NamedTuple):
     angles: tuple[Ref, Ref] | None
     tails: tuple[Ref, Ref] | None
     schedule: Schedule
-    slot: Ref  # int32 [1]
+    slot: list[Ref]  # int32 [1] terms
 
 
 class _Plan(NamedTuple):
@@ -191,7 +191,7 @@ def prepare(
     angles: tuple[jax.Array, jax.Array] | None,
     pool: PagePool,
     schedule: Schedule,
-    slot: jax.Array,
+    slot: list[jax.Array],
     scale: float,
     tuning: Tuning,
 ) -> tuple[Prepared, PagePool]:
