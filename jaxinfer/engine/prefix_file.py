@@ -8,6 +8,7 @@ import json
 import os
 import struct
 import zlib
+from io import BufferedReader
 from pathlib import Path
 from typing import IO, Any
 
@@ -108,7 +109,7 @@ def load_prefix(engine: Engine, identity: dict[str, str], path: Path) -> int:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _read_pages(engine: Engine, store: PageStore, identity: dict[str, str], file: IO[bytes], path: Path) -> int:
+def _read_pages(engine: Engine, store: PageStore, identity: dict[str, str], file: BufferedReader, path: Path) -> int:
     tokens, checksum = _read_header(file, path, identity)
     engine.prompts.check_length(len(tokens))
     if not all(0 <= token < engine.runner.config.vocab_size for token in tokens):
