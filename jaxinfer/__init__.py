@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer import forks as _forks  # noqa: F401 - it has to listen before the first fork
+from jaxinfer.engine.interrupts import hearing_ctrl_c
 from jaxinfer.errors import CapacityError, InputError, JaxinferError, JaxinferWarning, ModelError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -69,7 +70,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version(__name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxinfer' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jaxinfer.{_HOMES[name]}"), name)
+    with hearing_ctrl_c():
+        return getattr(importlib.import_module(f"jaxinfer.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -27,7 +27,7 @@ _helper: threading.Thread | None = None
 
 def uninterrupted(work: Callable[[], T]) -> T:
     """Returns `work()`. Ctrl-C is raised here at once, while the work goes on to its end in the background."""
-    if threading.current_thread() is not threading.main_thread() or sys.is_finalizing():
+    if threading.current_thread() is not threading.main_thread() or not _has_helper():
         return work()
     outcome: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 
@@ -37,7 +37,6 @@ def uninterrupted(work: Callable[[], T]) -> T:
         except BaseException as error:
             outcome.put((None, error))
 
-    _start_helper()
     _jobs.put(job)
     while True:
         with suppress(Empty):
@@ -48,16 +47,23 @@ def uninterrupted(work: Callable[[], T]) -> T:
     return result  # type: ignore[no-any-return]
 
 
-def _start_helper() -> None:
+def _has_helper() -> bool:
+    """Starts it if need be. As the interpreter exits, threads first cannot start and then no longer run."""
     global _helper
 
     def serve() -> None:
         while True:
             _jobs.get()()
 
+    if sys.is_finalizing():
+        return False
     if _helper is None or not _helper.is_alive():  # a forked child inherits no thread
         _helper = threading.Thread(target=serve, name="jaxinfer-steps", daemon=True)
-        _helper.start()
+        try:
+            _helper.start()
+        except RuntimeError:
+            return False
+    return True
 
 
 @atexit.register

@@ -4,11 +4,13 @@ import gc
 import multiprocessing
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
 import warnings
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -80,7 +82,7 @@ def test_ctrl_c_does_not_wait_for_the_step_and_the_step_is_not_lost(monkeypatch)
     check_idle(engine)
 
 
-def test_ctrl_c_in_a_garbage_collector_callback_still_ends_the_start(monkeypatch):
+def test_ctrl_c_in_a_garbage_collector_callback_still_ends_the_start(tiny_folder, monkeypatch):
     def callback(*_):
         gc.callbacks.remove(callback)
         raise KeyboardInterrupt
@@ -96,8 +98,15 @@ def test_ctrl_c_in_a_garbage_collector_callback_still_ends_the_start(monkeypatch
     with pytest.raises(KeyboardInterrupt):
         LLM("any")
     monkeypatch.setattr("jaxinfer.llm.LLM", slow_start)
-    assert main(["generate", "any", "Hi"]) == 130
+    assert main(["generate", str(tiny_folder), "Hi"]) == 130
     assert sys.unraisablehook is hook
+
+
+def test_work_can_be_done_while_the_interpreter_exits():
+    """As with `atexit.register(llm.close)`."""
+    program = "import atexit, jaxinfer.engine.interrupts as i; atexit.register(i.uninterrupted, lambda: print('done'))"
+    root = Path(__file__).parents[2]
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True, timeout=60) == "done\n"
 
 
 def test_a_forked_child_is_told_to_use_spawn(tiny_llm, tiny_folder, tmp_path):
