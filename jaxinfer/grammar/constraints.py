@@ -26,6 +26,7 @@ class Constraints:
         self._compiler: Compiler | None = None
         self._building = threading.Lock()
         self._reasoning_masks: dict[tuple[bytes, ...], np.ndarray] = {}
+        self._latest: tuple[SamplingParams, ReplyFormat, AnswerGrammar | None] | None = None
 
     def start(self, params: SamplingParams, reply: ReplyFormat) -> "Constraint | None":
         """None if the reply is free. Raises InputError for a constraint that cannot be enforced."""
@@ -33,7 +34,7 @@ class Constraints:
         if params.thinking_budget is not None and reply.think is None:
             warn_once("thinking_budget is ignored: it applies to chats whose template has a <think> block")
         budget = params.thinking_budget if may_reason else None
-        grammar = answer_grammar(params, reply, self.tokenizer.controls.ids)
+        grammar = self._written(params, reply)
         if grammar is None:
             return None if budget is None else Constraint(self, reply, budget, None, None)
         setting = next(
@@ -60,6 +61,13 @@ class Constraints:
             overruns = [token for token, text in texts if (begun + text).partition(close)[2].strip(b"\r\n")]
             self._reasoning_masks[key] = ~masks.only([*overruns, *self.tokenizer.eos_ids], self.vocab_size)
         return self._reasoning_masks[key]
+
+    def _written(self, params: SamplingParams, reply: ReplyFormat) -> AnswerGrammar | None:
+        """Written once for all the choices of a request."""
+        latest = self._latest
+        if latest is None or latest[0] is not params or latest[1] != reply:
+            latest = self._latest = params, reply, answer_grammar(params, reply, self.tokenizer.controls.ids)
+        return latest[2]
 
     def _grammars(self) -> Compiler:
         with self._building:
