@@ -179,12 +179,12 @@ class ChatTemplate:
         return variables | {"strftime_now": strftime_now, "add_generation_prompt": True, "documents": None}
 
     def _think_markers(self, template: Template) -> ThinkMarkers | None:
+        pairs = [pair for pair in THINK_FORMATS if any(marker in template.source for marker in pair)]
         # A vocabulary with [THINK] says nothing: Mistral's models that do not reason have it too.
-        known = template.source + ("</think>" if self._has_token("</think>") else "")
-        for opener, closer in THINK_FORMATS:
-            if opener in known or closer in known:
-                return ThinkMarkers(opener, closer, self._ids(opener), self._ids(closer))
-        return None
+        if not pairs and not self._has_token("</think>"):
+            return None
+        opener, closer = (pairs or THINK_FORMATS)[0]
+        return ThinkMarkers(opener, closer, self._ids(opener), self._ids(closer))
 
     def _new_reply(self, prompt: str, think: ThinkMarkers | None) -> ReplyFormat:
         ending = prompt.rstrip()
