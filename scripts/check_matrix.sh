@@ -7,6 +7,7 @@
 #   no-compiler  an install without a C++ compiler, which must work and say that it is slow
 #   interpret    the whole op suite on the interpreted GPU kernels
 #   cards        the whole step compiled for every card and flagship model (docs/gpu.md says how to get the compiler)
+#   ptx          the op suite, planted faults and golden logits on the compiled GPU kernels of $CARDS, executed on the CPU
 #   eval         the evaluation back end through the real harness
 #   batch        batch jobs under random kills, and their memory
 #   fuzz         damaged files and replies through every parser, under caps on time and memory
@@ -41,7 +42,7 @@ test_with() (
   PYTHONPATH="$work/cuda-$jax" python scripts/gpu_compile_report.py --cards rtx5060 --models nanbeige
 )
 
-[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret cards eval batch fuzz tokenizers install pythons versions
+[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret cards ptx eval batch fuzz tokenizers install pythons versions
 for step in "$@"; do
   echo "== $step"
   case $step in
@@ -73,6 +74,11 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       ;;
     interpret) JAXINFER_SLOW_TESTS=1 pytest -q -n 2 -k "interpret or gpu_check" "$root/tests" ;;
     cards) python "$root/scripts/gpu_compile_report.py" ;;
+    ptx)
+      for card in ${CARDS:-rtx5060 rtx3060 h100 t4}; do
+        (cd "$root" && pytest -q -n auto --backend "ptx:$card" tests/ops tests/ptx)
+      done
+      ;;
     eval)
       python3 -m venv "$work/eval"
       (cd "$root" && "$work/eval/bin/pip" install --quiet -e ".[dev,eval]" && "$work/eval/bin/pytest" -q tests/test_harness.py)
