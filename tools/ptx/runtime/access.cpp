@@ -99,10 +99,11 @@ void* atomic_access(Warp& warp, Space named, u64 generic_address, int width, Ato
 void fence(Warp& warp) { warp.launch.order.fence(); }
 
 void start_copy(Warp& warp, const u64* addresses, Mask lanes, int width, const void* data) {
+  Warp::Copy& copy = warp.copies.emplace_back(Warp::Copy{{}, lanes, u32(width), warp.committed_groups});
+  std::copy_n(addresses, kLanes, copy.addresses);
   with_width(width, [&]<int kWidth>() {
     for_each_lane(lanes, [&](int lane) {
       warp.launch.shared.write<kWidth>(warp.index, addresses[lane], static_cast<const u8*>(data) + lane * kWidth, true);
-      warp.copies.push_back({u32(addresses[lane]), kWidth, warp.committed_groups});
     });
   });
 }
@@ -111,8 +112,12 @@ void commit_copies(Warp& warp) { ++warp.committed_groups; }
 
 void wait_for_copies(Warp& warp, u32 groups_left) {
   auto& copies = warp.copies;
-  for (; !copies.empty() && copies.front().group + groups_left < warp.committed_groups; copies.pop_front())
-    warp.launch.shared.finish_copy(warp.index, copies.front().address, copies.front().width);
+  for (; !copies.empty() && copies.front().group + groups_left < warp.committed_groups; copies.pop_front()) {
+    const Warp::Copy& copy = copies.front();
+    with_width(copy.width, [&]<int kWidth>() {
+      for_each_lane(copy.lanes, [&](int i) { warp.launch.shared.finish_copy(warp.index, copy.addresses[i], kWidth); });
+    });
+  }
 }
 
 }  // namespace ptx

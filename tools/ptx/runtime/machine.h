@@ -51,8 +51,10 @@ struct Warp {
     s32 at;
     Mask lanes;
   };
-  struct Copy {
-    u32 address, width, group;
+  struct Copy {  // one `cp.async`
+    u32 addresses[kLanes];
+    Mask lanes;
+    u32 width, group;
   };
 
   Launch& launch;

@@ -58,7 +58,8 @@ class Scheduler {
       for (int axis = 0; axis < 3; ++axis) broadcast(warp, kBlockX + axis, position[axis]);
       u32 lanes = std::min<u32>(kLanes, thread_count_ - warp.index * kLanes);
       warp.paths = {{0, kAllLanes >> (kLanes - lanes)}};
-      for (const Warp::Copy& copy : warp.copies) launch_.shared.abandon_copy(copy.address, copy.width);
+      for (const Warp::Copy& copy : warp.copies)
+        for_each_lane(copy.lanes, [&](int lane) { launch_.shared.abandon_copy(copy.addresses[lane], copy.width); });
       warp.copies.clear();
       warp.local.assign(kLanes * kernel_.local_bytes, std::nullopt);
     }

@@ -39,7 +39,6 @@ _INTEGER = {
     "brev": ("reverse_bits(a)", "T T"),
     "bfe": ("extract_field(a, b & 255, c & 255)", "T T U32 U32"),
     "bfi": ("insert_field(a, b, c & 255, d & 255)", "T T T U32 U32"),
-    "lop3": ("look_up(a, b, c, d)", "T T T T T"),
     "prmt": ("permute_bytes(a, b, c)", "T T T T"),
 }
 
@@ -146,6 +145,14 @@ def compare(opcode: Opcode, operands: list[Operand]) -> Translation:
     return lanewise(formula, types, operands, _flushed("a", "b") if type == "f32" and opcode.take("ftz") else "")
 
 
+def look_up(opcode: Opcode, operands: list[Operand]) -> Translation:
+    """With its table as a constant, the C++ compiler reduces `lop3` to an instruction or two."""
+    *registers, table = operands
+    if not isinstance(table, int):
+        raise ValueError("a table that is not a plain number")
+    return lanewise(f"look_up(a, b, c, {table})", ["U32"] * 4, registers)
+
+
 def select(opcode: Opcode, operands: list[Operand]) -> Translation:
     return lanewise("c ? a : b", [*[TYPES[raw(opcode.types[0])]] * 3, "Pred"], operands)
 
@@ -209,6 +216,7 @@ def dot_product(opcode: Opcode, operands: list[Operand]) -> Translation:
 
 TRANSLATORS = {
     **dict.fromkeys([*(key.split(".")[0] for key in _INTEGER), *_FLOAT], calculate),
+    "lop3": look_up,
     "setp": compare,
     "selp": select,
     "mov": move,
