@@ -24,7 +24,7 @@ _FLAGS = [
     "-fno-math-errno",
     "-fno-trapping-math",
 ]
-_HEADERS = "arithmetic.h", "collective.h", "memory.h"
+_HEADERS = "arithmetic.h", "collective.h", "memory.h", "warp_group.h"
 
 
 def digest(*parts: object) -> str:

@@ -61,6 +61,20 @@ def multiply_matrices(opcode: Opcode, operands: list[Operand]) -> Translation:
     return Translation(statement, results, [*a, *b, *c])
 
 
+def multiply_in_warp_group(opcode: Opcode, operands: list[Operand]) -> Translation:
+    if opcode.take("fence", "commit_group", "wait_group"):
+        return Translation("require_whole_warp(step)", [], [])
+    opcode.take("mma_async")
+    _, columns, depth = re.findall(r"\d+", opcode.take(*(name for name in opcode.modifiers if name.startswith("m64n"))))
+    sums, a, b, adds, *options = operands
+    signs, transposes = options[:2], [0, 0, *options[2:]][-2:]
+    if any(sign != 1 for sign in signs):
+        raise ValueError("a negated matrix")
+    parameters = [columns, depth, *(_MATRIX_TYPES[type] for type in opcode.types), int(not isinstance(a, list))]
+    statement = f"multiply_in_warp_group<{', '.join(map(str, parameters + transposes))}>(step)"
+    return Translation(statement, listed(sums), ["%tid.x", adds, b, *listed(a), *listed(sums)])
+
+
 TRANSLATORS = {
     "shfl": shuffle,
     "redux": reduce,
@@ -69,4 +83,5 @@ TRANSLATORS = {
     "activemask": active_mask,
     "movmatrix": move_matrix,
     "mma": multiply_matrices,
+    "wgmma": multiply_in_warp_group,
 }

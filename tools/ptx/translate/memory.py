@@ -90,6 +90,8 @@ def update(opcode: Opcode, operands: list[Operand]) -> Translation:
 
 
 def fence(opcode: Opcode, operands: list[Operand]) -> Translation:
+    if opcode.take("proxy"):  # between ways of reaching memory that are one here
+        return hint(opcode, operands)
     opcode.take("sc", "acq_rel")
     return Translation("fence(step.warp)", [], []) if opcode.take("cta", "gl", "gpu", "sys") != "cta" else NOTHING
 
@@ -128,7 +130,7 @@ def copy(opcode: Opcode, operands: list[Operand]) -> Translation:
 
 
 def hint(opcode: Opcode, operands: list[Operand]) -> Translation:
-    """It changes only how soon things happen."""
+    """It changes nothing that the executor models."""
     opcode.modifiers.clear()
     return NOTHING
 
