@@ -131,7 +131,7 @@ def parse(ptx: str) -> Kernel:
 
     # A branch may precede its label, so instructions are read once all names are known.
     names: Names = ChainMap()
-    found = []
+    found: list[tuple[str, int, Names]] = []
     for number, (statement, line) in enumerate(_statements(text, entries[0].end())):
         if statement in "{}":
             names = names.new_child() if statement == "{" else names.parents
