@@ -14,7 +14,6 @@ from jaxinfer.ops.rowwise_reference import turned
 from jaxinfer.quant.array import StackedWeight
 from jaxinfer.quant.kv import PagePool
 
-
 Slot = jax.Array | int | tuple[jax.Array, ...]  # or terms that add up to it; on a GPU, XLA's sum would be a launch
 
 
