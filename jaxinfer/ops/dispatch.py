@@ -106,8 +106,9 @@ def _kernels(backend: Backend) -> Kernels:
         return REFERENCE
     if backend.name in _PALLAS:
         return _pallas(backend.name).kernels(backend.name, backend.tuning, forward_only)
-    ops = bindings.linear, bindings.attention, bindings.rms_norm, bindings.rope, bindings.embed
-    return Kernels("cpu", bindings.repack, *(forward_only(partial(op, threads=backend.threads)) for op in ops))
+    names = "linear", "attention", "rms_norm", "rope", "embed"
+    ops: dict[str, Any] = {op: forward_only(partial(getattr(bindings, op), threads=backend.threads)) for op in names}
+    return Kernels("cpu", bindings.repack, **ops)
 
 
 def forward_only(kernel: Callable[..., Any]) -> Callable[..., Any]:

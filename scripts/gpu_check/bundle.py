@@ -20,7 +20,17 @@ from jaxinfer.errors import CapacityError, JaxinferError
 MAX_BYTES = 40 * 10**6
 LLAMA_SOURCE = "llama.cpp.tar.xz"
 # A usual JAX image lacks these, or has a version of flax that jaxinfer does not allow.
-WHEELS = "flax", "gguf", "llguidance", "prompt_toolkit", "wcwidth"
+WHEELS = (
+    "flax",
+    "gguf",
+    "llguidance",
+    "prompt_toolkit",
+    "wcwidth",
+    "jsonschema",
+    "jsonschema_specifications",
+    "referencing",
+    "rpds_py",
+)
 _PYTHON = "3.12"
 _NVML = "nvidia-nvml-dev==13.0.*"  # llama.cpp includes its header, which a slim CUDA toolkit lacks
 _PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 36)] + ["manylinux2014_x86_64"]

@@ -95,7 +95,7 @@ def from_rows(
         operand.write(blocks, row, steps, (steps < steps_for(x.shape[1])) & (row < count[0]))
         operand.reset_arrivals(program)
 
-    inputs, output = (x, norm, layer.reshape(1), count.reshape(1)), Operand.abstract(*x.shape, banks)
+    inputs, output = (x, norm, layer.reshape(1), count.reshape(1)), Operand.abstract(len(x), x.shape[1], banks)
     return launch("scale_rows", kernel, (len(x),), inputs, output, interpret=tuning.interpret, warps=_warps(x.shape[1]))
 
 

@@ -152,7 +152,7 @@ def _pack_whole_pages(plan: _Plan, program: jax.Array, refs: _Inputs, planes: tu
 
 
 def _kernel(plan: _Plan, ids: tuple[jax.Array, ...], refs: _Inputs, outputs: tuple[Prepared, tuple[Ref, ...]]) -> None:
-    (prepared, planes), (_, heads, dim) = outputs, refs.q.shape
+    (prepared, planes), (heads, dim) = outputs, refs.q.shape[1:]
     first, count = ids[0] * plan.rows, refs.schedule.counts[2]
     rows = first + iota((plan.rows, 1), 0)
 
