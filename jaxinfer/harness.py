@@ -33,7 +33,7 @@ _UNFILTERED = SamplingParams(top_k=0, top_p=1, min_p=0, typical_p=1, repetition_
 
 @register_model("jaxinfer")
 class JaxinferLM(TemplateLM):
-    """`pretrained` is a model's name or an `LLM`, and `options` are those of `LLM`. See docs/evaluation.md."""
+    """`pretrained` is a model's name or an `LLM`, and `options` are those of `LLM`. See docs/guide/evaluation.md."""
 
     def __init__(
         self,

@@ -76,7 +76,7 @@ OTHER_ENGINES_NAMES = {
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to continue one prompt. docs/sampling.md gives each rule and the order in which they apply.
+    """How to continue one prompt. docs/reference/sampling.md gives each rule and the order in which they apply.
 
     Of the values that default to None, `temperature`, `top_k`, `top_p`, `min_p`, `typical_p` and `repetition_penalty`
     take the model's own recommendation, else 0.8, 40, 0.95, 0.05, 1 and 1.

@@ -1,4 +1,4 @@
-"""Checks and times jaxinfer on this machine's card. The code is in gpu_check/, and docs/gpu-check.md describes it."""
+"""Checks and times jaxinfer on a card. The code is in gpu_check/, and docs/internals/gpu-check.md describes it."""
 
 import sys
 

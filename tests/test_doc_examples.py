@@ -12,7 +12,7 @@ from jaxinfer import cli
 from tests.tiny_models import write_folder
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
 MODEL = re.compile(r"HuggingFaceTB/SmolLM2-135M-Instruct|model\.gguf")
 COMMANDS = typer.main.get_command(cli.app).commands
 # These need an extra, or several devices. tests/test_harness.py and the sharding tests cover them.
@@ -86,4 +86,4 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert {"README.md", *re.findall(r"\]\(docs/([\w-]+\.md)", text_of("README.md"))} == set(PAGES)
+    assert {"README.md", *re.findall(r"\]\(docs/\w+/([\w-]+\.md)", text_of("README.md"))} == set(PAGES)

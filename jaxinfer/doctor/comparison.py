@@ -12,7 +12,7 @@ from jaxinfer.doctor.recording import DECODE_TOKENS, Recording, Stage, StageRunn
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.quality import scores
 
-# docs/doctor.md has the differences between sound back ends that these are set from.
+# docs/guide/doctor.md has the differences between sound back ends that these are set from.
 STAGE_ERROR_LIMIT = 0.1
 MEAN_KL_LIMIT = 0.02
 LEAST_AGREEMENT = 0.8

@@ -5,7 +5,7 @@ import pytest
 def card(request):
     """The card of `--backend ptx:CARD`."""
     if not hasattr(request.config, "ptx_card"):
-        pytest.skip("needs --backend ptx:CARD; see docs/ptx-executor.md")
+        pytest.skip("needs --backend ptx:CARD; see docs/internals/ptx-executor.md")
     return request.config.ptx_card
 
 
