@@ -79,7 +79,7 @@ def top_places_by_counting(keys: jax.Array, count: int) -> jax.Array:
 
 
 def _top_places(values: jax.Array, count: int) -> jax.Array:
-    """On a GPU, `lax.top_k` becomes CUB's sort. No CUDA graph can hold that, so the host would wait for each token."""
+    """Before jax 0.12, a GPU's `lax.top_k` is CUB's sort, which no CUDA graph can hold, so the host would wait."""
     return lax.platform_dependent(
         cuda=lambda: top_places_by_counting(_ordered(values), count), default=lambda: lax.top_k(values, count)[1]
     )

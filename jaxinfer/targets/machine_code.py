@@ -104,6 +104,11 @@ def inner_loops(listing: str, load: str = "LDGSTS") -> tuple[Counter[str], ...]:
     )
 
 
+def streaming_loops(listing: str) -> tuple[Counter[str], ...]:
+    """A Triton kernel's loops over weights or pages: those that prefetch, or else the one that multiplies the most."""
+    return inner_loops(listing) or tuple(sorted(inner_loops(listing, "LDG"), key=tensor_instructions)[-1:])
+
+
 def _run(tool: str, *arguments: str | Path) -> str:
     path = os.pathsep.join([str(Path(find_tool("nvdisasm") or ".").parent), os.environ.get("PATH", "")])
     command = [find_tool(tool) or tool, *map(str, arguments)]
@@ -154,5 +159,5 @@ def read_kernels(compiled: Compiled, prefixes: tuple[str, ...]) -> list[Kernel]:
             usage = _describe(binary, "-res-usage")
             listing = _describe(binary, "-sass") if name.startswith(LOOPING_KERNELS) else ""  # it takes a second
             registers, stack = (_number(rf"{resource}:(\d+)", usage) for resource in ("REG", "STACK"))
-            kernels.append(Kernel(name, registers, stack, shared, blocks, inner_loops(listing), listing))
+            kernels.append(Kernel(name, registers, stack, shared, blocks, streaming_loops(listing), listing))
     return kernels

@@ -63,6 +63,11 @@ def test_only_the_innermost_loop_is_counted():
     assert machine_code.load_widths(loop) == {128: 1, 16: 1}
 
 
+def test_a_loop_that_does_not_prefetch_is_found_too():
+    (loop,) = machine_code.streaming_loops(LISTING.replace("LDGSTS.E.BYPASS", "LDG.E"))
+    assert machine_code.load_widths(loop) == {128: 1, 16: 1}
+
+
 def test_copies_and_trips_to_the_host_are_found():
     compiled = compiler.Compiled(CARDS["h100"], None, HLO, THUNKS, ())
     assert step.large_copies(compiled, jax.ShapeDtypeStruct((512, 1024), np.int32)) == ["copy.1 (copy, s32[1024,512])"]
@@ -95,15 +100,8 @@ def test_values_are_counted_by_the_tensor_instructions_that_take_them(opcode, va
 
 @needs_compiler
 def test_a_sort_that_would_make_the_host_wait_on_a_real_card_is_noticed():
-    def sampler(x):
-        return jax.lax.cond(x[0, 0] > 0, lambda: jax.lax.top_k(x, 128)[1], lambda: x[:, :128].astype(np.int32))
-
-    try:
-        found = step.host_round_trips(compiler.compile_for(CARDS["rtx5060"], sampler, np.zeros((8, 5192), np.float32)))
-    except UnsupportedError as error:  # before jax 0.12, top_k is CUB's sort
-        assert "sorts with CUB" in str(error)
-    else:
-        assert found == ["a branch outside a CUDA graph"]
+    with pytest.raises(UnsupportedError, match="sorts with CUB"):
+        compiler.compile_for(CARDS["rtx5060"], jax.lax.sort, np.zeros((8, 1 << 17), np.float32))
 
 
 def test_cards_are_found_by_their_usual_names():
