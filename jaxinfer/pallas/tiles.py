@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxinfer.quant.formats import F32, Format
 
 DECODE_TOKENS = 32  # up to here a call is bound by memory, and spreads its sums over programs to fill the card
-MOST_SPLIT_TILES = 2048  # in a matmul whose sums are split; each has a counter
+MOST_SPLIT_TILES = 2048  # in a matmul that spreads its sums over programs; each has a counter
 MAX_HEAD_DIM = {"triton": 512, "mosaic": 256}  # beyond these, attention's sums do not fit a program's registers
 _SHORTEST_PART = 4  # steps; a shorter sum would end before its loads had filled the pipeline
 

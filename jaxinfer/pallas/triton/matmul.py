@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxinfer.pallas.tiles import DECODE_TOKENS, Tile, Tuning
+from jaxinfer.pallas.tiles import DECODE_TOKENS, MOST_SPLIT_TILES, Tile, Tuning
 from jaxinfer.pallas.triton import operands, unpack
 from jaxinfer.pallas.triton.calls import Ref, add_scaled, dot, iota, is_last_to_arrive, launch, load, reload, store
 from jaxinfer.pallas.triton.operands import Operand, operand_type
@@ -201,7 +201,9 @@ def linear(
     tile = tuning.tile(tokens, {bank.format for bank in banks}, gated)
     groups = ((0, 1),) if gated else tuple((index,) for index in range(len(weights)))
     plan = _Plan(tile, tuning.part_steps(sum(weight.rows for weight in weights), steps), groups, tuning)
-    row_tiles, splits = _first_tiles(plan, weights)[-1], -(-steps // plan.part_steps) if tokens <= DECODE_TOKENS else 1
+    token_tiles, row_tiles = -(-tokens // tile.tokens), _first_tiles(plan, weights)[-1]
+    spread = tokens <= DECODE_TOKENS and token_tiles * row_tiles <= MOST_SPLIT_TILES
+    splits = -(-steps // plan.part_steps) if spread else 1
 
     outputs = _Outputs(
         [jax.ShapeDtypeStruct((tokens, weights[group[0]].rows), jnp.float32) for group in groups], None, None
@@ -216,7 +218,7 @@ def linear(
         "_".join(["matmul", *dict.fromkeys(bank.format.name.lower() for bank in banks)]),
         partial(_kernel, plan),
         # Token tiles vary fastest, so that programs which run together find the same weights in the L2 cache.
-        (-(-tokens // tile.tokens), row_tiles, splits),
+        (token_tiles, row_tiles, splits),
         _Inputs(x.replace(arrivals=None), weights, tables, residual, unpack.COUNTER, *scalars),
         outputs,
         interpret=tuning.interpret,
