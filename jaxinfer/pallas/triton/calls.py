@@ -73,7 +73,7 @@ def reload(ref: Ref, index: tuple[Any, ...], mask: jax.Array) -> jax.Array:
     """`load`, past this core's own cache, of what another program of the same launch has written."""
     view = ref.at[index]
     mask, zero = jnp.broadcast_to(mask, view.shape), jnp.zeros((), ref.dtype)
-    return pltriton.load(view, mask=mask, other=zero, cache_modifier=".cg")
+    return pltriton.load(view, mask=mask, other=zero, volatile=True)
 
 
 def dot(a: jax.Array, b: jax.Array, *, interpret: bool, half_sums: bool = False) -> jax.Array:
