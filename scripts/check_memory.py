@@ -17,7 +17,7 @@ from jaxinfer import LLM, JaxinferError, SamplingParams
 from jaxinfer.bench.process import cpu_name, peak_memory_gib
 from jaxinfer.loaders.open import describe
 from jaxinfer.runtime.planner import Options
-from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.programs import DECODE, FORWARD, LOGITS, SAMPLE, SCORE, Programs
 from jaxinfer.runtime.synthetic import fill_randomly
 from jaxinfer.targets.cards import Card, find_card
 from jaxinfer.targets.compiler import compile_traced
@@ -26,19 +26,19 @@ from jaxinfer.targets.plan import card_plan, offload_programs, plan_programs, tr
 
 def engine_programs(programs: Programs) -> Iterator[tuple[str, Any, int]]:
     """Each program's name, its trace, and the bytes that the runner holds beside its arguments."""
-    sizes, widest = programs.sizes, programs.widths[-1]
+    sizes, rows = programs.sizes, programs.row_counts[-1]
     stream = 4 * sizes.chunk * programs.config.width
-    keys = [("sample", widest), ("score", widest), ("logits", widest)]
+    keys = [(SAMPLE, rows), (SCORE, rows), (LOGITS, rows)]
     if not sizes.always_uses_host:
-        keys += [("forward", sizes.chunk), ("decode", widest)]
-    for name, size in keys:
-        yield name, programs.trace(name, size), 0 if name in ("forward", "decode") else stream
+        keys += [(FORWARD, sizes.chunk), (DECODE, rows)]
+    for program, size in keys:
+        yield program.name, programs.trace(program, size), 0 if program in (FORWARD, DECODE) else stream
 
 
 def check_compiled(model: str, quantize: str | None, options: Options, card: Card) -> dict[str, Any]:
     description: Any = describe(model, quantize=quantize)
     plan = card_plan(card, description, options)
-    programs, sizes = plan_programs(card, description, plan), plan._sizes
+    programs, sizes = plan_programs(card, description, plan), plan.sizes
     lasting = jax.tree.leaves((programs.model, programs.pool))
     traces = list(engine_programs(programs))
     if sizes.offloads:
@@ -68,7 +68,7 @@ def check_resident(model: str, quantize: str | None, options: Options) -> dict[s
     jax.devices()
     before = psutil.Process().memory_info().rss
     with LLM(model, quantize=quantize, backend="cpu", prefix_cache=False, **vars(options)) as llm:
-        plan, runner, sizes = llm.plan, llm.engine.runner, llm.plan._sizes
+        plan, runner, sizes = llm.plan, llm.engine.runner, llm.plan.sizes
         fill_randomly(runner, list(range(sizes.pages)), sizes.tokens_in(sizes.pages))
         # A full step of prompts, in a full batch.
         prompts = [[row + 1] * min(-(-sizes.chunk // sizes.rows), plan.max_context - 2) for row in range(sizes.rows)]

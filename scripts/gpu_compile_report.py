@@ -27,6 +27,7 @@ from jaxinfer.errors import JaxinferError
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.quant.formats import FORMATS
 from jaxinfer.runtime.planner import Options
+from jaxinfer.runtime.programs import DECODE, FORWARD, SAMPLE
 from jaxinfer.targets import machine_code, step
 from jaxinfer.targets.cards import CARDS, Card, find_card
 from jaxinfer.targets.compiler import Compiled, compile_traced
@@ -134,8 +135,8 @@ class Report:
         self.faults: list[str] = []
 
     def programs_of(self, name: str) -> Iterator[Program]:
-        config, sizes, widths = self.model.config, self.plan._sizes, self.programs.widths
-        tokens = {"decode": widths[0], "batch": widths[-1], "prefill": sizes.chunk}.get(name)
+        config, sizes, rows = self.model.config, self.plan.sizes, self.programs.row_counts
+        tokens = {"decode": rows[0], "batch": rows[-1], "prefill": sizes.chunk}.get(name)
         if name == "spilled":
             yield from self._spilled_programs()
         elif name == "formats":
@@ -148,13 +149,13 @@ class Report:
             _, traced, _ = next(offload_programs(self.programs, self.model, tokens))
             yield Program(name, traced, tokens, has_layers=True)
             if name != "prefill":
-                yield Program(f"{name}: sample", self.programs.trace("sample", tokens), tokens, has_attention=False)
+                yield Program(f"{name}: sample", self.programs.trace(SAMPLE, tokens), tokens, has_attention=False)
         else:
-            traced = self.programs.trace("forward" if name == "prefill" else "decode", tokens)
+            traced = self.programs.trace(FORWARD if name == "prefill" else DECODE, tokens)
             yield Program(name, traced, tokens, has_layers=True)
 
     def _spilled_programs(self) -> Iterator[Program]:
-        sizes = self.plan._sizes
+        sizes = self.plan.sizes
         for label, tokens in {"decode": 1, "prefill": sizes.chunk}.items() if sizes.host_pages else ():
             for name, traced, _ in offload_programs(self.programs, self.model, tokens):
                 # The first is for steps with no page on the host; in decode, the CPU attends to those that are.
@@ -162,11 +163,11 @@ class Report:
                     yield Program(f"spilled {label}: {name}", traced, tokens, has_attention="attend" in name)
 
     def _attention(self, config: ModelConfig, formats: list[str]) -> Iterator[Program]:
-        own = self.plan._sizes
+        own = self.plan.sizes
         for format in map(CACHE_FORMATS.get, formats):
             pages = own.device_pages * own.format.page_bytes(config) // format.page_bytes(config)  # in the same memory
             sizes = replace(own, format=format, device_pages=pages)
-            for label, tokens in {"decode": self.programs.widths[0], "prefill": sizes.chunk}.items():
+            for label, tokens in {"decode": self.programs.row_counts[0], "prefill": sizes.chunk}.items():
                 traced = attention_program(self.card, config, sizes, tokens, self.args.backend)
                 yield Program(f"{format.name} heads of {config.head_dim}, {label}", traced, tokens)
 

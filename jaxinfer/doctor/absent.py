@@ -18,7 +18,7 @@ from jaxinfer.loaders.assemble import abstract_model
 from jaxinfer.loaders.open import describe
 from jaxinfer.ops.dispatch import Backend
 from jaxinfer.runtime.memory_plan import Sizes
-from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.programs import DECODE, FORWARD, Programs
 from jaxinfer.targets.cards import CARDS, Card, find_card
 
 _ROWS = 8
@@ -102,7 +102,7 @@ def _engine_steps(model: Any, target: Target) -> dict[str, Trace]:
     sizes = Sizes(format, _ROWS, workloads.PREFILL_TOKENS, _ROWS, pages, pages)
     abstract = abstract_model(model.config, model.tensors, target.backend)
     programs = Programs(abstract, sizes, target.device, target.backend.platform)
-    keys = {"decode": ("decode", _ROWS), "prefill": ("forward", sizes.chunk)}
+    keys = {"decode": (DECODE, _ROWS), "prefill": (FORWARD, sizes.chunk)}
     return {f"{cases.MODEL}, {step}": partial(programs.trace, *key) for step, key in keys.items()}
 
 

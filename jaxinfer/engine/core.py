@@ -252,7 +252,7 @@ class Engine(BaseEngine):
         if not all(span.sequence.decoding for span in spans):
             return self._forward(spans)
         answers = [span.sequence.owner for span in spans]
-        wanted = min(self.runner.programs.max_steps, max(1, round(SLICE_SECONDS / self._step_seconds)))
+        wanted = min(self.runner.max_steps, max(1, round(SLICE_SECONDS / self._step_seconds)))
         if self.speculator:
             room = self.runner.sizes.logit_rows - len(spans)
             drafts = self.speculator.propose([(a.sequence, a.sampler) for a in answers], room)

@@ -57,7 +57,7 @@ class DraftModel(Speculator):
             return [[] for _ in rows]
         for gone in self.shadows.keys() - {sequence for sequence, _ in rows}:
             self.store.release(self.shadows.pop(gone).sequence)
-        most = self.runner.programs.max_steps
+        most = self.runner.max_steps
         chances = [self._chances(sequence, sampler, most) for sequence, sampler in rows]
         lengths = self.worthwhile(chances, room, self.draft_cost)
         steps = max(lengths)

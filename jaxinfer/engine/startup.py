@@ -56,7 +56,7 @@ class PlannedModel:
         checkpoint = open_checkpoint(
             self.description.source, quantize=self.quantize, threads=threads, progress=progress
         )
-        config, sizes = checkpoint.config, self.plan._sizes
+        config, sizes = checkpoint.config, self.plan.sizes
         if sizes.offloads:
             from jaxinfer.runtime.offload import OffloadRunner
 
@@ -130,7 +130,7 @@ def _plan_draft(
         plan = make_plan(draft.config, draft.tensors, backend, small, machine)
     except CapacityError:
         plan = None
-    if plan is None or plan._sizes.offloads:
+    if plan is None or plan.sizes.offloads:
         raise CapacityError(f"the draft model {draft.source.name} does not fit; choose a smaller one, or 'lookup'")
     return draft, plan
 
@@ -173,7 +173,7 @@ def _start_speculators(
         return [DraftModel(runner, token_cost, min(share, 0.25)) for runner in draft.start(progress)]
     # A guess costs a whole step in the reference, and would take another path than decoding does through a host tier.
     slow = target.backend.name == "xla" or target.backend.interpreted
-    pays = not (slow or plan._sizes.host_pages or plan._sizes.host_layers)
+    pays = not (slow or plan.sizes.host_pages or plan.sizes.host_layers)
     return [PromptLookup(token_cost) if mode == "lookup" or (mode == "auto" and pays) else None for _ in target.groups]
 
 

@@ -63,7 +63,7 @@ class Plan:
     memory: int  # the device's budget
     device: Mapping[str, int]  # bytes of weights, cache, scratch, logits and reserve
     host: Mapping[str, int]  # bytes of weights and cache that are kept off the device
-    _sizes: Sizes = field(repr=False)
+    sizes: Sizes = field(repr=False)  # for the engine and the tools
     devices: int = 1  # that each replica is split over
     replicas: int = 1
 
@@ -77,11 +77,11 @@ class Plan:
 
     def as_dict(self) -> dict[str, Any]:
         """The plan as JSON types."""
-        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        public = {name: value for name, value in vars(self).items() if name != "sizes"}
         return public | {"device_bytes": self.device_bytes, "host_bytes": self.host_bytes}
 
     def __str__(self) -> str:
-        sizes = self._sizes
+        sizes = self.sizes
         text = (
             f"{self.kv_cache} cache, context {self.max_context:,}, batches of up to {self.max_batch}; "
             f"at most {format_bytes(self.device_bytes)} of {format_bytes(self.memory)}"

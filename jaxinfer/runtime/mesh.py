@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from jaxinfer.loaders.assemble import assemble
 from jaxinfer.loaders.shares import Share, Split
@@ -14,23 +14,13 @@ from jaxinfer.models.decoder import Decoder
 from jaxinfer.ops.dispatch import Backend
 from jaxinfer.ops.storage import pool_zeros
 from jaxinfer.quant.kv import PagePool
-from jaxinfer.runtime import step
 from jaxinfer.runtime.devices import Group, own_devices
 from jaxinfer.runtime.memory_plan import Sizes
-from jaxinfer.runtime.programs import JIT_OPTIONS, Programs
+from jaxinfer.runtime.programs import READ_PAGE, Program, Programs
 from jaxinfer.sharding import PAGE_HEADS, POOL_HEADS, SHARES, WHOLE, make_mesh
 
-# How each function of `step` has its arguments and its results. Every device samples, and draws the same tokens.
-_SPECS: dict[str, tuple[tuple[PartitionSpec, ...], Any]] = {
-    "forward": ((SHARES, POOL_HEADS, WHOLE, WHOLE), (WHOLE, POOL_HEADS)),
-    "pick": ((WHOLE, WHOLE), WHOLE),
-    "sample": ((SHARES, *[WHOLE] * 3), WHOLE),
-    "decode": ((SHARES, POOL_HEADS, *[WHOLE] * 5), (WHOLE, WHOLE, POOL_HEADS)),
-    "logits": ((SHARES, WHOLE, WHOLE), WHOLE),
-    "score": ((SHARES, *[WHOLE] * 3), WHOLE),
-    "read_page": ((POOL_HEADS, WHOLE), PAGE_HEADS),
-    "write_page": ((POOL_HEADS, WHOLE, WHOLE), POOL_HEADS),
-}
+# How the devices hold a program's arguments, by type; a list is a page. All of them sample, and draw the same tokens.
+_SPLIT = {Decoder: SHARES, PagePool: POOL_HEADS, list: PAGE_HEADS}
 
 
 def load_shares(
@@ -75,19 +65,17 @@ class MeshPrograms(Programs):
         zeros = partial(pool_zeros, share, self.platform)
         return jax.jit(jax.shard_map(zeros, mesh=self.mesh, in_specs=(), out_specs=POOL_HEADS, check_vma=False))()
 
-    def _jitted(self, name: str) -> Any:
-        return _over_mesh(self.mesh, name)
+    def _jitted(self, program: Program) -> Any:
+        return _over_mesh(self.mesh, program)
 
 
 @cache
-def _over_mesh(mesh: Mesh, name: str) -> Callable[..., Any]:
-    given, results = _SPECS[name]
-    taken = (*given[:-1], PAGE_HEADS) if name == "write_page" else given
+def _over_mesh(mesh: Mesh, program: Program) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        specs = tuple(_SPLIT.get(type(argument), WHOLE) for argument in arguments)
+        split = jax.shard_map(program.function, mesh=mesh, in_specs=specs, out_specs=program.results, check_vma=False)
+        return split(*arguments)
 
-    def program(*arguments: Any, **static: Any) -> Any:
-        function = partial(getattr(step, name), **static)
-        return jax.shard_map(function, mesh=mesh, in_specs=taken, out_specs=results, check_vma=False)(*arguments)
-
-    program.__name__ = name
-    returned = jax.tree.map(partial(NamedSharding, mesh), WHOLE if name == "read_page" else results)
-    return jax.jit(program, out_shardings=returned, **JIT_OPTIONS[name])
+    run.__name__ = program.name
+    returned = jax.tree.map(partial(NamedSharding, mesh), WHOLE if program is READ_PAGE else program.results)
+    return jax.jit(run, out_shardings=returned, donate_argnums=program.donates)

@@ -35,7 +35,7 @@ class OffloadRunner(Runner):
     def __init__(
         self, checkpoint: Checkpoint, backend: Backend, plan: Plan, progress: bool | None = None, device: Any = None
     ) -> None:
-        sizes = plan._sizes
+        sizes = plan.sizes
         self.bus = Bus(device or default_device(backend), backend)
         self.split = load_split(checkpoint, sizes, self.bus, progress)
         super().__init__(Programs(self.split.resident, sizes, self.bus.device), self.split.resident)

@@ -12,7 +12,7 @@ from jaxinfer.ops.storage import host_zeros
 from jaxinfer.quant.kv import PagePool, abstract_pool
 from jaxinfer.runtime.footprint import STREAM_PAGES
 from jaxinfer.runtime.offload_bus import Bus
-from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.programs import READ_PAGE, WRITE_PAGE, Programs
 from jaxinfer.runtime.step import page_planes
 
 ABSENT = -1
@@ -77,7 +77,7 @@ class TieredPages:
     def read(self, pool: PagePool, page: int) -> Page:
         """A copy of a page, from wherever it is."""
         if self.device_frame[page] != ABSENT:
-            contents = self.programs["read_page",](pool, self.device_frame[page])
+            contents = self.programs[READ_PAGE,](pool, self.device_frame[page])
             return [np.asarray(part) for part in self.bus.to_host(contents)]
         return [np.array(plane[self.host_frame[page]]) for plane in page_planes(self.host).values()]
 
@@ -89,7 +89,7 @@ class TieredPages:
                 frames, free = self.device_frame, self._free_on_device
             frames[page] = free.pop()
         if self.device_frame[page] != ABSENT:
-            return self.programs["write_page",](pool, self.device_frame[page], self.bus.to_device(contents))
+            return self.programs[WRITE_PAGE,](pool, self.device_frame[page], self.bus.to_device(contents))
         jax.block_until_ready(self.reader)
         for plane, part in zip(page_planes(self.host).values(), contents, strict=True):
             plane[self.host_frame[page]] = part

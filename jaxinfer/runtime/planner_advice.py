@@ -61,7 +61,7 @@ def compare_settings(
     """The plan that `options` give, and those with the other cache formats. Bandwidths are in bytes per second."""
 
     def ceiling(plan: Plan, context: int) -> float:
-        device_weights, host_weights = footprint.read_per_token(plan._sizes)
+        device_weights, host_weights = footprint.read_per_token(plan.sizes)
         tokens = min(context, footprint.config.sliding_window or context)
         on_device = min(tokens, plan.device_context)
         pages = max(on_device / device_bandwidth, (tokens - on_device) / host_bandwidth) * plan.kv_bytes_per_token

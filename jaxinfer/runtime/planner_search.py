@@ -50,7 +50,7 @@ class Planner:
             memory=self.machine.device_bytes,
             device=self.footprint.device(sizes),
             host=self.footprint.host(sizes),
-            _sizes=replace(sizes, table_pages=sizes.format.pages_for(context), idle_pages=self._idle_cap(sizes)),
+            sizes=replace(sizes, table_pages=sizes.format.pages_for(context), idle_pages=self._idle_cap(sizes)),
             devices=self.machine.devices,
             replicas=self.machine.replicas,
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -16,36 +16,61 @@ from jaxinfer.runtime import step
 from jaxinfer.runtime.compile_cache import persistent_cache
 from jaxinfer.runtime.memory_plan import Sizes
 from jaxinfer.runtime.sampling_batch import SamplingPacker
+from jaxinfer.sharding import PAGE_HEADS, POOL_HEADS, WHOLE
 
-NARROW, WIDE = 8, 32  # the rows of an accelerator's cheapest decode tile, and the most that its decode kernels take
-MAX_STEPS = 16  # tokens that one call of the decode program draws
+FEW_ROWS, MANY_ROWS = 8, 32  # an accelerator's cheapest decode tile, and the most that its decode kernels take
 
-Key = tuple[Any, ...]  # a function's name in `step`, then its sizes
 
-JIT_OPTIONS: dict[str, dict[str, Any]] = {
-    "forward": {"donate_argnums": 1},
-    "decode": {"donate_argnums": 1, "static_argnames": "max_steps"},
-    "write_page": {"donate_argnums": 0},
-    **{name: {} for name in ("pick", "sample", "logits", "score", "read_page")},
-}
-_JITTED = {name: jax.jit(getattr(step, name), **options) for name, options in JIT_OPTIONS.items()}
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A function of `step`, with all that is needed to compile it."""
+
+    function: Callable[..., Any]
+    arguments: Callable[..., tuple[Any, ...]]  # abstract ones, from the `Programs` and the sizes in a key
+    results: Any = WHOLE  # how several devices hold them
+    donates: int | None = None  # the position of the pool, if it is updated in place
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+
+Key = tuple[Program, *tuple[int, ...]]  # a program and the sizes that it is compiled for
 
 
 def _ints(*shape: int) -> Any:
     return jax.ShapeDtypeStruct(shape, np.int32)
 
 
+def _step_arguments(of: "Programs", tokens: int) -> tuple[Any, ...]:
+    rows = of.rows_beside(tokens)
+    batch = RaggedBatch(_ints(rows + 1), _ints(rows), _ints(rows, of.sizes.table_pages), _ints(rows))
+    return of.model, of.pool, _ints(tokens), batch
+
+
+def _decode_arguments(of: "Programs", rows: int) -> tuple[Any, ...]:
+    return *_step_arguments(of, rows), of.packer.abstract(rows), _ints(rows, step.END_TOKENS), _ints()
+
+
+FORWARD = Program(step.forward, _step_arguments, (WHOLE, POOL_HEADS), donates=1)
+DECODE = Program(step.decode, _decode_arguments, (WHOLE, WHOLE, POOL_HEADS), donates=1)
+PICK = Program(step.pick, lambda of, tokens, rows: (of.hidden(tokens), _ints(rows)))
+SAMPLE = Program(step.sample, lambda of, rows: (of.model, of.hidden(rows), _ints(), of.packer.abstract(rows)))
+LOGITS = Program(step.logits, lambda of, rows: (of.model, of.hidden(rows), _ints()))
+SCORE = Program(step.score, lambda of, rows: (of.model, of.hidden(rows), _ints(), _ints(rows)))
+READ_PAGE = Program(step.read_page, lambda of: (of.pool, _ints()), PAGE_HEADS)
+WRITE_PAGE = Program(step.write_page, lambda of: (of.pool, _ints(), of.page_shapes()), POOL_HEADS, donates=0)
+
+
 class Programs:
-    """Kernels skip padding as they run, so a CPU needs one width of batch and two lengths of step."""
+    """Kernels skip padding as they run, so a CPU needs one size of batch and two lengths of step."""
 
     def __init__(self, model: Decoder, sizes: Sizes, device: Any, platform: str | None = None) -> None:
         """`model` may be abstract. With a `platform` in place of a device, programs can be traced but not compiled."""
         self.sizes, self.device, self.config = sizes, device, model.config
-        self.on_cpu = (platform or device.platform) == "cpu"
-        narrower = () if self.on_cpu else (NARROW, WIDE)
-        self.widths = [*(width for width in narrower if width < sizes.logit_rows), sizes.logit_rows]
-        self.lengths = sorted({*self.widths, sizes.chunk})
-        self.max_steps = MAX_STEPS
+        smaller = () if (platform or device.platform) == "cpu" else (FEW_ROWS, MANY_ROWS)
+        self.row_counts = [*(rows for rows in smaller if rows < sizes.logit_rows), sizes.logit_rows]
+        self.lengths = sorted({*self.row_counts, sizes.chunk})
         self.packer = SamplingPacker(model.config.vocab_size, sizes.tokens_in(sizes.table_pages), device)
         self.model = self._placed(model)
         self.pool = self._placed(abstract_pool(model.config, sizes.format, sizes.device_pages, sizes.rows))
@@ -54,47 +79,28 @@ class Programs:
     def new_pool(self) -> PagePool:
         return allocate_pool(self.pool, self.device)
 
-    def width(self, rows: int) -> int:
-        return next(width for width in self.widths if width >= rows)
+    def padded_rows(self, rows: int) -> int:
+        return next(count for count in self.row_counts if count >= rows)
 
-    def length(self, tokens: int) -> int:
+    def padded_length(self, tokens: int) -> int:
         return next(length for length in self.lengths if length >= tokens)
 
     def rows_beside(self, length: int) -> int:
         """How many sequences a step of this length has room for."""
-        return min(length, self.widths[-1])
+        return min(length, self.row_counts[-1])
 
     def generation_keys(self) -> list[Key]:
         """All that generating text can need."""
-        keys: list[Key] = [(name, width) for name in ("decode", "sample") for width in self.widths]
-        keys += [("forward", length) for length in self.lengths]
-        return keys + [("pick", length, width) for length in self.lengths for width in self.widths]
+        keys: list[Key] = [(program, rows) for program in (DECODE, SAMPLE) for rows in self.row_counts]
+        keys += [(FORWARD, length) for length in self.lengths]
+        return keys + [(PICK, length, rows) for length in self.lengths for rows in self.row_counts]
 
-    def trace(self, name: str, *sizes: int) -> Any:
+    def trace(self, program: Program, *sizes: int) -> Any:
         """A program on abstract arguments, ready for `.lower()`."""
-        size = sizes[0] if sizes else 0
-        model, pool, rows = self.model, self.pool, self.rows_beside(size)
-        hidden = self._placed(jax.ShapeDtypeStruct((size, self.config.width), np.float32))
-        batch = RaggedBatch(_ints(rows + 1), _ints(rows), _ints(rows, self.sizes.table_pages), _ints(rows))
-        trace = self._jitted(name).trace
-        match name:
-            case "forward":
-                return trace(model, pool, _ints(size), batch)
-            case "pick":
-                return trace(hidden, _ints(sizes[1]))
-            case "sample":
-                return trace(model, hidden, _ints(), self.packer.abstract(size))
-            case "decode":
-                trace = partial(trace, max_steps=self.max_steps)
-                settings = self.packer.abstract(size)
-                return trace(model, pool, _ints(size), batch, settings, _ints(size, step.END_TOKENS), _ints())
-            case "logits":
-                return trace(model, hidden, _ints())
-            case "score":
-                return trace(model, hidden, _ints(), _ints(size))
-            case "read_page":
-                return trace(pool, _ints())
-        return trace(pool, _ints(), self.page_shapes())
+        return self._jitted(program).trace(*program.arguments(self, *sizes))
+
+    def hidden(self, tokens: int) -> jax.ShapeDtypeStruct:
+        return self._placed(jax.ShapeDtypeStruct((tokens, self.config.width), np.float32))
 
     def page_shapes(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(plane.shape[1:], plane.dtype) for plane in step.page_planes(self.pool).values()]
@@ -111,8 +117,8 @@ class Programs:
             self.compile([key])
         return self._compiled[key]
 
-    def _jitted(self, name: str) -> Any:
-        return _JITTED[name]
+    def _jitted(self, program: Program) -> Any:
+        return jax.jit(program.function, donate_argnums=program.donates)
 
     def _placed(self, tree: Any, sharding: Any = None) -> Any:
         sharding = sharding or self.device

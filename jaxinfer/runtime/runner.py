@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.ops.ragged import RaggedBatch
-from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.programs import DECODE, FORWARD, LOGITS, PICK, READ_PAGE, SAMPLE, SCORE, WRITE_PAGE, Programs
 from jaxinfer.runtime.sampling import Sampled
-from jaxinfer.runtime.step import END_TOKENS
+from jaxinfer.runtime.step import DECODE_STEPS, END_TOKENS
 from jaxinfer.scheduling.plan import Span
 
 
@@ -36,6 +36,8 @@ def _trim_heap() -> None:
 class Runner:
     """A model and its page pool on one device, or on the mesh that its programs run over."""
 
+    max_steps = DECODE_STEPS
+
     def __init__(self, programs: Programs, model: Decoder) -> None:
         self.programs, self.model = programs, model
         self.config, self.sizes = programs.config, programs.sizes
@@ -44,13 +46,13 @@ class Runner:
 
     def forward(self, spans: list[Span]) -> jax.Array:
         """Starts a step, and returns its final stream [T, D] without waiting for it."""
-        length = self.programs.length(sum(len(span.tokens) for span in spans))
+        length = self.programs.padded_length(sum(len(span.tokens) for span in spans))
         return self.run_forward(*self._layout(spans, length))
 
     def run_forward(self, tokens: np.ndarray, batch: RaggedBatch) -> jax.Array:
         """`forward` on padded NumPy arrays with the scheduler's page ids."""
         batch = self.locate(batch, 1)
-        hidden, self.pool = self.programs["forward", len(tokens)](self.model, self.pool, tokens, batch)
+        hidden, self.pool = self.programs[FORWARD, len(tokens)](self.model, self.pool, tokens, batch)
         return hidden
 
     def locate(self, batch: RaggedBatch, steps: int) -> RaggedBatch:
@@ -62,14 +64,14 @@ class Runner:
         return True
 
     def decode(self, spans: list[Span], samplers: list[Any], end_tokens: list[Iterable[int]], steps: int) -> Sampled:
-        """Up to `steps` tokens for each span of one token. Every field of the result is [steps run, W, ...]."""
-        width = self.programs.width(len(spans))
-        tokens, batch = self._layout(spans, width)
-        ends = np.full((width, END_TOKENS), -1, np.int32)
+        """Up to `steps` tokens for each span of one token. Every field of the result is [steps run, rows, ...]."""
+        padded_rows = self.programs.padded_rows(len(spans))
+        tokens, batch = self._layout(spans, padded_rows)
+        ends = np.full((padded_rows, END_TOKENS), -1, np.int32)
         for row, ids in enumerate(end_tokens):
             ends[row] = _padded(list(islice(ids, END_TOKENS)), END_TOKENS, -1)
-        batch, settings = self.locate(batch, steps), self.programs.packer.pack(samplers, width)
-        program = self.programs["decode", width]
+        batch, settings = self.locate(batch, steps), self.programs.packer.pack(samplers, padded_rows)
+        program = self.programs[DECODE, padded_rows]
         drawn, done, self.pool = program(self.model, self.pool, tokens, batch, settings, ends, np.int32(steps))
         count = int(_to_host(done))
         return jax.tree.map(lambda field: np.asarray(field)[:count], drawn)
@@ -85,29 +87,29 @@ class Runner:
         if not samplers:
             return None, _to_host(finite)
         settings = self.programs.packer.pack(samplers, len(picked), drafts)  # grammar masks, while the step runs
-        drawn = self.programs["sample", len(picked)](self.model, picked, np.int32(len(samplers)), settings)
+        drawn = self.programs[SAMPLE, len(picked)](self.model, picked, np.int32(len(samplers)), settings)
         return _to_host((drawn, finite))
 
     def logits(self, hidden: jax.Array, rows: range) -> Iterator[np.ndarray]:
         """Float32 [rows, V], a few rows at a time."""
         for part in self._parts(len(rows)):
             picked, count = self._pick(hidden, list(rows[part]))[0], len(rows[part])
-            yield np.asarray(self.programs["logits", len(picked)](self.model, picked, np.int32(count)))[:count]
+            yield np.asarray(self.programs[LOGITS, len(picked)](self.model, picked, np.int32(count)))[:count]
 
     def score(self, hidden: jax.Array, rows: range, targets: list[int]) -> Iterator[tuple[Any, ...]]:
         """For each row: its target's logprob, its likeliest tokens, and their logprobs."""
         for part in self._parts(len(rows)):
             picked, count = self._pick(hidden, list(rows[part]))[0], len(rows[part])
-            program = self.programs["score", len(picked)]
+            program = self.programs[SCORE, len(picked)]
             scores = program(self.model, picked, np.int32(count), _padded(targets[part], len(picked)))
             yield from zip(*(np.asarray(field)[:count].tolist() for field in scores), strict=True)
 
     def read_page(self, page: int) -> list[np.ndarray]:
         """A page's part of each plane of the pool."""
-        return _to_host(self.programs["read_page",](self.pool, np.int32(page)))
+        return _to_host(self.programs[READ_PAGE,](self.pool, np.int32(page)))
 
     def write_page(self, page: int, contents: list[np.ndarray]) -> None:
-        self.pool = self.programs["write_page",](self.pool, np.int32(page), contents)
+        self.pool = self.programs[WRITE_PAGE,](self.pool, np.int32(page), contents)
 
     def recover(self) -> bool:
         """After an exception: whether the pages survived it. If they did not, the pool is replaced by an empty one."""
@@ -146,9 +148,9 @@ class Runner:
         return _padded(list(chain.from_iterable(span.tokens for span in spans)), length), RaggedBatch(*arrays)
 
     def _pick(self, hidden: jax.Array, rows: list[int]) -> tuple[jax.Array, jax.Array]:
-        width = self.programs.width(len(rows))
-        return self.programs["pick", len(hidden), width](hidden, _padded(rows, width))
+        padded_rows = self.programs.padded_rows(len(rows))
+        return self.programs[PICK, len(hidden), padded_rows](hidden, _padded(rows, padded_rows))
 
     def _parts(self, rows: int) -> Iterator[slice]:
-        most = self.programs.widths[-1]
+        most = self.programs.row_counts[-1]
         return (slice(start, start + most) for start in range(0, rows, most))

@@ -1,4 +1,4 @@
-"""The pure functions that the runner compiles. W is the width of the batch and T the tokens in a step."""
+"""The pure functions that the runner compiles. R is the rows of the batch and T the tokens in a step."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from jaxinfer.runtime.sampling import Sampled
 from jaxinfer.runtime.sampling_batch import SamplingBatch
 
 END_TOKENS = 8
+DECODE_STEPS = 16  # the most tokens that one call of `decode` draws for a row
 TOKEN_LOOP = "tokens"  # its name in a compiled program
 
 
@@ -24,7 +25,7 @@ def forward(model: Decoder, pool: PagePool, tokens: jax.Array, batch: RaggedBatc
 
 
 def pick(hidden: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Rows [W] of the stream [T, D], and whether each is finite."""
+    """Rows [R] of the stream [T, D], and whether each is finite."""
     picked = hidden[rows]
     return picked, jnp.isfinite(picked).all(-1)
 
@@ -34,21 +35,21 @@ def logits(model: Decoder, hidden: jax.Array, count: jax.Array) -> jax.Array:
 
 
 def sample(model: Decoder, hidden: jax.Array, count: jax.Array, settings: SamplingBatch) -> Sampled:
-    """A token for each of the first `count` rows of the stream [W, D]."""
+    """A token for each of the first `count` rows of the stream [R, D]."""
     live = jnp.arange(len(hidden)) < count
     state = sampling.start_state(settings)
     return sampling.sample_step(model.logits(hidden, count), settings, state, live, backend=model.backend)[0]
 
 
 def score(model: Decoder, hidden: jax.Array, count: jax.Array, targets: jax.Array) -> tuple[jax.Array, ...]:
-    """The logprob of each row's target [W], and its likeliest tokens and their logprobs."""
+    """The logprob of each row's target [R], and its likeliest tokens and their logprobs."""
     return sampling.token_logprobs(model.logits(hidden, count), targets, count, backend=model.backend)
 
 
 class _Loop(NamedTuple):
     done: jax.Array  # steps so far
     going: jax.Array
-    tokens: jax.Array  # int32 [W]
+    tokens: jax.Array  # int32 [R]
     pool: PagePool
     state: sampling.SamplerState
     drawn: Sampled  # every field has a leading axis of steps
@@ -62,13 +63,11 @@ def decode(
     settings: SamplingBatch,
     end_tokens: jax.Array,
     steps: jax.Array,
-    *,
-    max_steps: int,
 ) -> tuple[Sampled, jax.Array, PagePool]:
     """Samples up to `steps` tokens for each row, and returns them with their number.
 
-    `batch` has one of `tokens` [W] for each of its leading rows. The loop ends once any row fails or draws one of its
-    `end_tokens` [W, END_TOKENS], so rows never move and a waiting prompt gets the place at once. On an
+    `batch` has one of `tokens` [R] for each of its leading rows. The loop ends once any row fails or draws one of its
+    `end_tokens` [R, END_TOKENS], so rows never move and a waiting prompt gets the place at once. On an
     accelerator the host reads that one flag after each token, which costs far less than launching empty steps.
     """
     state = sampling.start_state(settings)
@@ -87,7 +86,7 @@ def decode(
 
     scores = jax.ShapeDtypeStruct((len(tokens), model.config.vocab_size), jnp.float32)
     one = sampling.sample_step.eval_shape(scores, settings, state, rows < 0, backend=model.backend)[0]
-    drawn = jax.tree.map(lambda like: jnp.zeros((max_steps, *like.shape), like.dtype), one)
+    drawn = jax.tree.map(lambda like: jnp.zeros((DECODE_STEPS, *like.shape), like.dtype), one)
     loop = _Loop(jnp.int32(0), jnp.bool_(True), tokens, pool, state, drawn)
     with jax.named_scope(TOKEN_LOOP):
         loop = lax.while_loop(lambda loop: loop.going, step, loop)

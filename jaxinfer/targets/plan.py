@@ -31,10 +31,10 @@ def card_plan(card: Card, description: Any, options: Options, backend: str = "gp
 
 def plan_programs(card: Card, description: Any, plan: Plan, backend: str = "gpu") -> Programs:
     """Those of the weights that stay on the card. Pass `.trace(*key)` of the result to `compiler.compile_traced`."""
-    part = resident_part(description, plan._sizes)
+    part = resident_part(description, plan.sizes)
     resident = abstract_model(part.config, part.tensors, card_backend(card, backend))
     resident = replace(resident, block=replace(resident.block, config=description.config))
-    return Programs(resident, plan._sizes, described_device(card))
+    return Programs(resident, plan.sizes, described_device(card))
 
 
 def tree_bytes(tree: Any) -> int:

@@ -24,7 +24,7 @@ from jaxinfer.quant.formats import FORMATS
 from jaxinfer.quant.kv import abstract_pool
 from jaxinfer.quant.tpu_layout import tiled_bytes
 from jaxinfer.runtime.memory_plan import Sizes
-from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.programs import DECODE, FORWARD, Programs
 
 # JAX's name for each chip, and the cores that share a kernel on it.
 CHIPS = {"v4": ("TPU v4", 2), "v5e": ("TPU v5 lite", 1), "v5p": ("TPU v5", 2), "v6e": ("TPU v6 lite", 1)}
@@ -109,7 +109,7 @@ def lower_steps(
     programs = Programs(abstract_model(config, tensors, chip_backend(chip)), sizes, None, "tpu")
     layers = [info for name, info in tensors.items() if name.startswith("blk.") and len(info.shape) == 2]
     expected = {"append", f"attend_{sizes.format.name}", *(f"matmul_{info.format.name.lower()}" for info in layers)}
-    for name, key in ("decode", ("decode", programs.widths[0])), ("prefill", ("forward", sizes.chunk)):
+    for name, key in ("decode", (DECODE, programs.row_counts[0])), ("prefill", (FORWARD, sizes.chunk)):
         yield lower(name, partial(programs.trace, *key), expected, chip)
 
 

@@ -36,7 +36,7 @@ def expected_tokens(request, choice):
 
 class FakeRunner:
     def __init__(self, sizes):
-        self.sizes, self.programs = sizes, SimpleNamespace(max_steps=16)
+        self.sizes, self.max_steps = sizes, 16
         self.pages, self.tails = {}, {}
         self.computed_tokens, self.steps = 0, []
         self.interrupt = None  # "keeps" or "loses" the pool, in the next step

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.runtime.programs import SCORE
 from tests.tiny_models import write_folder
 
 VOCABULARY, TOKENS = 166_144, 600
@@ -26,7 +27,7 @@ def test_a_long_prompt_with_a_large_vocabulary_is_scored_where_generation_fits(t
         compiled = {key: program.memory_analysis() for key, program in llm.engine.runner.programs._compiled.items()}
         planned = llm.plan.device["logits"] + llm.plan.device["scratch"]
 
-    scoring = [needs for key, needs in compiled.items() if key[0] == "score"]
+    scoring = [needs for key, needs in compiled.items() if key[0] is SCORE]
     assert scoring and all(needs.output_size_in_bytes < 4 * VOCABULARY for needs in scoring)  # no row leaves whole
     assert max(needs.temp_size_in_bytes + needs.output_size_in_bytes for needs in compiled.values()) <= planned < BUDGET
     assert on_host < 8 * 4 * VOCABULARY

@@ -8,6 +8,7 @@ import pytest
 
 import jaxinfer
 from jaxinfer import InputError, SamplingParams
+from jaxinfer.runtime.programs import DECODE
 from tests.engine.checks import scheduling
 
 SEEDED = SamplingParams(seed=4, max_tokens=20, ignore_eos=True)
@@ -64,13 +65,13 @@ def test_decode_names_what_it_lacks(model):
 
 
 def test_an_accelerators_programs_give_the_same_tokens(tiny_llm, monkeypatch):
-    """It has a narrow batch beside the wide one."""
+    """It has a small batch beside the large one."""
     programs, params = tiny_llm.engine.runner.programs, [SEEDED, replace(SEEDED, max_tokens=7, logprobs=1)]
     expected = [result.choices for result in tiny_llm.generate(PROMPTS, params)]
     with monkeypatch.context() as patch, scheduling(tiny_llm):
-        for name, value in {"on_cpu": False, "widths": [8, 32], "lengths": [8, 32, 512]}.items():
+        for name, value in {"row_counts": [8, 32], "lengths": [8, 32, 512]}.items():
             patch.setattr(programs, name, value)
         patch.setattr(programs, "_compiled", {})
         patch.setattr("jaxinfer.engine.core.SLICE_SECONDS", 1e6)
         assert [result.choices for result in tiny_llm.generate(PROMPTS, params)] == expected
-        assert ("decode", 8) in programs._compiled
+        assert (DECODE, 8) in programs._compiled

@@ -18,7 +18,7 @@ from jaxinfer.runtime.budget import GIB
 from jaxinfer.runtime.memory_plan import Sizes
 from jaxinfer.runtime.mesh import MeshPrograms, load_shares
 from jaxinfer.runtime.planner import Machine, Options, make_plan
-from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.programs import DECODE, FORWARD, Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.plan import Sequence, Span
 from tests.engine.checks import scheduling
@@ -214,8 +214,8 @@ def test_nanbeige_lowers_for_four_accelerators(four, tmp_path, backend, platform
     model, backend = describe(tmp_path, quantize="q4_k_m"), Backend(backend)
     plan = make_plan(model.config, model.tensors, backend, Options(), Machine(False, 8 * GIB, 0, devices=4))
     share = abstract_model(model.config, Split(model.config, model.tensors, 4).tensors, backend, 4)
-    programs = MeshPrograms(share, plan._sizes, four, platform)
-    for key in (("forward", plan._sizes.chunk), ("decode", programs.widths[0])):
+    programs = MeshPrograms(share, plan.sizes, four, platform)
+    for key in ((FORWARD, plan.sizes.chunk), (DECODE, programs.row_counts[0])):
         text = programs.trace(*key).lower(lowering_platforms=(platform,)).as_text()
         assert "all_gather" in text and "all_reduce" not in text
         assert ("tpu_custom_call" if platform == "tpu" else "triton") in text

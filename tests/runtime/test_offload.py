@@ -58,7 +58,7 @@ def models(tmp_path_factory):
 
 
 def two_tiers(checkpoint, kv_cache, **changes):
-    plan = SimpleNamespace(_sizes=sizes_for(kv_cache, **changes))
+    plan = SimpleNamespace(sizes=sizes_for(kv_cache, **changes))
     return OffloadRunner(checkpoint, choose_backend(threads=1), plan, progress=False)
 
 

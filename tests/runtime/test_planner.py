@@ -105,7 +105,7 @@ def test_max_batch_gives_way_to_the_cache(nanbeige):
 
 def test_weights_and_cache_are_the_bytes_of_the_real_arrays(nanbeige):
     plan = on_card(nanbeige, 8 * GIB)
-    sizes = plan._sizes
+    sizes = plan.sizes
     arrays = {
         "weights": abstract_model(nanbeige.config, nanbeige.tensors, GPU),
         "cache": abstract_pool(nanbeige.config, sizes.format, sizes.device_pages, sizes.rows),
@@ -122,9 +122,9 @@ def test_a_cpu_passes_its_budget_only_for_a_context_that_was_asked_for(nanbeige)
 
 
 def test_idle_pages_leave_most_of_the_ram_free(nanbeige):
-    sizes = on_cpu(nanbeige, 16 * GIB)._sizes
+    sizes = on_cpu(nanbeige, 16 * GIB).sizes
     assert 0 < sizes.idle_pages <= sizes.pages // 4
-    assert on_cpu(nanbeige, 16 * GIB, context=64_000)._sizes.idle_pages == 1000
+    assert on_cpu(nanbeige, 16 * GIB, context=64_000).sizes.idle_pages == 1000
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_every_plan_keeps_to_its_budgets_and_options(footprints, cpu, device, ho
     assert (plan and plan.kv_cache) == (alone and alone.kv_cache)
     if plan is None:
         return
-    sizes = plan._sizes
+    sizes = plan.sizes
     assert plan.device_bytes <= machine.device_bytes
     assert plan.host_bytes <= machine.host_bytes + cpu * (machine.device_bytes - plan.device_bytes)
     assert plan.max_context == (options.context or plan.max_context)
