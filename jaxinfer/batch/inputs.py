@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.batch.json_rows import json_rows, opening, row_from
-from jaxinfer.batch.lines import START_ROWS, EncodingError, Lines, Row, announce, open_lines, problem_with
+from jaxinfer.batch.lines import START_ROWS, Lines, Row, announce, open_lines, problem_with
 from jaxinfer.batch.records import Schema
 from jaxinfer.batch.tables import Header, find_header, table_rows
 from jaxinfer.batch.template import spelling
@@ -60,8 +60,6 @@ def _starts_as_json(lines: Lines) -> bool:
         return False
     try:
         problem = next((f"line {r.line}: {r.error}" for r in islice(json_rows(lines, ""), START_ROWS) if r.error), None)
-    except EncodingError:
-        raise
     except InputError as error:
         problem = str(error)
     if problem:

@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 import shutil
 import sys
 import tempfile
@@ -19,7 +18,6 @@ START_ROWS = 30  # the start of a file, which holds a table's header and shows a
 MAX_ROW_CHARACTERS = 16 << 20
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters"
 PIECE = 1 << 16
-_UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a byte
 _NAME_ENCODING = "name its encoding, as in --encoding cp1252 for a Western Windows file, or save it as UTF-8"
 _OTHER_FILES = {
     b"PK\x03\x04": "a spreadsheet or a ZIP archive; save it as CSV UTF-8, or unpack it",
@@ -29,10 +27,6 @@ _OTHER_FILES = {
     b"GGUF\x03": "a model; the order is MODEL INPUT OUTPUT",
     b"%PDF-": "a PDF; give text",
 }
-
-
-class EncodingError(InputError):
-    """A file has bytes that are no text in its encoding."""
 
 
 class Row(NamedTuple):
@@ -59,9 +53,8 @@ def announce(message: str) -> None:
 class Lines(Iterator[Line]):
     """A long line comes in several pieces, so that a JSON array on one line need not fit in memory."""
 
-    def __init__(self, file: TextIO, name: str, bad_bytes_allowed: bool) -> None:
+    def __init__(self, file: TextIO, name: str) -> None:
         self.name, self._file = name, file
-        self._bad_bytes_allowed, self._bad_bytes_seen = bad_bytes_allowed, False
         self.rewind()
 
     def rewind(self) -> None:
@@ -78,12 +71,6 @@ class Lines(Iterator[Line]):
             self._number += 1
             text = text.lstrip("\ufeff")  # joined files have a mark each
         self._at_start = text.endswith("\n")
-        if not self._bad_bytes_seen and _UNDECODED.search(text):
-            problem = f"line {self._number} of {self.name} is not {self._file.encoding.upper()}; {_NAME_ENCODING}"
-            if not self._bad_bytes_allowed:
-                raise EncodingError(f"{problem}. With --keep-going, only such rows fail")
-            self._bad_bytes_seen = True
-            announce(problem)
         return Line(self._number, text if self._at_start or len(text) == PIECE else text.removesuffix("\x1a"))
 
     def put_back(self, lines: list[Line]) -> None:
@@ -145,10 +132,13 @@ def open_lines(path: Path, encoding: str | None, bad_bytes_allowed: bool) -> Ite
                 raise InputError(f"{name} is {kind}")
         # The standard library's choice among UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
         encoding = encoding or json.detect_encoding(head).removesuffix("-sig")
-        text = stack.enter_context(io.TextIOWrapper(raw, encoding, "surrogateescape"))
+        lenient = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+        text = stack.enter_context(io.TextIOWrapper(raw, encoding, lenient if bad_bytes_allowed else "strict"))
         try:
             if text.read(256).count("\0") > 1:
                 raise InputError(f"{name} is not text in {encoding.upper()}; if it is text, {_NAME_ENCODING}")
-            yield Lines(text, name, bad_bytes_allowed)
-        except UnicodeError:
-            raise InputError(f"{name} is not text, or is cut-off {encoding.upper()}; {_NAME_ENCODING}") from None
+            yield Lines(text, name)
+        except UnicodeError as error:
+            near = f" at {error.object[: error.end][-30:]!r}" if isinstance(error, UnicodeDecodeError) else ""
+            remedy = _NAME_ENCODING + ". With --keep-going, only such rows fail" * (not bad_bytes_allowed)
+            raise InputError(f"{name} is not text in {encoding.upper()}{near}, or is cut off; {remedy}") from None

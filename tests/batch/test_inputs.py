@@ -88,10 +88,10 @@ def test_every_way_of_saving_gives_the_same_rows(read, name):
         ("a.csv", "id,prompt\n1,a\n2,one, two\n3,b\n", 3, "3 cells and the header has 2"),
         ("a.csv", "id,prompt\n1,a\n2,café\n3,b\n".encode("cp1252"), 3, "not UTF-8"),
         ("a.txt", "a\ncafé\nb\n".encode("cp1252"), 2, "not UTF-8"),
+        ("a.txt", "a\nhalf an emoji \ud83d\nb\n".encode("utf-16", "surrogatepass"), 2, "after 'half an emoji '"),
     ],
     ids=lambda value: str(value)[:20],
 )
-@pytest.mark.filterwarnings("ignore:.*--encoding")
 def test_a_bad_row_spoils_no_other(read, name, contents, line, message):
     before, bad, after = read(name, contents, bad_bytes_allowed=True)
     assert (before.fields["prompt"], before.error, after.fields["prompt"], after.error) == ("a", None, "b", None)
@@ -138,7 +138,7 @@ def test_a_row_has_a_size_limit(read, monkeypatch):
         ("a.csv", "prompt,temprature\nq,1\n", None, "did you mean 'temperature'"),
         ("a.csv", b"PK\x03\x04rest", None, "spreadsheet"),
         ("a.csv", b"\x01\x00\x00\x00\x07", None, "not text"),
-        ("a.csv", "prompt\nx\n".encode("utf-16")[:-1], None, "cut-off UTF-16"),
+        ("a.csv", "prompt\nx\n".encode("utf-16")[:-1], None, "not text in UTF-16.*cut off"),
         ("a.json", '[{"prompt":"a"},\n{"prompt"', None, "ends inside the row at line 2"),
         ("a.json", '[{"prompt":"a"},\n{"prompt":"b"}', None, "ends inside the row at line 2"),
         ("a.json", '[{"prompt":"a"}]]', None, "brackets"),
@@ -245,21 +245,21 @@ def test_a_system_column_is_named_and_can_be_kept(jobs, said, source):
 @pytest.mark.parametrize(("encoding", "text"), [("cp1252", "“café” €"), ("shift_jis", "日本語")])
 def test_another_encoding_is_refused_until_it_is_named(read, said, name, contents, encoding, text):
     data = contents.format(text).encode(encoding)
-    with pytest.raises(InputError, match=r"line \d of .* is not UTF-8.*--encoding"):
+    with pytest.raises(InputError, match=r"is not text in UTF-8 at .*--encoding"):
         read(name, data)
     assert not said()
     assert [row.fields for row in read(name, data, encoding=encoding)] == [{"prompt": text}]
 
 
-def test_bad_bytes_far_down_stop_a_job_before_its_first_row(jobs, said):
+def test_bad_bytes_far_down_stop_a_job_before_its_first_row(jobs):
     (source := jobs.folder / "in.csv").write_bytes(b"prompt\n" + b"a\n" * 9000 + b"caf\xe9\n")
-    with pytest.raises(InputError, match=r"line 9002 .*--encoding"):
+    with pytest.raises(InputError, match=r"caf\\xe9.*--encoding.*--keep-going"):
         jobs.run(source)
     assert not jobs.output.exists()
     source.write_bytes(b"prompt\na\ncaf\xe9\n")
     assert jobs.run(source, "named.jsonl", encoding="Windows-1252").errors == 0
     assert jobs.run(source, keep_going=True, limit=1).finished == 1
-    assert jobs.run(source).errors == 1 and "--encoding" in said()  # a job that has begun resumes
+    assert jobs.run(source).errors == 1  # a job that has begun resumes
 
 
 @pytest.mark.parametrize(("source", "encoding"), [("in.csv", "klingon"), ("in.csv", "hex"), (["a"], "cp1252")])
