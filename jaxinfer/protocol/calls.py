@@ -9,7 +9,13 @@ from jaxinfer.engine.prompts import Prompts
 from jaxinfer.engine.requests import Request
 from jaxinfer.errors import InputError, ModelError
 from jaxinfer.protocol.other_engines import SYNONYMS, UNSUPPORTED, refuse_unsupported
-from jaxinfer.sampling_params import FIELD_NAMES, SamplingParams, describe_unknown_field, narrow_tools
+from jaxinfer.sampling_params import (
+    FIELD_NAMES,
+    OTHER_ENGINES_NAMES,
+    SamplingParams,
+    describe_unknown_field,
+    narrow_tools,
+)
 from jaxinfer.sources.files import parse_json
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -121,11 +127,22 @@ def _typed(values: dict[str, Any], name: str, kind: type, default: Any) -> Any:
 def _sampling_values(body: dict[str, Any]) -> dict[str, Any]:
     """The fields of SamplingParams, under their own names."""
     values = {name: value for name, value in body.items() if name in FIELD_NAMES}
-    values |= {ours: body[theirs] for theirs, ours in SYNONYMS.items() if theirs in body}
+    for theirs, ours in SYNONYMS.items():
+        if theirs in body:
+            values[ours] = _combined(ours, values[ours], theirs, body[theirs]) if ours in values else body[theirs]
     for name in ("seed", "max_tokens", "thinking_budget"):  # llama.cpp's clients send -1 for "unset"
         if values.get(name) == -1:
             del values[name]
     return values | _answer_format(_typed(body, "response_format", dict, {"type": "text"}))
+
+
+def _combined(ours: str, value: Any, theirs: str, other: Any) -> Any:
+    """One setting under two names. Clients that serve many engines send several, some of them unset."""
+    if other == value or other in (-1, "", []):
+        return value
+    if value in (-1, "", []) or theirs in OTHER_ENGINES_NAMES:  # as max_completion_tokens replaces max_tokens
+        return other
+    raise InputError(f"{theirs} is another name for {ours}, and the request gives two values; remove one")
 
 
 def _unknown_fields(body: dict[str, Any], own_fields: set[str]) -> list[str]:

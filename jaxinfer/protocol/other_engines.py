@@ -14,6 +14,7 @@ SYNONYMS = OTHER_ENGINES_NAMES | {
     "sampling_seed": "seed",
     "stop_sequences": "stop",
     "stopping_strings": "stop",
+    "stop_strings": "stop",
     "typical": "typical_p",
     "tfs": "tail_free_z",
     "rep_pen": "repetition_penalty",
@@ -22,6 +23,7 @@ SYNONYMS = OTHER_ENGINES_NAMES | {
     "thinking_token_budget": "thinking_budget",
     "thinking_budget_tokens": "thinking_budget",
     "reasoning_budget_tokens": "thinking_budget",
+    "reasoning_budget": "thinking_budget",
 }
 
 _OFF = (0,)  # which equals false
@@ -34,12 +36,17 @@ _UNSUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {
     "jaxinfer writes text only": {"audio": _OFF, "modalities": (["text"],)},
     "ask for n choices with logprobs, and pick one": {"best_of": (0, 1), "use_beam_search": _OFF, "num_beams": (0, 1)},
     "start the server with --chat-template": {"chat_template": _OFF},
+    "use chat_template_kwargs": dict.fromkeys(("template_args", "chat_template_args", "template_vars"), _NO_VALUE),
+    "use max_tokens and min_tokens, which count the answer alone": dict.fromkeys(("max_length", "min_length"), _OFF),
+    "use stop_token_ids": {"eos_token_id": _NO_VALUE},
+    "the reasoning is closed without a message": {"reasoning_budget_message": _NO_VALUE},
     "use tool_choice": {"function_call": _OFF},
     "use tools": {"functions": _OFF},
     "offer a search tool in tools": {"web_search_options": _OFF},
     "use response_format, regex or choices": {
         **dict.fromkeys(("grammar", "grammar_string", "guided_grammar", "ebnf", "format"), _OFF),
         **dict.fromkeys(("structured_outputs", "structural_tag", "guided_whitespace_pattern"), _OFF),
+        "response_schema": _NO_VALUE,
         "allowed_token_ids": _NO_VALUE,
     },
     "use /v1/completions with echo and logprobs": {"prompt_logprobs": _OFF},
@@ -82,7 +89,7 @@ _UNSUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {
         "prompt_embeds": _NO_VALUE,
         "token_healing": _OFF,
     },
-    "put the text into messages": {"documents": _NO_VALUE, "system": _NO_VALUE, "system_prompt": _NO_VALUE},
+    "put the text into messages": dict.fromkeys(("documents", "system", "system_prompt", "instructions"), _NO_VALUE),
     "ask for it in the prompt": {"verbosity": ("medium",)},
     "use reasoning_effort or thinking_budget": dict.fromkeys(("reasoning", "thinking", "think"), _NO_VALUE),
     "the reasoning always comes in reasoning_content": {

@@ -31,6 +31,9 @@ def test_a_field_that_cannot_change_the_answer_by_itself_is_ignored(name):
         ("top_n_sigma", -1.0, 1),
         ("lora", [], [{"id": 0, "scale": 1}]),
         ("best_of", 1, 2),
+        ("min_length", 0, 5),
+        ("reasoning_budget_message", "", "Time to answer."),
+        ("template_args", {}, {"enable_thinking": False}),
     ],
 )
 def test_a_field_that_would_change_the_answer_is_refused_unless_it_has_its_default(name, default, value):
@@ -45,6 +48,14 @@ def test_other_engines_names_are_followed():
     assert asked.template_args == {"enable_thinking": False}
     assert call(reasoning_budget_tokens=-1, n=2, best_of=2).params == SamplingParams(n=2)
     assert not completion_call({"prompt": "Hi", "add_special_tokens": True}, SamplingParams()).ignored
+
+
+def test_a_setting_is_not_lost_to_another_name_for_it():
+    assert call(stop=["x"], stop_sequences=[], max_tokens=3, n_predict=-1) == call(stop="x", max_tokens=3)
+    assert call(stop=["x"], stopping_strings=["x"], seed=-1, random_seed=4) == call(stop="x", seed=4)
+    assert call(max_tokens=3, max_completion_tokens=5) == call(max_tokens=5)
+    with pytest.raises(InputError, match="stop_sequences is another name for stop"):
+        call(stop=["x"], stop_sequences=["y"])
 
 
 @pytest.mark.parametrize("mode", ["auto", "required"])
