@@ -21,6 +21,7 @@ from jaxinfer.text.shield import Shield
 from jaxinfer.text.tokenizer import AddedTokens, Tokenizer
 
 CONTINUE = "continue_final_message"
+_CONTINUE_FLAGS = ("prefix", "partial")  # on the last message: how Mistral's, DeepSeek's and Moonshot's clients ask
 _RESERVED_ARGS = ("messages", "tools", "raise_exception", "strftime_now", "bos_token", "eos_token")
 _SWITCHES = ("enable_thinking", "preserve_thinking", "add_generation_prompt", CONTINUE)
 # Appended to a message that is to be continued. The space shows whether the template trims the message.
@@ -91,7 +92,7 @@ class ChatTemplate:
         messages = forms.normalize_messages(messages, template.source)
         form, think = _tool_format(template, arguments), self._think_markers(template)
         answer, reasoning = "", ""
-        if arguments.get(CONTINUE):
+        if arguments.get(CONTINUE) or any(messages[-1].get(flag) is True for flag in _CONTINUE_FLAGS):
             answer, reasoning = _begun_reply(messages, think)
             messages = [*messages[:-1], messages[-1] | {"content": answer + _CUT_HERE}] if answer else messages[:-1]
             arguments["add_generation_prompt"] = not answer
@@ -205,10 +206,17 @@ class ChatTemplate:
 def _render(template: Template, variables: dict[str, Any]) -> str:
     try:
         return template.render(variables)
-    except Failure:
-        for messages in rewritings(variables["messages"]):
+    except Failure as failure:
+        given = variables["messages"]
+        for messages in rewritings(given):
             with suppress(Failure):
                 return template.render(variables | {"messages": messages})
+        # A template may break on every call, as those do that change a list, which Jinja's sandbox forbids.
+        if not isinstance(failure, Refusal) and all(isinstance(message["content"], str) for message in given):
+            with suppress(Failure):
+                text = template.render(variables | {"messages": forms.with_tools_as_text(given, [])})
+                warn_once("the chat template fails on earlier tool calls, so they and their results are shown as text")
+                return text
         raise
 
 

@@ -102,7 +102,7 @@ def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     @wraps(function)
     def metered(*args: Any, **kwargs: Any) -> Any:
         budget, subject, rest = _budget.get(), args[first], args[first + 1 :]
-        subject = list(subject) if name in ("join", "sum") and isinstance(subject, Iterator) else subject
+        subject = list(subject) if name in ("join", "sum", "tojson") and isinstance(subject, Iterator) else subject
         budget.foresee("%" if name == "format" else name, subject, [*rest, *kwargs.values()])
         result = function(*args[:first], subject, *rest, **kwargs)
         return _each(result) if isinstance(result, Iterator) else budget.charge(result)

@@ -48,6 +48,33 @@ def test_a_template_may_insist_on_reasoning_and_on_arguments_as_text():
     assert ChatTemplate(byte_tokenizer(), source).prompt([user("a"), assistant("", BREST)]).text == f"None{BREST}"
 
 
+def test_a_template_that_breaks_on_any_call_gets_them_as_text(monkeypatch):
+    monkeypatch.setattr("jaxinfer.errors._warned", set())
+    source = "{% set seen = [] %}{% for m in messages %}{{ m.role }}:{{ m.content }};"
+    source += "{% for call in m.tool_calls %}{{ seen.append(call) }}{% endfor %}{% endfor %}{{ tools | length }}"
+    messages = [user("a"), assistant("", BREST), result(0, "noon")]
+    with pytest.warns(UserWarning, match="shown as text"):
+        text = ChatTemplate(byte_tokenizer(), source).prompt(messages, TOOLS).text
+    assert text == (
+        'user:a;assistant:<tool_call>\n{"name": "tide", "arguments": {"port": "Brest"}}\n</tool_call>;'
+        "user:<tool_response>\nnoon\n</tool_response>;1"
+    )
+
+
+def test_a_template_may_write_a_mapped_list_as_json():
+    source = "{{ messages | map(attribute='content') | tojson }}"
+    assert ChatTemplate(byte_tokenizer(), source).prompt([user("a")]).text == '["a"]'
+
+
+@pytest.mark.parametrize("flag", ["prefix", "partial"])
+def test_the_last_message_may_itself_ask_to_be_continued(flag):
+    def prompt(value):
+        return byte_chat("qwen2.5").prompt([user("Count"), assistant("One,", **{flag: value})]).text
+
+    assert prompt(True).endswith("<|im_start|>assistant\nOne,")
+    assert prompt(False).endswith("One,<|im_end|>\n<|im_start|>assistant\n")
+
+
 def test_each_of_several_calls_gets_its_own_result_where_the_template_takes_one():
     together = [user("a"), assistant("", BREST, CORK), result(1, "dusk"), result(0, "noon")]
     apart = [user("a"), assistant("", BREST), result(0, "noon"), assistant("", CORK), result(0, "dusk")]
