@@ -1,6 +1,7 @@
 """Reading turns and showing answers, on a terminal or through pipes."""
 
 import io
+import json
 import os
 import re
 import sys
@@ -9,7 +10,6 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from typing import Any, TextIO, cast
 
 from jaxinfer.errors import InputError
-from jaxinfer.sources.files import text_encoding
 
 # Control characters but for tab and newline, and lone surrogates, which a stream may write as raw bytes.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -87,8 +87,8 @@ def read_turns() -> Iterator[str]:
 
 
 def _piped_lines() -> Iterator[str]:
-    """UTF-8, or the marked UTF-16 that PowerShell writes. Each line is passed on as it arrives."""
-    encoding = text_encoding(cast(io.BufferedReader, sys.stdin.buffer).peek(4))
+    """UTF-8, or the UTF-16 that PowerShell writes. Each line is passed on as it arrives."""
+    encoding = json.detect_encoding(cast(io.BufferedReader, sys.stdin.buffer).peek(4))
     cast(io.TextIOWrapper, sys.stdin).reconfigure(encoding=encoding, errors="strict", newline=None)
     try:
         yield from (line.rstrip("\n") for line in sys.stdin)

@@ -1,6 +1,5 @@
 """Opening a model's files, and saying what a file is when it is not what its name promises."""
 
-import codecs
 import json
 import re
 import stat
@@ -75,17 +74,10 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     return decode_text(read_bytes(path, limit), path)
 
 
-def text_encoding(head: bytes) -> str:
-    """The codec for a file that starts with these four bytes: UTF-8, unless a byte-order mark says otherwise."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):  # the first starts with UTF-16's mark
-        return "utf-32"
-    return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-
-
 def decode_text(data: bytes, name: object, error_type: type[JaxinferError] = ModelError) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark, with every line ending turned into a newline."""
+    """UTF-8, UTF-16 or UTF-32, with every line ending turned into a newline."""
     try:
-        return data.decode(text_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise error_type(f"{name} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 

@@ -16,6 +16,7 @@ TEXT = "Café au lait\n\n漢字 and more\n"
         (codecs.BOM_UTF8, "utf-8"),
         (codecs.BOM_UTF16_LE, "utf-16-le"),
         (codecs.BOM_UTF16_BE, "utf-16-be"),
+        (b"", "utf-16-le"),
         (codecs.BOM_UTF32_LE, "utf-32-le"),
     ],
 )
@@ -33,7 +34,7 @@ def test_only_the_front_is_read(tmp_path):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b" \r\n", "is empty"), ("café!".encode("cp1252"), "as UTF-8"), ("plain".encode("utf-16-le"), "as UTF-8")],
+    [(b" \r\n", "is empty"), ("café!".encode("cp1252"), "as UTF-8"), (b"plain\0\0", "as UTF-8")],
 )
 def test_what_is_not_text_is_refused(tmp_path, data, message):
     path = tmp_path / "text.txt"
