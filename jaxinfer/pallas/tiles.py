@@ -28,8 +28,8 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
-_DECODE, _PREFILL = Tile(128, 16, 4, 3), Tile(128, 64, 8, 3)
-_GATED_DECODE, _GATED_PREFILL = Tile(128, 16, 4, 3), Tile(128, 32, 4, 2)
+# A tile of 128 rows makes a whole block of the next matmul's operand, which saves a launch.
+_DECODE, _BATCH, _PREFILL = Tile(128, 8, 4, 3), Tile(128, 16, 4, 3), Tile(128, 64, 8, 3)
 _DECODE_ATTENTION, _PREFILL_ATTENTION = AttentionTile(16, 4, 5), AttentionTile(32, 4, 3)
 
 
@@ -38,11 +38,9 @@ class Tuning:
     """Everything about the kernels that depends on the card. It is static under `jax.jit`."""
 
     cores: int = 30  # streaming multiprocessors
-    decode: Tile = _DECODE
+    decode: Tile = _DECODE  # for up to 8 tokens
+    batch: Tile = _BATCH  # for up to `DECODE_TOKENS`
     prefill: Tile = _PREFILL
-    # A gate's program has the same rows of two weights, and 128 rows, so that it can write the next matmul's operand.
-    gated_decode: Tile = _GATED_DECODE
-    gated_prefill: Tile = _GATED_PREFILL
     decode_attention: AttentionTile = _DECODE_ATTENTION
     prefill_attention: AttentionTile = _PREFILL_ATTENTION
     # These three decide how sums are split and rounded, so they are part of the result.
@@ -66,17 +64,13 @@ class Tuning:
     def attention_tile(self, tokens: int) -> AttentionTile:
         return self.decode_attention if tokens <= DECODE_TOKENS else self.prefill_attention
 
-    def tile(self, tokens: int, formats: set[Format], gated: bool = False) -> Tile:
-        if tokens > DECODE_TOKENS:
-            tile = self.gated_prefill if gated else self.prefill
-        else:
-            tile = self.gated_decode if gated else self.decode
-            tile = tile._replace(tokens=8) if tokens <= 8 else tile
+    def tile(self, tokens: int, formats: set[Format]) -> Tile:
+        tile = self.decode if tokens <= 8 else self.batch if tokens <= DECODE_TOKENS else self.prefill
         if all(format.quantized for format in formats):
             return tile
         # Float weights take 2 to 7 times the shared memory.
         stages = 2 if F32 in formats else min(tile.stages, 3)
-        return Tile(min(tile.rows, 32 if gated else 64), min(tile.tokens, 32), min(tile.warps, 4), stages)
+        return Tile(min(tile.rows, 64), min(tile.tokens, 32), min(tile.warps, 4), stages)
 
 
 def tuning_for(capability: int, cores: int, lowering: str = "triton") -> Tuning:
@@ -84,9 +78,9 @@ def tuning_for(capability: int, cores: int, lowering: str = "triton") -> Tuning:
     if lowering == "mosaic" or capability < 80:  # XLA refuses Triton kernels for older cards
         return Tuning(cores, lowering="mosaic")
     if capability // 10 in (9, 10, 11):
-        # Four warps would get these cards' warp-group instructions for prefill only.
-        tiles = Tile(64, 16, 2, 4), Tile(32, 64, 2, 2), Tile(128, 16, 2, 3), Tile(32, 32, 2, 2)
-        return Tuning(cores, *tiles, AttentionTile(8, 2, 5), AttentionTile(16, 2, 3), lanes=32, half_sums=False)
+        # Four warps with 16 tokens or more would get these cards' warp-group instructions, which sum in another order.
+        tiles = _DECODE, Tile(64, 16, 2, 3), Tile(64, 32, 2, 2)
+        return Tuning(cores, *tiles, AttentionTile(8, 4, 5), AttentionTile(16, 2, 3), lanes=32, half_sums=False)
     if capability == 80:
         return Tuning(cores, lanes=32, half_sums=False)
     return Tuning(cores)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from jaxinfer.config import PAGE_TOKENS, SINK_TOKENS
 from jaxinfer.pallas import softmax
@@ -198,7 +199,10 @@ def _kernel(plan: _Plan, ids: tuple[jax.Array, ...], refs: _Inputs, parts: Softm
             lambda: tile.write(parts, tile.earlier_pages()),
         )
 
-    for_each(ids[1], refs.schedule.counts[0], plan.programs, do_task)
+    if plan.programs < plan.cut.tasks:
+        for_each(ids[1], refs.schedule.counts[0], plan.programs, do_task)
+    else:  # a loop would keep more in the registers
+        pl.when(ids[1] < refs.schedule.counts[0])(partial(do_task, ids[1]))
 
 
 def _stages(pool: PagePool, most: int) -> int:

@@ -82,6 +82,8 @@ def dot(a: jax.Array, b: jax.Array, *, interpret: bool, half_sums: bool = False)
     A tensor core takes 8 columns of b at a time, whatever N is. The interpreter does the same, since the order of a
     CPU's sum would depend on N.
     """
+    if not interpret and a.dtype == jnp.float32:  # one TF32 product would keep only 11 bits of each operand
+        return jnp.dot(a, b, precision=lax.DotAlgorithmPreset.TF32_TF32_F32_X3)
     if not interpret:
         return jnp.dot(a, b, preferred_element_type=jnp.float16 if half_sums else jnp.float32).astype(jnp.float32)
     a, b = (x.astype(jnp.float32) for x in lax.optimization_barrier((a, b)))
