@@ -43,10 +43,9 @@ class Tuning:
     prefill: Tile = _PREFILL
     decode_attention: AttentionTile = _DECODE_ATTENTION
     prefill_attention: AttentionTile = _PREFILL_ATTENTION
-    # These three decide how sums are split and rounded, so they are part of the result.
+    # These two decide how sums are split, so they are part of the result.
     rows_per_core: int = 256  # a matmul splits its sums until each core has this many rows of them
     lanes: int = 16  # the parts into which attention splits a context
-    half_sums: bool = True  # a step of 128 products is summed in f16, which GeForce cards do at twice the rate
     interpret: bool = False
     device: str | None = None  # the real card, if there is one, on which the kernels are checked before use
     lowering: str = "triton"  # or "mosaic", whose kernels have one size of tile
@@ -80,7 +79,7 @@ def tuning_for(capability: int, cores: int, lowering: str = "triton") -> Tuning:
     if capability // 10 in (9, 10, 11):
         # Four warps with 16 tokens or more would get these cards' warp-group instructions, which sum in another order.
         tiles = _DECODE, Tile(64, 16, 2, 3), Tile(64, 32, 2, 2)
-        return Tuning(cores, *tiles, AttentionTile(8, 4, 5), AttentionTile(16, 2, 3), lanes=32, half_sums=False)
+        return Tuning(cores, *tiles, AttentionTile(8, 4, 5), AttentionTile(16, 2, 3), lanes=32)
     if capability == 80:
-        return Tuning(cores, lanes=32, half_sums=False)
+        return Tuning(cores, lanes=32)
     return Tuning(cores)

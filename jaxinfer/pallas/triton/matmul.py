@@ -79,8 +79,8 @@ class _Program:
         weights = unpack.weights(bank.format, planes, numbers, interpret=interpret)
         index = self._tokens(0), step * STEP + iota((1, STEP), 1)
         inputs = load(refs.x.values[operand_type(bank)], index, self._tokens(0) < self.count)
-        half_sums = self.plan.tuning.half_sums and bank.format.quantized
-        return dot(weights, inputs.T, interpret=interpret, half_sums=half_sums)
+        # GeForce cards sum in f16 at twice the rate. Its error is about that of rounding quantized weights to f16.
+        return dot(weights, inputs.T, interpret=interpret, half_sums=bank.format.quantized)
 
     def _part(self, bank: QuantArray, matrix: jax.Array, number: jax.Array) -> jax.Array:
         """One part of the sums, as float32 [rows, tokens]."""
