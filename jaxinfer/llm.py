@@ -175,8 +175,8 @@ class LLM:
         def score(task: Reading) -> Score:
             if task.error:
                 return failed(0, task.error)
-            each, tokens = [entry.logprob for entry in task.reported], [entry.token for entry in task.reported]
-            return Score(math.fsum(each), each, all(entry.token in entry.top for entry in task.reported), tokens)
+            each, tokens = [entry.logprob for entry in task.scores], [entry.token for entry in task.scores]
+            return Score(math.fsum(each), each, all(entry.token in entry.top for entry in task.scores), tokens)
 
         def failed(index: int, error: str) -> Score:
             return Score(math.nan, [], False, [], error)
@@ -192,8 +192,7 @@ class LLM:
         (task,) = self.engine.run([Reading(ids, range(len(ids)), logits=True)])
         if task.error:
             raise ModelError(task.error)
-        rows, task.reported = task.reported, []
-        return np.stack(rows)
+        return np.stack(task.logits or [])
 
     def save_prefix(self, text: Prompt | Messages, path: PathLike) -> int:
         """Computes the cache for the start of future prompts and writes it to a file. Returns the tokens kept."""

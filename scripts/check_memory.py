@@ -15,10 +15,10 @@ import psutil
 
 from jaxinfer import LLM, JaxinferError, SamplingParams
 from jaxinfer.bench.process import cpu_name, peak_memory_gib
+from jaxinfer.bench.synthetic import fill_randomly
 from jaxinfer.loaders.open import describe
 from jaxinfer.runtime.planner import Options
 from jaxinfer.runtime.programs import DECODE, FORWARD, LOGITS, SAMPLE, SCORE, Programs
-from jaxinfer.runtime.synthetic import fill_randomly
 from jaxinfer.targets.cards import Card, find_card
 from jaxinfer.targets.compiler import compile_traced
 from jaxinfer.targets.plan import card_plan, offload_programs, plan_programs, tree_bytes

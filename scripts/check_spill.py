@@ -16,6 +16,7 @@ from recall import QUESTION_ROOM, make_document, make_facts
 
 from jaxinfer import LLM, JaxinferError, SamplingParams
 from jaxinfer.bench.process import cpu_name
+from jaxinfer.bench.synthetic import run_from_depth
 from jaxinfer.quality.corpus import read_corpus
 
 FACTS = 10  # one in the middle of each tenth of the text; the first is asked for
@@ -38,9 +39,7 @@ def recall(llm: LLM, text: Path, tokens: int) -> dict[str, Any]:
 
 def deep(llm: LLM, tokens: int) -> dict[str, Any]:
     params = SamplingParams(temperature=0, max_tokens=DEEP_TOKENS, ignore_eos=True, logprobs=0)
-    request = llm.engine.prompts.completion([1] * (tokens + 1), params, synthetic=tokens)
-    (done,) = llm.engine.run([request])
-    result = done.result
+    (result,) = run_from_depth(llm, {llm.engine.prompts.completion([1] * (tokens + 1), params): tokens})
     logprobs = [entry.logprob for entry in result.logprobs or ()]
     return {
         "position": tokens,

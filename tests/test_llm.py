@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jaxinfer import LLM, CapacityError, InputError, JaxinferWarning, ModelError, SamplingParams
+from jaxinfer.bench.synthetic import run_from_depth
 from tests.engine.checks import check_idle, scheduling
 from tests.tiny_models import GOLDEN, IM_END, hf_config, hf_weights, write_folder
 
@@ -262,9 +263,9 @@ def test_nan_fails_its_own_row_and_poisons_no_page(tmp_path, kv_cache):
 def test_a_synthetic_prefix_is_finite_and_never_shared(tiny_folder, kv_cache):
     prompt = [1] * 301
     with LLM(tiny_folder, kv_cache=kv_cache, progress=False) as llm:
-        (done,) = llm.engine.run([llm.engine.prompts.completion(prompt, GREEDY, synthetic=300)])
+        (done,) = run_from_depth(llm, {llm.engine.prompts.completion(prompt, GREEDY): 300})
         (real,) = llm.generate(prompt, GREEDY)
-    assert (done.error, done.result.cached_tokens, len(done.result.tokens), real.cached_tokens) == (None, 300, 12, 0)
+    assert (done.error, done.cached_tokens, len(done.tokens), real.cached_tokens) == (None, 300, 12, 0)
 
 
 def test_close_returns_the_arrays_and_ends_streams(tiny_folder, capsys):

@@ -13,9 +13,10 @@ import jax
 from jaxinfer.bench.process import START_PROMPT, cpu_name, machine_limits, peak_memory_gib, seconds_to_first_line
 from jaxinfer.bench.report import spread
 from jaxinfer.bench.rows import RANDOM_WEIGHTS, TEXT_TOKENS, Row, random_prompts
+from jaxinfer.bench.synthetic import run_from_depth
 from jaxinfer.bench.texts import TEXTS
 from jaxinfer.bench.work import work_per_token
-from jaxinfer.errors import CapacityError, InputError, JaxinferError, warn_once
+from jaxinfer.errors import CapacityError, InputError, warn_once
 from jaxinfer.llm import LLM
 from jaxinfer.loaders.open import describe
 from jaxinfer.ops.dispatch import choose_backend
@@ -154,8 +155,4 @@ def _generate(llm: LLM, prompts: list[list[int]], new_tokens: int, depth: int) -
     if (length := len(prompts[0]) + new_tokens) > llm.plan.max_context:
         raise CapacityError(f"it needs {length:,} tokens, and {llm.plan.max_context:,} fit in memory")
     params = SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
-    requests = [llm.engine.prompts.completion(prompt, params, synthetic=depth) for prompt in prompts]
-    results = [request.result for request in llm.engine.run(requests) if request.result]
-    if errors := [request.error for request in requests if request.error]:
-        raise JaxinferError(f"a timed request failed: {errors[0]}")
-    return results
+    return run_from_depth(llm, {llm.engine.prompts.completion(prompt, params): depth for prompt in prompts})

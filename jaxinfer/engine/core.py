@@ -1,4 +1,4 @@
-"""Runs tasks a step at a time: the scheduler plans, the runner computes, and the tasks record."""
+"""Runs tasks a step at a time. `Engine._step` is the place to start reading: plan, run, record."""
 
 import math
 import threading
@@ -6,28 +6,46 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from functools import partial
-from itertools import accumulate
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from itertools import accumulate, zip_longest
+from typing import NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 from jaxinfer.engine.interrupts import uninterrupted
 from jaxinfer.engine.prompts import Prompts
-from jaxinfer.engine.requests import NOT_FINITE, Task, token_logprob
+from jaxinfer.engine.requests import NOT_FINITE, Answer, Task, token_logprob
 from jaxinfer.errors import InputError
 from jaxinfer.forks import inherited_jax, refuse_if_forked
+from jaxinfer.results import TokenLogprob
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.runtime.synthetic import fill_randomly
 from jaxinfer.scheduling.pages import PageStore
-from jaxinfer.scheduling.plan import Sequence, Span
+from jaxinfer.scheduling.plan import Draw, Sequence, Span
 from jaxinfer.scheduling.scheduler import Scheduler
 from jaxinfer.scheduling.speculation import Speculator
 
-SLICE_SECONDS = 0.12  # one dispatch: long enough to hide the host's work, short enough to stream, stop and admit
-WINDOW = 1024  # sequences that `run` holds at once, beyond those that can run
+DISPATCH_SECONDS = 0.12  # long enough to hide the host's work, short enough to stream, stop and admit
+QUEUE_LENGTH = 1024  # sequences that `run` queues beyond those that are running
 T = TypeVar("T", bound=Task)
-Outcome = TypeVar("Outcome")
+Value = TypeVar("Value")
+
+
+class StepPlan(NamedTuple):
+    """What the device does next."""
+
+    spans: list[Span]
+    decode_steps: int = 0  # tokens that each span draws in a loop on the device; 0: one forward pass, then sampling
+
+
+@dataclass
+class Outcome:
+    """What a step yields for one span."""
+
+    draws: list[Draw]
+    finite: bool = True  # false if the model gave NaN or infinity, so that its pages must not be shared
+    scores: list[TokenLogprob] = field(default_factory=list)
+    logits: list[np.ndarray] = field(default_factory=list)
 
 
 class BaseEngine(ABC):
@@ -83,10 +101,10 @@ class BaseEngine(ABC):
         finally:
             caller_waits = False
 
-    def run(self, tasks: Iterable[T], window: int = WINDOW) -> Generator[T, None, None]:
+    def run(self, tasks: Iterable[T], queue_length: int = QUEUE_LENGTH) -> Generator[T, None, None]:
         """Yields tasks as they end, taking new ones only as places come free. Closing it cancels the rest."""
         tasks, live = iter(tasks), dict[T, None]()
-        room = self.rows + window
+        room = self.rows + queue_length
         try:
             while True:
                 while room > 0 and (task := next(tasks, None)) is not None:
@@ -110,8 +128,8 @@ class BaseEngine(ABC):
         else:
             self._in_turn(self._close)
 
-    def _in_turn(self, work: Callable[[], Outcome]) -> Outcome:
-        def take_turn() -> Outcome:
+    def _in_turn(self, work: Callable[[], Value]) -> Value:
+        def take_turn() -> Value:
             with self._turn:
                 return work()
 
@@ -130,10 +148,10 @@ class Engine(BaseEngine):
         super().__init__(prompts, runner.sizes.rows)
         self.runner, self.speculator = runner, speculator
         self.prefix_cache = prefix_cache
-        self.scheduler = self._new_scheduler()
-        self.tasks: dict[Task, None] = {}
+        self.scheduler = self.new_scheduler()
+        self.tasks: dict[Sequence, Task] = {}  # of every sequence in the scheduler
         self._inbox: deque[tuple[Task, str | None]] = deque()  # to add, or to end with this error
-        self._step_seconds = SLICE_SECONDS
+        self._step_seconds = DISPATCH_SECONDS
 
     @property
     def busy(self) -> bool:
@@ -150,16 +168,16 @@ class Engine(BaseEngine):
             if not self._turn.locked():
                 uninterrupted(self._read_inbox_if_idle)
 
-    def with_pages(self, work: Callable[[PageStore], Outcome]) -> Outcome:
+    def with_pages(self, work: Callable[[PageStore], Value]) -> Value:
         """Runs `work` on the pages, with none of them held and no step under way."""
 
-        def paused() -> Outcome:
+        def paused() -> Value:
             self.check_open()
             self.scheduler.preempt_all()
             try:
                 return work(self.scheduler.store)
             except BaseException:
-                self._recover(consistent=True)
+                self._recover(tasks_intact=True)
                 raise
 
         refuse_if_forked()
@@ -181,7 +199,7 @@ class Engine(BaseEngine):
             finally:
                 self._turn.release()
 
-    def _new_scheduler(self) -> Scheduler:
+    def new_scheduler(self) -> Scheduler:
         sizes = self.runner.sizes
         store = PageStore(sizes.format, sizes.pages, sizes.batch_pages, sizes.idle_pages, self.prefix_cache)
         return Scheduler(store, sizes.rows, sizes.chunk)
@@ -191,153 +209,159 @@ class Engine(BaseEngine):
         while self._inbox:
             task, error = self._inbox[0]
             if error is None and not task.done:
-                self.tasks[task] = None
                 for sequence in task.sequences:
+                    self.tasks[sequence] = task
                     self.scheduler.add(sequence)
             else:
                 if not task.done:
                     task.fail(str(error))
                 for sequence in task.sequences:
-                    self.scheduler.remove(sequence)
-                self.tasks.pop(task, None)
+                    self._remove(sequence)
                 ended.append(task)
             self._inbox.popleft()
         return ended
 
     def _step(self) -> list[Task]:
         self.check_open()
-        consistent = False  # true while only the device works, so that a failure there leaves the tasks whole
+        tasks_intact = False  # whether a failure at this point leaves the tasks able to go on
         try:
             ended, spans = self._read_inbox(), self.scheduler.schedule()
             if not spans:
                 return ended
-            consistent = True
-            record = self._run(spans)
-            consistent = False
-            record()
-            advanced = dict.fromkeys(span.sequence.owner.task for span in spans)
-            for task in advanced:
-                if task.done:
-                    del self.tasks[task]
+            tasks_intact = True
+            plan = self._plan(spans)
+            outcomes = self._run(plan)
+            tasks_intact = False
+            advanced = self._record(plan, outcomes)
             return [*ended, *advanced, *self._read_inbox()]
         except BaseException:
-            self._recover(consistent)
+            self._recover(tasks_intact)
             raise
 
-    def _recover(self, consistent: bool) -> None:
-        """Sequences start again from their cached pages, since a lost step may have written past their tails."""
-        if self.speculator:
-            self.speculator.recover()
-        survived = self.runner.recover()
-        if not consistent:
-            return self._abandon("a step of the engine failed")
-        self.scheduler.preempt_all()
-        if not survived:
-            self.scheduler.store = self._new_scheduler().store
-
-    def _abandon(self, error: str) -> None:
-        tasks, self.tasks, self.scheduler = self.tasks, {}, self._new_scheduler()
-        for task in tasks:
-            for sequence in task.sequences:
-                sequence.tail = -1
-            task.fail(error)
-            task.done = True
-
-    def _run(self, spans: list[Span]) -> Callable[[], None]:
-        """Does a step's work on the device, and returns what records it."""
-        for sequence, past, *_ in spans:
-            if sequence.synthetic and past == sequence.synthetic:
-                fill_randomly(self.runner, sequence.pages, past)
-            sequence.owner.task.started(sequence, past)
+    def _plan(self, spans: list[Span]) -> StepPlan:
+        """When every span decodes, adds drafts to verify or chooses how many tokens to draw in one call."""
+        for span in spans:
+            self.tasks[span.sequence].started(span.past)
         if not all(span.sequence.decoding for span in spans):
-            return self._forward(spans)
-        answers = [span.sequence.owner for span in spans]
-        wanted = min(self.runner.max_steps, max(1, round(SLICE_SECONDS / self._step_seconds)))
+            return StepPlan(spans)
+        samplers = [self._answer(span).sampler for span in spans]
+        lookahead = min(sampler.lookahead for sampler in samplers)
+        steps = min(self.runner.max_steps, lookahead, max(1, round(DISPATCH_SECONDS / self._step_seconds)))
         if self.speculator:
-            room = self.runner.sizes.logit_rows - len(spans)
-            drafts = self.speculator.propose([(a.sequence, a.sampler) for a in answers], room)
+            rows = [(span.sequence, sampler) for span, sampler in zip(spans, samplers, strict=True)]
+            drafts = self.speculator.propose(rows, self.runner.sizes.logit_rows - len(spans))
             spans = [self.scheduler.with_draft(span, draft) for span, draft in zip(spans, drafts, strict=True)]
-            wanted = min(wanted, self.speculator.patience)
-        began, drafted = time.perf_counter(), sum(span.drafted for span in spans)
-        steps = (
-            1 if drafted else self.scheduler.reserve_steps(spans, min(wanted, *(a.sampler.lookahead for a in answers)))
-        )
-        masks_are_slow = any(answer.sampler.lookahead == 1 for answer in answers)
-        if drafted or masks_are_slow or not self.runner.can_decode(spans, steps):
-            record, steps = self._forward(spans), 1
-        else:
-            drawn = self.runner.decode(spans, [a.sampler for a in answers], [a.end_tokens for a in answers], steps)
-            record, steps = partial(self._record_decoded, spans, drawn), len(drawn.tokens)
-        seconds = (time.perf_counter() - began) / steps
-        if not drafted:
-            self._step_seconds = seconds
-        if self.speculator:
-            self.speculator.timed(len(spans), drafted, seconds)
-        return record
+            steps = min(steps, self.speculator.max_plain_steps)
+        if any(span.drafted for span in spans):
+            return StepPlan(spans)
+        steps = self.scheduler.reserve_steps(spans, steps)
+        # Where a grammar needs a new mask for each token, the host computes it while a forward pass runs.
+        return StepPlan(spans, steps if lookahead > 1 and self.runner.can_decode(spans, steps) else 0)
 
-    def _forward(self, spans: list[Span]) -> Callable[[], None]:
+    def _run(self, plan: StepPlan) -> list[Outcome]:
+        """Does the device's work, and returns an outcome for each span. No task or page table changes."""
+        spans, began = plan.spans, time.perf_counter()
+        outcomes = self._decode(spans, plan.decode_steps) if plan.decode_steps else self._forward(spans)
+        if all(span.sequence.decoding for span in spans):  # later plans go by how long decoding takes
+            seconds = (time.perf_counter() - began) / (len(outcomes[0].draws) if plan.decode_steps else 1)
+            drafted = sum(span.drafted for span in spans)
+            if not drafted:
+                self._step_seconds = seconds
+            if self.speculator:
+                self.speculator.timed(len(spans), drafted, seconds)
+        return outcomes
+
+    def _record(self, plan: StepPlan, outcomes: list[Outcome]) -> list[Task]:
+        """Gives each task what it got and tells the scheduler what is computed. Returns those tasks."""
+        advanced = list(dict.fromkeys(self.tasks[span.sequence] for span in plan.spans))
+        for span, outcome in zip(plan.spans, outcomes, strict=True):
+            sequence, task = span.sequence, self.tasks[span.sequence]
+            task.scores += outcome.scores
+            if task.logits is not None:
+                task.logits += outcome.logits
+            sequence.wanted = sequence.wanted[len(outcome.scores) + len(outcome.logits) :]
+            if not outcome.finite or any(math.isnan(score.logprob) for score in outcome.scores):
+                task.answers.get(sequence, task).fail(NOT_FINITE)
+                self._remove(sequence)
+            elif span.samples:
+                self._accept(span, outcome.draws)
+            else:
+                self.scheduler.advance(sequence, span.end)
+                if not sequence.pending:
+                    task.computed(sequence)
+                    self._remove(sequence)
+        return advanced
+
+    def _decode(self, spans: list[Span], steps: int) -> list[Outcome]:
+        answers = [self._answer(span) for span in spans]
+        samplers, end_tokens = [each.sampler for each in answers], [each.end_tokens for each in answers]
+        return [Outcome(draws) for draws in self.runner.decode(spans, samplers, end_tokens, steps)]
+
+    def _forward(self, spans: list[Span]) -> list[Outcome]:
         hidden = self.runner.forward(spans)
-        ends = list(accumulate(len(span.tokens) for span in spans))
-        # Every span's last row is looked at, so that no page with a NaN in it is published.
+        ends = list(accumulate(len(span.tokens) for span in spans))  # of each span's rows in `hidden`
+        # The rows to sample from come first. The other spans' last rows follow, only to be checked for NaN.
         rows: list[int] = []
-        first_rows, samplers, drafts = {}, [], []
+        picked, samplers, drafts = {}, [], []
         for span, end in sorted(zip(spans, ends, strict=True), key=lambda pair: not pair[0].samples):
-            first_rows[span.sequence] = len(rows)
+            picked[span.sequence] = slice(len(rows), len(rows) + 1 + span.drafted)
             rows += range(end - 1 - span.drafted, end)
             if span.samples:
-                samplers += [span.sequence.owner.sampler] * (1 + span.drafted)
+                samplers += [self._answer(span).sampler] * (1 + span.drafted)
                 drafts += [span.draft[:count] for count in range(1 + span.drafted)]
-        drawn, finite = self.runner.sample(hidden, rows, samplers, drafts)
-        reports = [self._report(span, hidden, end - span.end) for span, end in zip(spans, ends, strict=True)]
+        draws, finite = self.runner.sample(hidden, rows, samplers, drafts)
+        outcomes = []
+        for span, end in zip(spans, ends, strict=True):
+            own = picked[span.sequence]
+            outcomes.append(Outcome(draws[own], bool(finite[own.start]), *self._read_wanted(span, hidden, end)))
+        return outcomes
 
-        def record() -> None:
-            for span, report in zip(spans, reports, strict=True):
-                row = first_rows[span.sequence]
-                self._record_span(span, report, drawn, row, bool(finite[row]))
-
-        return record
-
-    def _report(self, span: Span, hidden: Any, shift: int) -> list[Any]:
-        """Logits or scores for the span's wanted positions, which are at `position + shift` in the stream."""
-        wanted, task = span.sequence.wanted, span.sequence.owner.task
+    def _read_wanted(self, span: Span, hidden: jax.Array, end: int) -> tuple[list[TokenLogprob], list[np.ndarray]]:
+        """The scores or the logits of the span's wanted positions. Its rows of `hidden` stop at `end`."""
+        wanted, task = span.sequence.wanted, self.tasks[span.sequence]
         first, last = wanted.start, min(wanted.stop, span.end)
-        if first >= last:
-            return []
-        rows = range(first + shift, last + shift)
-        if task.keeps_logits:
-            return [row for block in self.runner.logits(hidden, rows) for row in np.array(block)]
+        rows = range(end - span.end + first, end - span.end + last)
+        if not rows:
+            return [], []
+        if task.logits is not None:
+            return [], [row for block in self.runner.logits(hidden, rows) for row in np.array(block)]
         targets = task.prompt[first + 1 : last + 1]
         scores = zip(targets, self.runner.score(hidden, rows, targets), strict=True)
-        return [token_logprob(target, *score, task.top) for target, score in scores]  # type: ignore[call-arg]
+        return [token_logprob(target, *score, task.top) for target, score in scores], []
 
-    def _record_span(self, span: Span, report: list[Any], drawn: Any, row: int, finite: bool) -> None:
-        sequence, owner = span.sequence, span.sequence.owner
-        owner.task.reported += report
-        sequence.wanted = sequence.wanted[len(report) :]
-        if not finite or any(math.isnan(getattr(entry, "logprob", 0)) for entry in report):
-            owner.fail(NOT_FINITE)
-            self.scheduler.remove(sequence)
-        elif span.samples:
-            # A row counts only if every guess before it was what the model drew.
-            right = next((i for i, guess in enumerate(span.draft) if guess != drawn.tokens[row + i]), span.drafted)
-            self._accept(sequence, drawn, range(row, row + right + 1))
-        else:
-            self.scheduler.advance(sequence, span.end)
-            if not sequence.pending:
-                owner.computed(sequence)
-                self.scheduler.remove(sequence)
-
-    def _record_decoded(self, spans: list[Span], drawn: Any) -> None:
-        for row, span in enumerate(spans):
-            self._accept(span.sequence, drawn, ((step, row) for step in range(len(drawn.tokens))))
-
-    def _accept(self, sequence: Sequence, drawn: Any, places: Iterable[Any]) -> None:
-        answer = sequence.owner
-        for at in places:
-            answer.accept(drawn, at)
-            if answer.final:
+    def _accept(self, span: Span, draws: list[Draw]) -> None:
+        answer, sequence = self._answer(span), span.sequence
+        for draw, guess in zip_longest(draws, span.draft):
+            answer.accept(draw)
+            if answer.final or guess not in (None, draw.token):  # the draws after a wrong guess followed that guess
                 break
         if not answer.final or answer.final.finish_reason != "error":
             self.scheduler.advance(sequence, len(sequence.tokens) - 1)
         if answer.final:
-            self.scheduler.remove(sequence)
+            self._remove(sequence)
+
+    def _answer(self, span: Span) -> Answer:
+        return self.tasks[span.sequence].answers[span.sequence]
+
+    def _remove(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        self.tasks.pop(sequence, None)
+
+    def _recover(self, tasks_intact: bool) -> None:
+        """Sequences start again from their cached pages, since a lost step may have overwritten their last one."""
+        if self.speculator:
+            self.speculator.recover()
+        pages_survived = self.runner.recover()
+        if not tasks_intact:
+            return self._abandon("a step of the engine failed")
+        self.scheduler.preempt_all()
+        if not pages_survived:
+            self.scheduler.store = self.new_scheduler().store
+
+    def _abandon(self, error: str) -> None:
+        tasks, self.tasks, self.scheduler = self.tasks, {}, self.new_scheduler()
+        for sequence in tasks:
+            sequence.tail = -1
+        for task in dict.fromkeys(tasks.values()):
+            task.fail(error)
+            task.done = True

@@ -2,19 +2,19 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any
 
+from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.pages import PageStore
 from jaxinfer.scheduling.plan import Sequence, Span
-from jaxinfer.scheduling.speculation import MEMORY, Row, Speculator
+from jaxinfer.scheduling.speculation import DECAY, Row, Speculator
 
 FIRST_CHANCE, FIRST_WEIGHT = 0.8, 4
 RETRY_TOKENS = 64  # a row that has backed off is tried again after this many
 
 
 @dataclass
-class _Shadow:
+class _DraftState:
     """A sequence as the draft model has seen it."""
 
     sequence: Sequence
@@ -30,7 +30,7 @@ class _Shadow:
         """Keeps the keys and values of the guesses that came true."""
         own = self.sequence
         for index, (guess, token) in enumerate(zip(self.guess, tokens[len(own.tokens) :], strict=False)):
-            self.tries, self.hits = MEMORY * self.tries + 1, MEMORY * self.hits + (guess == token)
+            self.tries, self.hits = DECAY * self.tries + 1, DECAY * self.hits + (guess == token)
             if guess != token:
                 break
             own.computed += index < len(self.guess) - 1  # the last guess was never fed back
@@ -40,7 +40,7 @@ class _Shadow:
 
 
 class DraftModel(Speculator):
-    """The draft samples with the row's own settings and random numbers, so it agrees at any temperature.
+    """The draft samples with the row's own settings and random numbers, so it tends to draw the same token.
 
     Its cache is f16, where taking tokens back costs nothing. `draft_cost` is its step as a share of the target's,
     and follows what is measured.
@@ -55,25 +55,23 @@ class DraftModel(Speculator):
     def propose(self, rows: list[Row], room: int) -> list[list[int]]:
         if len(rows) > self.runner.sizes.rows:
             return [[] for _ in rows]
-        for gone in self.shadows.keys() - {sequence for sequence, _ in rows}:
-            self.store.release(self.shadows.pop(gone).sequence)
+        for gone in self.states.keys() - {sequence for sequence, _ in rows}:
+            self.store.release(self.states.pop(gone).sequence)
         most = self.runner.max_steps
         chances = [self._chances(sequence, sampler, most) for sequence, sampler in rows]
         lengths = self.worthwhile(chances, room, self.draft_cost)
         steps = max(lengths)
         drafting = [row for row, length in zip(rows, lengths, strict=True) if length and self._catch_up(row[0], steps)]
         if drafting:
-            shadows = [self.shadows[sequence] for sequence, _ in drafting]
-            spans = [Span(own, own.computed, own.tokens[-1:]) for own in (shadow.sequence for shadow in shadows)]
+            states = [self.states[sequence] for sequence, _ in drafting]
+            spans = [Span(own, own.computed, own.tokens[-1:]) for own in (state.sequence for state in states)]
             began = time.perf_counter()
             drawn = self.runner.decode(spans, [sampler for _, sampler in drafting], [], steps)
             self.draft_timed(len(rows), (time.perf_counter() - began) / steps)
-            for row, shadow in enumerate(shadows):
-                shadow.sequence.computed += 1
-                shadow.guess = drawn.tokens[:, row].tolist()
-        return [
-            self.shadows[row[0]].guess[:length] if length else [] for row, length in zip(rows, lengths, strict=True)
-        ]
+            for state, draws in zip(states, drawn, strict=True):
+                state.sequence.computed += 1
+                state.guess = [draw.token for draw in draws]
+        return [self.states[row[0]].guess[:length] if length else [] for row, length in zip(rows, lengths, strict=True)]
 
     def draft_timed(self, rows: int, seconds: float) -> None:
         if plain := self._plain_seconds.get(rows):
@@ -89,18 +87,18 @@ class DraftModel(Speculator):
     def _reset(self) -> None:
         sizes = self.runner.sizes
         self.store = PageStore(sizes.format, sizes.pages, sizes.pages, sizes.idle_pages, sharing=True)
-        self.shadows: dict[Sequence, _Shadow] = {}
+        self.states: dict[Sequence, _DraftState] = {}
 
-    def _chances(self, sequence: Sequence, sampler: Any, most: int) -> list[float]:
+    def _chances(self, sequence: Sequence, sampler: ChoiceSampler, most: int) -> list[float]:
         if not sampler.can_speculate or len(sequence.tokens) + most > self.context:
             return []
-        shadow = self.shadows.setdefault(sequence, _Shadow(Sequence([], tail=0), []))
-        shadow.check_guess(sequence.tokens)
-        return [shadow.chance] * min(most, sequence.limit - len(sequence.tokens) - 1)
+        state = self.states.setdefault(sequence, _DraftState(Sequence([], tail=0), []))
+        state.check_guess(sequence.tokens)
+        return [state.chance] * min(most, sequence.limit - len(sequence.tokens) - 1)
 
     def _catch_up(self, sequence: Sequence, steps: int) -> bool:
         """Computes all but the last of the sequence's tokens, if there are pages for them and the draft."""
-        own, store = self.shadows[sequence].sequence, self.store
+        own, store = self.states[sequence].sequence, self.store
         own.tokens += sequence.tokens[len(own.tokens) :]
         last = len(own.tokens) - 1
         own.computed = min(own.computed, last)

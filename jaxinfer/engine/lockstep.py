@@ -2,9 +2,8 @@
 
 import random
 import secrets
-from collections.abc import Callable
 
-from jaxinfer.engine.core import Engine
+from jaxinfer.engine.core import Engine, StepPlan
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.errors import InputError
 from jaxinfer.runtime.peers import Peers, digest
@@ -23,11 +22,11 @@ class LockstepEngine(Engine):
         self._peers = peers
         prompts.seeds = random.Random(int(peers.exchange(secrets.randbits(48))[0, 0]))
 
-    def _run(self, spans: list[Span]) -> Callable[[], None]:
+    def _plan(self, spans: list[Span]) -> StepPlan:
         work = [
-            (past, tokens, sequence.pages, sequence.wanted, task.keeps_logits, getattr(task, "params", None))
+            (past, tokens, sequence.pages, sequence.wanted, task.logits is None, getattr(task, "params", None))
             for sequence, past, tokens, _ in spans
-            for task in [sequence.owner.task]
+            for task in [self.tasks[sequence]]
         ]
         token_cost = self.speculator.token_cost if self.speculator else 0
         digests, seconds, costs = self._peers.exchange(digest(work), self._step_seconds, token_cost).T
@@ -39,4 +38,4 @@ class LockstepEngine(Engine):
         self._step_seconds = float(seconds.max())
         if self.speculator:
             self.speculator.token_cost = float(costs.max())
-        return super()._run(spans)
+        return super()._plan(spans)

@@ -29,9 +29,8 @@ _MUST_MATCH = {"model": "another model", "kv_cache": "another cache type"}
 
 class _Saving(Task):
     def __init__(self, engine: Engine, tokens: list[int], identity: dict[str, str], file: IO[bytes]) -> None:
-        super().__init__(tokens)
+        super().__init__(tokens, [Sequence(list(tokens))])
         self.runner, self.identity, self.file = engine.runner, identity, file
-        self.sequences = [Sequence(list(tokens), owner=self)]
         self.failure: OSError | None = None
 
     def computed(self, sequence: Sequence) -> None:

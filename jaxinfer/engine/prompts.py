@@ -37,12 +37,8 @@ class Prompts:
         self.constraints = Constraints(self.tokenizer, vocab_size)
         self.seeds: random.Random | None = None  # where several processes must draw the same ones
 
-    def completion(self, prompt: Any, params: SamplingParams, *, stream: bool = False, synthetic: int = 0) -> Request:
-        """Text or token ids. The first `synthetic` tokens are not computed but get random pages, for benchmarks."""
-        ids = self.token_ids(prompt)
-        if not 0 <= synthetic < len(ids):
-            raise InputError(f"synthetic={synthetic} must leave at least one of the prompt's {len(ids)} tokens")
-        return self._request(ids, params, None, stream, synthetic)
+    def completion(self, prompt: Any, params: SamplingParams, *, stream: bool = False) -> Request:
+        return self._request(self.token_ids(prompt), params, None, stream)
 
     def chat(
         self,
@@ -54,7 +50,7 @@ class Prompts:
         stream: bool = False,
     ) -> Request:
         prompt = self.render(messages, None if params.tool_choice == "none" else tools, template_args)
-        return self._request(prompt.ids, params, prompt.reply, stream, 0)
+        return self._request(prompt.ids, params, prompt.reply, stream)
 
     def render(self, messages: Any, tools: Any, template_args: Mapping[str, Any] | None) -> ChatPrompt:
         prompt = self.template.prompt(messages, tools, template_args)
@@ -94,14 +90,12 @@ class Prompts:
                 "(`jaxinfer plan` shows what fits)"
             )
 
-    def _request(
-        self, ids: list[int], params: SamplingParams, reply: ReplyFormat | None, stream: bool, synthetic: int
-    ) -> Request:
+    def _request(self, ids: list[int], params: SamplingParams, reply: ReplyFormat | None, stream: bool) -> Request:
         self.check_length(len(ids), room=1)
         if self.seeds and params.seed is None:
             params = replace(params, seed=self.seeds.getrandbits(31))
         params = params.resolved(self.defaults)
-        return Request(ids, params, self.context, self.constraints, reply, stream=stream, synthetic=synthetic)
+        return Request(ids, params, self.context, self.constraints, reply, stream=stream)
 
     def _check_ids(self, ids: list[int]) -> list[int]:
         if ids and (min(ids) < 0 or max(ids) >= self.vocab_size):

@@ -5,13 +5,14 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+
+import numpy as np
 
 from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.results import Choice, Chunk, FinishReason, Result, Timings, TokenLogprob
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.scheduling.plan import Sequence
+from jaxinfer.scheduling.plan import Draw, Sequence
 from jaxinfer.text.output import Delta, Output
 from jaxinfer.text.reply import ReplyFormat
 
@@ -26,23 +27,20 @@ def token_logprob(
 
 
 class Task:
-    """What the engine runs: one or more sequences, whose `owner` is the task or one of its choices."""
+    """What the engine runs: one or more sequences, and a place for what they yield."""
 
-    def __init__(self, prompt: list[int]) -> None:
-        self.prompt = prompt
-        self.sequences: list[Sequence] = []
+    def __init__(self, prompt: list[int], sequences: list[Sequence]) -> None:
+        self.prompt, self.sequences = prompt, sequences
+        self.answers: dict[Sequence, Answer] = {}  # of the sequences that sample
         self.error: str | None = None
         self.done = False
-        self.keeps_logits = False  # the wanted positions are reported as logits, and not as scores
+        # A sequence's `wanted` positions yield the next token's score, or their logits if that list is not None.
+        self.scores: list[TokenLogprob] = []
+        self.logits: list[np.ndarray] | None = None
         self.top = 0  # alternatives to keep beside each score
-        self.reported: list[Any] = []
 
-    @property
-    def task(self) -> "Task":
-        return self
-
-    def started(self, sequence: Sequence, cached: int) -> None:
-        """One of its sequences is in the step that begins now."""
+    def started(self, cached: int) -> None:
+        """One of its sequences is in the step that begins now, with `cached` tokens in the cache."""
 
     def computed(self, sequence: Sequence) -> None:
         """A sequence that samples nothing has been read to its end, and still holds its pages."""
@@ -53,12 +51,11 @@ class Task:
 
 
 class Reading(Task):
-    """Runs tokens through the model and reports on the `wanted` positions: logits, or the next token's score."""
+    """Runs tokens through the model without sampling, for the scores or logits of the `wanted` positions."""
 
     def __init__(self, tokens: list[int], wanted: range, *, logits: bool = False) -> None:
-        super().__init__(tokens)
-        self.keeps_logits, self.top = logits, 1
-        self.sequences = [Sequence(tokens[: wanted.stop], wanted=wanted, owner=self)]
+        super().__init__(tokens, [Sequence(tokens[: wanted.stop], wanted=wanted)])
+        self.logits, self.top = [] if logits else None, 1
         self.done = not wanted
 
 
@@ -74,9 +71,9 @@ class Request(Task):
         reply: ReplyFormat | None = None,
         *,
         stream: bool = False,
-        synthetic: int = 0,
     ) -> None:
-        super().__init__(prompt)
+        limit = min(context, len(prompt) + (params.max_tokens or context))
+        super().__init__(prompt, [Sequence(list(prompt), limit, interactive=stream) for _ in range(params.n)])
         self.params, self.stream = params, stream
         self.top = params.prompt_logprobs or 0
         self.chunks: deque[Chunk] = deque()
@@ -84,16 +81,13 @@ class Request(Task):
         self.cached = 0
         self.engine_failed = False  # otherwise an `error` comes from what was asked for
         self._created, self._started, self._first_token = time.perf_counter(), 0.0, 0.0
-        limit = min(context, len(prompt) + (params.max_tokens or context))
         self.choices = [Answer(self, index, constraints, reply) for index in range(params.n)]
-        for choice in self.choices:
-            choice.sequence.limit, choice.sequence.synthetic = limit, synthetic
-        self.sequences = [choice.sequence for choice in self.choices]
+        self.answers = dict(zip(self.sequences, self.choices, strict=True))
         self._unfinished = params.n
         if params.prompt_logprobs is not None:
             self.sequences[0].wanted = range(len(prompt) - 1)
 
-    def started(self, sequence: Sequence, cached: int) -> None:
+    def started(self, cached: int) -> None:
         if not self._started:
             self._started, self.cached = time.perf_counter(), cached
 
@@ -120,7 +114,7 @@ class Request(Task):
             error=self.error,
             seed=self.params.seed,
             cached_tokens=self.cached,
-            prompt_logprobs=None if self.params.prompt_logprobs is None else [None, *self.reported],
+            prompt_logprobs=None if self.params.prompt_logprobs is None else [None, *self.scores],
             timings=Timings(self._started, start - self._created, first - start, now - first),
         )
 
@@ -133,24 +127,24 @@ class Answer:
         self.task, self.index = request, index
         self.sampler = ChoiceSampler(params, index, prompt, constraints, reply)
         self.output = Output(constraints.tokenizer, prompt, params.stop, reply)
-        self.sequence = Sequence(list(prompt), interactive=request.stream, owner=self)
+        self.sequence = request.sequences[index]
         self.end_tokens = [*params.stop_token_ids, *(() if params.ignore_eos else constraints.tokenizer.eos_ids)]
         self.logprobs: list[TokenLogprob] | None = None if params.logprobs is None else []
         self.final: Choice | None = None
 
-    def accept(self, drawn: Any, at: Any) -> None:
-        """Takes the token at index `at` of the sampler's arrays."""
-        if drawn.failed[at]:
+    def accept(self, draw: Draw) -> None:
+        """Adds a token, turns it into text, and ends the answer if that is its last."""
+        if draw.failed:
             bans = -math.inf in (self.task.params.logit_bias or {}).values()
             if self.sampler.error or bans:
                 return self._end_with(self.sampler.error or f"{ALL_BANNED}, or else {NOT_FINITE}")
             return self.fail(NOT_FINITE + ", or the sampling settings allow no token")
-        token, sampler, params = int(drawn.tokens[at]), self.sampler, self.task.params
+        token, sampler, params = draw.token, self.sampler, self.task.params
         self.sequence.tokens.append(token)
-        sampler.accept(token, drawn.mu[at])
+        sampler.accept(token, draw.mu)
         if self.logprobs is not None:
-            tops = drawn.top_tokens[at].tolist(), drawn.top_logprobs[at].tolist()
-            self.logprobs.append(token_logprob(token, float(drawn.logprob[at]), *tops, params.logprobs or 0))
+            tops = draw.top_tokens.tolist(), draw.top_logprobs.tolist()
+            self.logprobs.append(token_logprob(token, draw.logprob, *tops, params.logprobs or 0))
         ends = sampler.ends_turn(token)
         delta = Delta() if ends else self.output.push(token, check_stop=len(sampler.generated) >= params.min_tokens)
         reason: FinishReason | None = None

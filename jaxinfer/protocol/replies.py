@@ -140,7 +140,7 @@ class CompletionReply(Reply):
             prompt = given if isinstance(given, str) else self.tokenizer.decode(request.prompt)
             self._cursors[place, chunk.index] = _Cursor(self.tokenizer, len(prompt))
             if self.call.echo:
-                text, tokens, entries = prompt + text, request.prompt + tokens, [None, *request.reported, *entries]
+                text, tokens, entries = prompt + text, request.prompt + tokens, [None, *request.scores, *entries]
                 offsets = _Cursor(self.tokenizer, 0).offsets(request.prompt, prompt)
         logprobs = None
         if self.call.params.logprobs is not None:

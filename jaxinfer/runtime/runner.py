@@ -10,12 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.ops.ragged import RaggedBatch
 from jaxinfer.runtime.programs import DECODE, FORWARD, LOGITS, PICK, READ_PAGE, SAMPLE, SCORE, WRITE_PAGE, Programs
 from jaxinfer.runtime.sampling import Sampled
 from jaxinfer.runtime.step import DECODE_STEPS, END_TOKENS
-from jaxinfer.scheduling.plan import Span
+from jaxinfer.scheduling.plan import Draw, Span
 
 
 def _padded(values: list[int], length: int, filler: int = 0) -> np.ndarray:
@@ -25,6 +26,11 @@ def _padded(values: list[int], length: int, filler: int = 0) -> np.ndarray:
 def _to_host(tree: Any) -> Any:
     jax.tree.leaves(tree)[0].block_until_ready()  # unlike NumPy's wait, this one hears Ctrl-C
     return jax.tree.map(np.asarray, tree)
+
+
+def _draws(drawn: Sampled, where: slice | tuple[slice, int]) -> list[Draw]:
+    tokens, failed, logprobs, top_tokens, top_logprobs, mu = (field[where] for field in drawn)
+    return list(map(Draw, tokens.tolist(), failed.tolist(), logprobs.tolist(), top_tokens, top_logprobs, mu.tolist()))
 
 
 def _trim_heap() -> None:
@@ -45,7 +51,7 @@ class Runner:
         _trim_heap()
 
     def forward(self, spans: list[Span]) -> jax.Array:
-        """Starts a step, and returns its final stream [T, D] without waiting for it."""
+        """Starts a step, and returns its final hidden states [T, D] without waiting for it."""
         length = self.programs.padded_length(sum(len(span.tokens) for span in spans))
         return self.run_forward(*self._layout(spans, length))
 
@@ -63,8 +69,10 @@ class Runner:
         """Whether `decode` suits these spans; if not, they go through `forward` and `sample`."""
         return True
 
-    def decode(self, spans: list[Span], samplers: list[Any], end_tokens: list[Iterable[int]], steps: int) -> Sampled:
-        """Up to `steps` tokens for each span of one token. Every field of the result is [steps run, rows, ...]."""
+    def decode(
+        self, spans: list[Span], samplers: list[ChoiceSampler], end_tokens: list[Iterable[int]], steps: int
+    ) -> list[list[Draw]]:
+        """Up to `steps` tokens for each span of one token, and as many for one as for another."""
         padded_rows = self.programs.padded_rows(len(spans))
         tokens, batch = self._layout(spans, padded_rows)
         ends = np.full((padded_rows, END_TOKENS), -1, np.int32)
@@ -73,22 +81,23 @@ class Runner:
         batch, settings = self.locate(batch, steps), self.programs.packer.pack(samplers, padded_rows)
         program = self.programs[DECODE, padded_rows]
         drawn, done, self.pool = program(self.model, self.pool, tokens, batch, settings, ends, np.int32(steps))
-        count = int(_to_host(done))
-        return jax.tree.map(lambda field: np.asarray(field)[:count], drawn)
+        count, drawn = _to_host((done, drawn))
+        return [_draws(drawn, np.s_[:count, row]) for row in range(len(spans))]
 
     def sample(
-        self, hidden: jax.Array, rows: list[int], samplers: list[Any], drafts: list[list[int]]
-    ) -> tuple[Sampled | None, np.ndarray]:
-        """A token from each of the leading `rows` that has a sampler, and whether the stream is finite in every row.
+        self, hidden: jax.Array, rows: list[int], samplers: list[ChoiceSampler], drafts: list[list[int]]
+    ) -> tuple[list[Draw], np.ndarray]:
+        """A token from each of the leading `rows` that has a sampler, and whether each row is finite.
 
         A row's draft is the tokens that its sampler has not accepted yet.
         """
         picked, finite = self._pick(hidden, rows)
         if not samplers:
-            return None, _to_host(finite)
+            return [], _to_host(finite)
         settings = self.programs.packer.pack(samplers, len(picked), drafts)  # grammar masks, while the step runs
         drawn = self.programs[SAMPLE, len(picked)](self.model, picked, np.int32(len(samplers)), settings)
-        return _to_host((drawn, finite))
+        drawn, finite = _to_host((drawn, finite))
+        return _draws(drawn, np.s_[: len(samplers)]), np.asarray(finite)
 
     def logits(self, hidden: jax.Array, rows: range) -> Iterator[np.ndarray]:
         """Float32 [rows, V], a few rows at a time."""
@@ -96,7 +105,9 @@ class Runner:
             picked, count = self._pick(hidden, list(rows[part]))[0], len(rows[part])
             yield np.asarray(self.programs[LOGITS, len(picked)](self.model, picked, np.int32(count)))[:count]
 
-    def score(self, hidden: jax.Array, rows: range, targets: list[int]) -> Iterator[tuple[Any, ...]]:
+    def score(
+        self, hidden: jax.Array, rows: range, targets: list[int]
+    ) -> Iterator[tuple[float, list[int], list[float]]]:
         """For each row: its target's logprob, its likeliest tokens, and their logprobs."""
         for part in self._parts(len(rows)):
             picked, count = self._pick(hidden, list(rows[part]))[0], len(rows[part])

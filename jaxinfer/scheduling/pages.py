@@ -1,28 +1,16 @@
 """Who holds which page, and the prefix cache over the whole ones."""
 
 import heapq
-from dataclasses import dataclass
 
 from jaxinfer.config import PAGE_TOKENS, CacheFormat
-from jaxinfer.scheduling.plan import Sequence
-
-Key = tuple["Entry | None", tuple[int, ...]]  # the page before, and the page's own tokens
-
-
-@dataclass(eq=False)
-class Entry:
-    """A whole page that any sequence with the same tokens up to its end may read."""
-
-    key: Key
-    pages: list[int]  # a first page brings its sink page
-    users: int = 0
+from jaxinfer.scheduling.plan import CachedPage, PageKey, Sequence
 
 
 class PageStore:
     """Hands out the lowest free id, since a CPU commits a page's memory at its first use.
 
-    A sequence holds its entries from the first on and lets go from the last, so the entry that has been idle longest
-    never has another that follows it.
+    `entries` is the prefix cache, and an entry is idle while no sequence reads it. A sequence releases its entries
+    last to first, so evicting the oldest idle one never cuts a cached prefix in the middle.
     """
 
     def __init__(self, format: CacheFormat, pages: int, preferred: int, idle_limit: int, sharing: bool) -> None:
@@ -30,8 +18,8 @@ class PageStore:
         self.format, self.total, self.preferred = format, pages, preferred
         self.idle_limit, self.sharing = idle_limit, sharing
         self.free = list(range(pages))  # a heap
-        self.entries: dict[Key, Entry] = {}
-        self.idle: dict[Entry, None] = {}  # oldest first
+        self.entries: dict[PageKey, CachedPage] = {}
+        self.idle: dict[CachedPage, None] = {}  # oldest first
         self.idle_pages = 0
 
     @property
@@ -39,24 +27,21 @@ class PageStore:
         """Distinct pages that sequences hold."""
         return self.total - len(self.free) - self.idle_pages
 
-    def match(self, sequence: Sequence, tokens: int) -> list[Entry]:
+    def match(self, sequence: Sequence, tokens: int) -> list[CachedPage]:
         """The cached pages that lie within the sequence's first `tokens` tokens."""
-        found: list[Entry] = []
-        while self.shares(sequence) and len(found) < tokens // PAGE_TOKENS:
+        found: list[CachedPage] = []
+        while self.sharing and len(found) < tokens // PAGE_TOKENS:
             entry = self.entries.get(_key(found, sequence.tokens))
             if entry is None:
                 break
             found.append(entry)
         return found
 
-    def shares(self, sequence: Sequence) -> bool:
-        return self.sharing and not sequence.synthetic
-
-    def cost(self, entries: list[Entry], tokens: int) -> int:
+    def cost(self, entries: list[CachedPage], tokens: int) -> int:
         """How many more pages would be held if a sequence of `tokens` tokens started on `entries`."""
         return self.format.pages_for(tokens) - sum(len(entry.pages) for entry in entries if entry.users)
 
-    def attach(self, sequence: Sequence, entries: list[Entry]) -> None:
+    def attach(self, sequence: Sequence, entries: list[CachedPage]) -> None:
         """Starts a sequence that holds nothing on what `match` found."""
         for entry in entries:
             self._use(sequence, entry)
@@ -76,12 +61,12 @@ class PageStore:
 
     def publish(self, sequence: Sequence) -> None:
         """Offers its whole, computed pages to others. It gives up its own copy of a page that is there already."""
-        while self.shares(sequence) and len(sequence.shared) < sequence.computed // PAGE_TOKENS:
+        while self.sharing and len(sequence.shared) < sequence.computed // PAGE_TOKENS:
             key = _key(sequence.shared, sequence.tokens)
             place = slice(self._shared_pages(sequence), self.format.sink_pages + len(sequence.shared) + 1)
             entry = self.entries.get(key)
             if entry is None:
-                entry = self.entries[key] = Entry(key, sequence.pages[place])
+                entry = self.entries[key] = CachedPage(key, sequence.pages[place])
             else:
                 self._free(sequence.pages[place])
                 sequence.pages[place] = entry.pages
@@ -101,7 +86,7 @@ class PageStore:
     def _shared_pages(self, sequence: Sequence) -> int:
         return len(sequence.shared) + self.format.sink_pages if sequence.shared else 0
 
-    def _use(self, sequence: Sequence, entry: Entry) -> None:
+    def _use(self, sequence: Sequence, entry: CachedPage) -> None:
         if entry in self.idle:
             del self.idle[entry]
             self.idle_pages -= len(entry.pages)
@@ -119,6 +104,6 @@ class PageStore:
             heapq.heappush(self.free, page)
 
 
-def _key(before: list[Entry], tokens: list[int]) -> Key:
+def _key(before: list[CachedPage], tokens: list[int]) -> PageKey:
     start = len(before) * PAGE_TOKENS
     return before[-1] if before else None, tuple(tokens[start : start + PAGE_TOKENS])

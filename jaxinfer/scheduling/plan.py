@@ -1,7 +1,20 @@
-"""What the scheduler knows of a sequence, and what it asks of one step. Integers only."""
+"""What the scheduler knows of a sequence, what it asks of one step, and what the step draws."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
+
+PageKey = tuple["CachedPage | None", tuple[int, ...]]  # the page before, and the page's own tokens
+
+
+@dataclass(eq=False)
+class CachedPage:
+    """A whole page in the prefix cache. Any sequence with the same tokens up to its end may read it."""
+
+    key: PageKey
+    pages: list[int]  # its id; a sequence's first page brings its sink page too
+    users: int = 0
 
 
 @dataclass(eq=False)
@@ -12,13 +25,11 @@ class Sequence:
     limit: int = 0  # it samples until it has this many tokens; 0: it only reads its own
     wanted: range = range(0)  # positions whose logits are still to be reported
     interactive: bool = False  # somebody watches its tokens arrive
-    synthetic: int = 0  # leading tokens that count as computed, on random pages (for benchmarks)
-    owner: Any = None
 
     computed: int = 0
     pages: list[int] = field(default_factory=list)  # its page table
-    tail: int = -1  # while it runs
-    shared: list[Any] = field(default_factory=list)  # the prefix cache's entries for its leading pages
+    tail: int = -1  # which buffer holds its unfinished page; -1 unless it is running
+    shared: list[CachedPage] = field(default_factory=list)  # its leading pages that are in the prefix cache
 
     @property
     def pending(self) -> int:
@@ -38,8 +49,8 @@ class Span(NamedTuple):
     """One sequence's part of a step."""
 
     sequence: Sequence
-    past: int
-    tokens: list[int]  # the last `drafted` are guesses
+    past: int  # its tokens that are in the cache already
+    tokens: list[int]  # the last `drafted` of them are draft tokens
     drafted: int = 0
 
     @property
@@ -53,3 +64,14 @@ class Span(NamedTuple):
     @property
     def draft(self) -> list[int]:
         return self.tokens[len(self.tokens) - self.drafted :]
+
+
+class Draw(NamedTuple):
+    """One sampled token, on the host. The fields are those of the sampler's `Sampled`."""
+
+    token: int
+    failed: bool
+    logprob: float
+    top_tokens: np.ndarray
+    top_logprobs: np.ndarray
+    mu: float

@@ -7,8 +7,8 @@ from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.scheduling.pages import PageStore
 from jaxinfer.scheduling.plan import Sequence, Span
 
-INTERACTIVE_CHUNK = 128  # a step's tokens while somebody watches a row, which gets one token a step
-MAX_DEFERRED = 256
+INTERACTIVE_CHUNK = 128  # a step's prompt tokens while an answer is streamed, so that its tokens keep coming
+MAX_DEFERRED = 256  # sequences that one step passes over because a leader is computing their prefix
 
 
 class Scheduler:
@@ -67,8 +67,8 @@ class Scheduler:
         while admitted := self._admit(deferred):
             prompts.append(admitted)
         self.waiting.extendleft(reversed(deferred))
-        shares = self._share(prompts, room - len(spans))
-        return spans + [_next_span(prompt, tokens) for prompt, tokens in shares.items() if tokens > 0]
+        chunks = self._divide_step(prompts, room - len(spans))
+        return spans + [_next_span(prompt, tokens) for prompt, tokens in chunks.items() if tokens > 0]
 
     def reserve_steps(self, spans: list[Span], wanted: int) -> int:
         """How many tokens, up to `wanted`, every one of these decoding spans can sample in one go."""
@@ -92,22 +92,22 @@ class Scheduler:
         sequence.computed = computed
         self.store.publish(sequence)
 
-    def _share(self, prompts: list[Sequence], room: int) -> dict[Sequence, int]:
+    def _divide_step(self, prompts: list[Sequence], room: int) -> dict[Sequence, int]:
         """How many of a step's `room` tokens each prompt gets. The first is the oldest."""
-        shares = dict.fromkeys(prompts, 0)
+        chunks = dict.fromkeys(prompts, 0)
         if not prompts:
-            return shares
-        shares[prompts[0]] = min(prompts[0].pending, (room + 1) // 2)
-        room -= shares[prompts[0]]
+            return chunks
+        chunks[prompts[0]] = min(prompts[0].pending, (room + 1) // 2)
+        room -= chunks[prompts[0]]
         distance = {prompt: prompt.pending for prompt in prompts}
         for follower, (leader, end) in self.leaders.items():  # a long prompt may hold up a short one
             if leader in distance and leader.computed < end:
                 distance[leader] = min(distance[leader], len(follower.tokens) - leader.computed)
         for prompt in sorted(prompts, key=distance.__getitem__):
-            more = min(prompt.pending - shares[prompt], room)
-            shares[prompt] += more
+            more = min(prompt.pending - chunks[prompt], room)
+            chunks[prompt] += more
             room -= more
-        return shares
+        return chunks
 
     def _capacity(self, sequence: Sequence) -> int:
         return (len(sequence.pages) - self.store.format.sink_pages) * PAGE_TOKENS
@@ -141,17 +141,16 @@ class Scheduler:
             store.attach(sequence, entries)
             if not self._grow(sequence, len(sequence.tokens)):
                 raise AssertionError(f"a sequence of {len(sequence.tokens)} tokens is longer than the pool")
-            sequence.computed += sequence.synthetic
             return sequence
         return None
 
     def _find_leader(self, sequence: Sequence, cached: int) -> bool:
         """Looks for a running sequence that is about to publish the page after this one's `cached` tokens."""
         end = cached + PAGE_TOKENS
-        if end > sequence.reusable or not self.store.shares(sequence):
+        if end > sequence.reusable or not self.store.sharing:
             return False
         for other in self.running:
-            if other.computed < end and self.store.shares(other) and other.tokens[:end] == sequence.tokens[:end]:
+            if other.computed < end and other.tokens[:end] == sequence.tokens[:end]:
                 while (further := end + PAGE_TOKENS) <= sequence.reusable and (
                     other.tokens[end:further] == sequence.tokens[end:further]
                 ):
@@ -161,7 +160,7 @@ class Scheduler:
         return False
 
     def _follows_a_leader(self, sequence: Sequence) -> bool:
-        """Remembering it spares each step from comparing long prompts again."""
+        """Whether it still waits for the leader found earlier. That spares comparing long prompts in every step."""
         if sequence in self.leaders:
             leader, end = self.leaders[sequence]
             if leader.tail >= 0 and leader.computed < end:
@@ -173,8 +172,8 @@ class Scheduler:
         """Sequences with a common prefix become neighbours, so that it is still cached when their turn comes."""
         groups: dict[object, list[Sequence]] = {}
         for sequence in self.arrived:
-            shares = self.store.shares(sequence) and len(sequence.tokens) > PAGE_TOKENS
-            groups.setdefault(tuple(sequence.tokens[:PAGE_TOKENS]) if shares else sequence, []).append(sequence)
+            can_share = self.store.sharing and len(sequence.tokens) > PAGE_TOKENS
+            groups.setdefault(tuple(sequence.tokens[:PAGE_TOKENS]) if can_share else sequence, []).append(sequence)
         for group in groups.values():
             self.waiting += sorted(group, key=lambda sequence: sequence.tokens)
         self.arrived.clear()

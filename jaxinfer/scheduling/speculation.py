@@ -3,18 +3,19 @@
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 from weakref import WeakKeyDictionary
 
+from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.scheduling.plan import Sequence
 
 MAX_DRAFT = 15
-MAX_ROWS = 8  # a larger batch has no arithmetic to spare
+MAX_ROWS = 8  # a larger batch is bound by arithmetic, so verifying a draft is no cheaper than decoding
 MATCHES = (2, 3, 4, 6, 8, 12, 20)  # lengths of a repeated ending that are told apart
 PRIORS = (0.25, 0.4, 0.55, 0.65, 0.75, 0.85, 0.92)  # how often the token after it repeats too
-PRIOR_WEIGHT, MEMORY = 4, 0.95
+PRIOR_WEIGHT = 4  # a prior counts as this many observations
+DECAY = 0.95  # of earlier observations, with each new one
 
-Row = tuple[Sequence, Any]  # and its sampler
+Row = tuple[Sequence, ChoiceSampler]
 
 
 class Speculator:
@@ -25,7 +26,7 @@ class Speculator:
 
     def __init__(self, token_cost: float) -> None:
         self.token_cost = token_cost
-        self.patience = sys.maxsize  # the most tokens to decode before `propose` should be asked again
+        self.max_plain_steps = sys.maxsize  # tokens to decode before `propose` is asked again
         self.drafted = 0
         self._plain_seconds: dict[int, float] = {}  # by rows
 
@@ -79,15 +80,15 @@ class _History:
         new = tokens[len(self.text) :]
         self.text += "".join([chr(token % sys.maxunicode) for token in new])
         for offset, (guess, token) in enumerate(zip(self.guess, new, strict=False)):
-            kind = _kind(self.matched + offset)
-            self.tries[kind] = MEMORY * self.tries[kind] + 1  # type: ignore[assignment]
-            self.hits[kind] = MEMORY * self.hits[kind] + (guess == token)  # type: ignore[assignment]
+            kind = _match_class(self.matched + offset)
+            self.tries[kind] = DECAY * self.tries[kind] + 1  # type: ignore[assignment]
+            self.hits[kind] = DECAY * self.hits[kind] + (guess == token)  # type: ignore[assignment]
             if guess != token:
                 break
         self.guess, self.matched = self._look_up(tokens)
 
     def chances(self) -> list[float]:
-        kinds = [_kind(self.matched + offset) for offset in range(len(self.guess))]
+        kinds = [_match_class(self.matched + offset) for offset in range(len(self.guess))]
         return [(self.hits[k] + PRIOR_WEIGHT * PRIORS[k]) / (self.tries[k] + PRIOR_WEIGHT) for k in kinds]
 
     def _look_up(self, tokens: list[int]) -> tuple[list[int], int]:
@@ -99,10 +100,10 @@ class _History:
                 break
             following, matched = start + length, length
         guess = tokens[following : following + MAX_DRAFT] if matched else []
-        return (guess * MAX_DRAFT)[:MAX_DRAFT], matched  # a copy that runs into the ending is a loop
+        return (guess * MAX_DRAFT)[:MAX_DRAFT], matched  # a guess that reaches the end of the text repeats
 
 
-def _kind(matched: int) -> int:
+def _match_class(matched: int) -> int:
     return sum(length <= matched for length in MATCHES) - 1
 
 
@@ -114,7 +115,7 @@ class PromptLookup(Speculator):
         self._histories: WeakKeyDictionary[Sequence, _History] = WeakKeyDictionary()
 
     def propose(self, rows: list[Row], room: int) -> list[list[int]]:
-        self.patience = sys.maxsize
+        self.max_plain_steps = sys.maxsize
         if len(rows) > MAX_ROWS:
             return [[] for _ in rows]
         histories = []
@@ -123,8 +124,8 @@ class PromptLookup(Speculator):
             if sampler.can_speculate:
                 history = self._histories.setdefault(sequence, history)
                 history.catch_up(sequence.tokens)
-                if history.hits[len(MATCHES) - 1] > 4:  # it has been copying, and will probably pick up the thread
-                    self.patience = 2
+                if history.hits[len(MATCHES) - 1] > 4:  # it has copied long passages, and may soon again
+                    self.max_plain_steps = 2
             histories.append(history)
         lengths = self.worthwhile([history.chances() for history in histories], room)
         return [history.guess[:length] for history, length in zip(histories, lengths, strict=True)]

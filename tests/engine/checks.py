@@ -45,4 +45,4 @@ def scheduling(llm, *, pages=None, rows=None, chunk=None, sharing=True, speculat
         yield engine.scheduler
         check_idle(engine)
     finally:
-        engine.scheduler, engine.speculator = engine._new_scheduler(), before
+        engine.scheduler, engine.speculator = engine.new_scheduler(), before

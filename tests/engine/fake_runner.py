@@ -1,11 +1,10 @@
 """A runner without tensors. Its cache holds, for each position, a hash of the tokens up to it, in the places where a
 real pool keeps keys and values, and every read is checked against the sequence's own tokens."""
 
-from types import SimpleNamespace
-
 import numpy as np
 
 from jaxinfer.config import PAGE_TOKENS
+from jaxinfer.scheduling.plan import Draw
 
 VOCABULARY, END = 50, 49
 
@@ -63,12 +62,12 @@ class FakeRunner:
             if any(tokens[-1] in ends for tokens, ends in zip(fed, end_tokens, strict=True)):
                 break
         self._maybe_interrupt()
-        return _sampled(np.array([tokens[1:] for tokens in fed]).T)
+        return [_draws(tokens[1:]) for tokens in fed]
 
     def sample(self, hidden, rows, samplers, drafts):
         assert len(rows) <= self.sizes.logit_rows
         tokens = [next_token(*hidden[row], int(sampler.key[0])) for row, sampler in zip(rows, samplers, strict=False)]
-        return _sampled(np.array(tokens)), np.ones(len(rows), bool)
+        return _draws(tokens), np.ones(len(rows), bool)
 
     def recover(self):
         lost, self._lost = self._lost, False
@@ -106,5 +105,5 @@ class FakeRunner:
         return list(zip(states[past:], tokens, strict=True))
 
 
-def _sampled(tokens):
-    return SimpleNamespace(tokens=tokens, failed=np.zeros(tokens.shape, bool), mu=np.zeros(tokens.shape))
+def _draws(tokens):
+    return [Draw(token, False, 0.0, None, None, 0.0) for token in tokens]

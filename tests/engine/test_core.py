@@ -1,7 +1,9 @@
 """The engine, scheduler, prefix cache and speculation together, on a runner that checks every read of the cache."""
 
+import itertools
 import random
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -34,7 +36,9 @@ def text(seed, length):
 
 
 @pytest.mark.parametrize("format", ["f16", "q4"])
-def test_random_arrivals_in_a_tight_pool_give_each_request_its_solo_answer(format):
+def test_random_arrivals_in_a_tight_pool_give_each_request_its_solo_answer(format, monkeypatch):
+    # Drafts follow measured times, so the clock ticks evenly and the machine's load has no say.
+    monkeypatch.setattr("jaxinfer.engine.core.time", SimpleNamespace(perf_counter=itertools.count(step=1e-3).__next__))
     preemptions = reused = drafted = 0
     for seed in range(25):
         draw = random.Random(seed)
@@ -161,7 +165,7 @@ def test_run_takes_tasks_only_as_places_come_free_and_cancels_when_closed():
             built.append(request(engine, [1], max_tokens=3 + len(built) % 5))
             yield built[-1]
 
-    running = engine.run(tasks(), window=3)
+    running = engine.run(tasks(), queue_length=3)
     for ended in range(1, 30):
         next(running)
         assert len(built) <= ended + 5

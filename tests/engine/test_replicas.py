@@ -29,7 +29,7 @@ def test_every_copy_works_and_results_are_those_of_one(replicas):
     alone = make_engine()
     expected, dealt = requests(alone, 30), requests(replicas, 30)
     list(alone.run(expected))
-    assert set(replicas.run(dealt, window=2)) == set(dealt)
+    assert set(replicas.run(dealt, queue_length=2)) == set(dealt)
     assert [task.result.tokens for task in dealt] == [task.result.tokens for task in expected]
     assert all(engine.runner.computed_tokens > alone.runner.computed_tokens / 10 for engine in replicas.engines)
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.grammar.choice import random_key
 from jaxinfer.scheduling.speculation import PromptLookup, Speculator
 from tests.engine.checks import check_pages, scheduling
 
@@ -61,8 +62,9 @@ class Oracle(Speculator):
 
     def propose(self, rows, room):
         drafts = []
-        for sequence, sampler in rows:
-            rest = self.truth[tuple(sampler.prompt_ids)][sequence.owner.index].tokens[len(sampler.generated) :]
+        for _, sampler in rows:
+            index = [random_key(sampler.params.seed, n).tolist() for n in range(sampler.params.n)].index([*sampler.key])
+            rest = self.truth[tuple(sampler.prompt_ids)][index].tokens[len(sampler.generated) :]
             rest = rest[: room // len(rows) * sampler.can_speculate]
             drafts.append([token ^ (self.draw.random() < 0.2) for token in rest])
         return drafts

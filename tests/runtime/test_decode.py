@@ -72,6 +72,6 @@ def test_an_accelerators_programs_give_the_same_tokens(tiny_llm, monkeypatch):
         for name, value in {"row_counts": [8, 32], "lengths": [8, 32, 512]}.items():
             patch.setattr(programs, name, value)
         patch.setattr(programs, "_compiled", {})
-        patch.setattr("jaxinfer.engine.core.SLICE_SECONDS", 1e6)
+        patch.setattr("jaxinfer.engine.core.DISPATCH_SECONDS", 1e6)
         assert [result.choices for result in tiny_llm.generate(PROMPTS, params)] == expected
         assert (DECODE, 8) in programs._compiled

@@ -67,8 +67,9 @@ def run(runner, texts, prompt=PROMPT, after_step=lambda spans: None):
     sizes = runner.sizes
     store = PageStore(sizes.format, sizes.pages, sizes.batch_pages, sizes.idle_pages, sharing=True)
     scheduler, logits = Scheduler(store, sizes.rows, sizes.chunk), [[] for _ in texts]
-    for index, text in enumerate(texts):
-        scheduler.add(Sequence(text[:prompt], limit=len(text), owner=index))
+    index_of = {Sequence(text[:prompt], limit=len(text)): index for index, text in enumerate(texts)}
+    for sequence in index_of:
+        scheduler.add(sequence)
     while len(scheduler):
         spans, row = scheduler.schedule(), 0
         hidden = runner.forward(spans)
@@ -76,8 +77,8 @@ def run(runner, texts, prompt=PROMPT, after_step=lambda spans: None):
             sequence, row = span.sequence, row + len(span.tokens)
             scheduler.advance(sequence, span.end)
             if span.samples:
-                logits[sequence.owner].append(next(runner.logits(hidden, range(row - 1, row)))[0])
-                sequence.tokens.append(texts[sequence.owner][span.end])
+                logits[index_of[sequence]].append(next(runner.logits(hidden, range(row - 1, row)))[0])
+                sequence.tokens.append(texts[index_of[sequence]][span.end])
                 if len(sequence.tokens) == sequence.limit:
                     scheduler.remove(sequence)
         after_step(spans)

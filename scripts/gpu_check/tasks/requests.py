@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxinfer import LLM, JaxinferError, Result, SamplingParams
+from jaxinfer import LLM, Result, SamplingParams
 from jaxinfer.bench.rows import Row, random_prompts
+from jaxinfer.bench.synthetic import run_from_depth
 from jaxinfer.results import throughput
 
 QUIET: dict[str, Any] = {"speculate": False, "prefix_cache": False, "progress": False}
@@ -22,14 +23,9 @@ def generate(
     """`depths` gives, for the first prompts, the tokens of random cache that come before each."""
     params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, logprobs=logprobs)
     depths = [*depths, *[0] * (len(prompts) - len(depths))]
-    requests = [
-        llm.engine.prompts.completion([1] * depth + prompt, params, synthetic=depth)
-        for prompt, depth in zip(prompts, depths, strict=True)
-    ]
-    for request in list(llm.engine.run(requests)):
-        if request.error:
-            raise JaxinferError(request.error)
-    return [request.result for request in requests]
+    pairs = zip(prompts, depths, strict=True)
+    requests = {llm.engine.prompts.completion([1] * depth + prompt, params): depth for prompt, depth in pairs}
+    return run_from_depth(llm, requests)
 
 
 def bits(result: Result) -> list[tuple[int, float]]:

@@ -1,0 +1,66 @@
+"""Random pages in place of a prefill, so that a benchmark reaches a depth in moments."""
+
+from collections.abc import Mapping
+from typing import cast
+
+import jax
+import numpy as np
+
+from jaxinfer.engine.core import Engine
+from jaxinfer.engine.replicas import Replicas
+from jaxinfer.engine.requests import Request
+from jaxinfer.errors import JaxinferError
+from jaxinfer.llm import LLM
+from jaxinfer.results import Result
+from jaxinfer.runtime.runner import Runner
+from jaxinfer.scheduling.plan import Sequence
+from jaxinfer.scheduling.scheduler import Scheduler
+
+
+class _SkippingScheduler(Scheduler):
+    """Starts each sequence at its depth. Random pages must not be shared, so it has no prefix cache."""
+
+    def __init__(self, engine: Engine, depths: Mapping[Sequence, int]) -> None:
+        usual = engine.new_scheduler()
+        super().__init__(usual.store, engine.rows, usual.chunk)
+        self.store.sharing, self.runner, self.depths = False, engine.runner, depths
+
+    def _admit(self, deferred: list[Sequence]) -> Sequence | None:
+        if (sequence := super()._admit(deferred)) and (depth := self.depths[sequence]):
+            fill_randomly(self.runner, sequence.pages, depth)
+            sequence.computed = depth
+        return sequence
+
+
+def run_from_depth(llm: LLM, depths: Mapping[Request, int]) -> list[Result]:
+    """Runs requests whose first `depth` tokens are not computed. `llm` must be idle, and loses its prefix cache."""
+    by_sequence = {sequence: depth for request, depth in depths.items() for sequence in request.sequences}
+    copies = llm.engine.engines if isinstance(llm.engine, Replicas) else [cast(Engine, llm.engine)]
+    engines = copies if any(depths.values()) else []
+    try:
+        for engine in engines:
+            engine.scheduler = _SkippingScheduler(engine, by_sequence)
+        list(llm.engine.run(depths))
+    finally:
+        for engine in engines:
+            engine.scheduler = engine.new_scheduler()
+    if errors := [request.error for request in depths if request.error]:
+        raise JaxinferError(f"a timed request failed: {errors[0]}")
+    return [request.result for request in depths if request.result]
+
+
+def fill_randomly(runner: Runner, pages: list[int], tokens: int) -> None:
+    """Writes finite values to the pages of a sequence's first `tokens` tokens."""
+    random, format = np.random.default_rng(0), runner.sizes.format
+
+    def halves(like: jax.ShapeDtypeStruct, scale: float) -> np.ndarray:
+        count = like.size * like.dtype.itemsize // 2
+        values = np.resize((scale * random.standard_normal(min(count, 65_521))).astype(np.float16), count)
+        return values.view(like.dtype).reshape(like.shape)
+
+    # Packed codes are the bits of finite halves, so they also serve as a sink page's exact tokens.
+    keys, values, *ranges = runner.programs.page_shapes()
+    contents = [halves(keys, 1), halves(values, 1)]
+    contents += [abs(halves(like, 2.0 ** (1 - format.key_bits))) for like in ranges]
+    for page in pages[: format.pages_for(tokens)]:
+        runner.write_page(page, contents)
