@@ -1,9 +1,7 @@
 """The engine, scheduler, prefix cache and speculation together, on a runner that checks every read of the cache."""
 
-import itertools
 import random
 import threading
-from types import SimpleNamespace
 
 import pytest
 
@@ -18,6 +16,13 @@ from tests.engine.checks import check_idle, check_pages
 from tests.engine.fake_runner import END, VOCABULARY, FakeRunner, expected_tokens
 
 CONTEXT = 448
+
+
+class SteadyLookup(PromptLookup):
+    """It ignores measured times, so how much it drafts does not depend on the machine's load."""
+
+    def timed(self, rows, drafted, seconds):
+        self.drafted += drafted
 
 
 def make_engine(format="f16", rows=4, chunk=128, pages=64, host=0, idle=64, sharing=True, speculator=None):
@@ -36,9 +41,7 @@ def text(seed, length):
 
 
 @pytest.mark.parametrize("format", ["f16", "q4"])
-def test_random_arrivals_in_a_tight_pool_give_each_request_its_solo_answer(format, monkeypatch):
-    # Drafts follow measured times, so the clock ticks evenly and the machine's load has no say.
-    monkeypatch.setattr("jaxinfer.engine.core.time", SimpleNamespace(perf_counter=itertools.count(step=1e-3).__next__))
+def test_random_arrivals_in_a_tight_pool_give_each_request_its_solo_answer(format):
     preemptions = reused = drafted = 0
     for seed in range(25):
         draw = random.Random(seed)
@@ -52,7 +55,7 @@ def test_random_arrivals_in_a_tight_pool_give_each_request_its_solo_answer(forma
             host=host,
             idle=draw.choice([0, 3, 100]),
             sharing=draw.random() < 0.8,
-            speculator=draw.choice([None, PromptLookup(0.02)]),
+            speculator=draw.choice([None, SteadyLookup(0.02)]),
         )
         coming, live, cancelled = [], [], set()
         for _ in range(12):
