@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jaxinfer.loaders.model import load_model
     from jaxinfer.results import Choice, Chunk, Result, Score
     from jaxinfer.runtime.decode import decode
-    from jaxinfer.runtime.sampling import sample
+    from jaxinfer.sampling.sampler import sample
     from jaxinfer.sampling_params import SamplingParams
     from jaxinfer.text.tokenizer import Tokenizer
 
@@ -36,7 +36,7 @@ _HOMES = {
     "load_model": "loaders.model",
     "merge_shards": "batch.merge",
     "run_batch": "batch.run",
-    "sample": "runtime.sampling",
+    "sample": "sampling.sampler",
 }
 
 __all__ = [

@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from tqdm import tqdm
 
+from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.engine import prefix_file, startup
 from jaxinfer.engine.core import BaseEngine
 from jaxinfer.engine.interrupts import hearing_ctrl_c
@@ -24,16 +25,15 @@ from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelErr
 from jaxinfer.forks import refuse_if_forked
 from jaxinfer.loaders.open import describe
 from jaxinfer.loaders.shares import check_count
-from jaxinfer.ops.dispatch import choose_backend
+from jaxinfer.planner.budget import claim_device_memory
+from jaxinfer.planner.memory_plan import Plan
+from jaxinfer.planner.planning import Options
 from jaxinfer.results import Choice, Chunk, Result, Score
-from jaxinfer.runtime.budget import claim_device_memory
 from jaxinfer.runtime.devices import Devices, choose_devices, count_devices
-from jaxinfer.runtime.memory_plan import Plan
-from jaxinfer.runtime.planner import Options
 from jaxinfer.sampling_params import SamplingParams, narrow_tools
 from jaxinfer.sources.fingerprint import FileWatch, fingerprint
 from jaxinfer.sources.sampling_defaults import sampling_defaults
-from jaxinfer.text.chat import ChatTemplate, continuing
+from jaxinfer.text.chat.template import ChatTemplate, continuing
 from jaxinfer.text.tokenizer import NO_TOKENIZER, Tokenizer
 
 PathLike = str | os.PathLike[str]

@@ -19,10 +19,10 @@ from typing import Any
 
 import psutil
 
-from jaxinfer.bench.report import format_fractions, format_heading, format_spread, spread
-from jaxinfer.bench.rows import DECODE_STEPS, ROW_HELP, Row, in_running_order, parse_row
 from jaxinfer.display import format_table, split_names
 from jaxinfer.errors import JaxinferError
+from jaxinfer.tools.bench.report import format_fractions, format_heading, format_spread, spread
+from jaxinfer.tools.bench.rows import DECODE_STEPS, ROW_HELP, Row, in_running_order, parse_row
 
 SHALLOW_ROWS = "prefill-512,memory,decode-1,decode-4,decode-16,start-warm,start-cold"
 
@@ -120,7 +120,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
 
         def start_jaxinfer() -> Worker:
             options = {"backend": "cpu", "threads": args.threads, "progress": False}
-            return Worker("jaxinfer.bench.runner:Runner", str(args.model), args.steps, options)
+            return Worker("jaxinfer.tools.bench.runner:Runner", str(args.model), args.steps, options)
 
         ours = stack.enter_context(closing(start_jaxinfer()))
         ours("choose", [row for rows in comparisons for row in rows], True)

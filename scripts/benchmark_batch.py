@@ -18,9 +18,9 @@ from pathlib import Path
 
 from benchmark import Worker
 
-from jaxinfer.bench.process import cpu_name
-from jaxinfer.bench.report import format_spread, spread
 from jaxinfer.display import format_table
+from jaxinfer.tools.bench.process import cpu_name
+from jaxinfer.tools.bench.report import format_spread, spread
 
 Prompts = list[list[int]]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from jaxinfer.bench.rows import RANDOM_WEIGHTS
+from jaxinfer.tools.bench.rows import RANDOM_WEIGHTS
 
 F32, Q4_K, Q6_K = (gguf.GGMLQuantizationType[name] for name in ("F32", "Q4_K", "Q6_K"))
 # With the sub-block scales below, weights have an RMS near 0.02, as trained ones do. It is a normal f16 number.

@@ -14,14 +14,14 @@ import jax
 import psutil
 
 from jaxinfer import LLM, JaxinferError, SamplingParams
-from jaxinfer.bench.process import cpu_name, peak_memory_gib
-from jaxinfer.bench.synthetic import fill_randomly
 from jaxinfer.loaders.open import describe
-from jaxinfer.runtime.planner import Options
+from jaxinfer.planner.planning import Options
 from jaxinfer.runtime.programs import DECODE, FORWARD, LOGITS, SAMPLE, SCORE, Programs
-from jaxinfer.targets.cards import Card, find_card
-from jaxinfer.targets.compiler import compile_traced
-from jaxinfer.targets.plan import card_plan, offload_programs, plan_programs, tree_bytes
+from jaxinfer.tools.bench.process import cpu_name, peak_memory_gib
+from jaxinfer.tools.bench.synthetic import fill_randomly
+from jaxinfer.tools.targets.cards import Card, find_card
+from jaxinfer.tools.targets.compiler import compile_traced
+from jaxinfer.tools.targets.plan import card_plan, offload_programs, plan_programs, tree_bytes
 
 
 def engine_programs(programs: Programs) -> Iterator[tuple[str, Any, int]]:

@@ -15,9 +15,9 @@ import numpy as np
 from recall import QUESTION_ROOM, make_document, make_facts
 
 from jaxinfer import LLM, JaxinferError, SamplingParams
-from jaxinfer.bench.process import cpu_name
-from jaxinfer.bench.synthetic import run_from_depth
-from jaxinfer.quality.corpus import read_corpus
+from jaxinfer.tools.bench.process import cpu_name
+from jaxinfer.tools.bench.synthetic import run_from_depth
+from jaxinfer.tools.quality.corpus import read_corpus
 
 FACTS = 10  # one in the middle of each tenth of the text; the first is asked for
 DEEP_TOKENS = 4

@@ -15,8 +15,8 @@ from typing import Any
 import gguf
 
 from jaxinfer import Tokenizer, UnsupportedError
-from jaxinfer.text.bpe import BYTE_OF_SYMBOL
-from jaxinfer.text.splittings import SPLITTINGS
+from jaxinfer.text.tokenizer.bpe import BYTE_OF_SYMBOL
+from jaxinfer.text.tokenizer.splittings import SPLITTINGS
 
 # Chosen to tell the patterns apart. They avoid what llama.cpp only approximates, such as case outside ASCII.
 WORDS = ["It's Tom'S we'LL i'd", "camelCase HTTPGet", "I'm OK't'x o'malley", "caf\u00e9 cafe\u0301s"]

@@ -12,8 +12,8 @@ import gguf
 import llama_cpp
 import numpy as np
 
+from jaxinfer.backends.quantize import FLOAT_DTYPES, quantize
 from jaxinfer.loaders.open import open_checkpoint
-from jaxinfer.ops.quantize import FLOAT_DTYPES, quantize
 from jaxinfer.quant.formats import FORMATS, Format
 
 BLOCKS_PER_MATRIX = 128

@@ -14,6 +14,7 @@ from fuzz import Case, Target
 from fuzz_mutations import damage_bytes, damage_gguf, damage_json, damage_value, overwrite
 
 from jaxinfer import LLM, JaxinferError, SamplingParams, Tokenizer, merge_shards, run_batch
+from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.batch.inputs import read_rows
 from jaxinfer.batch.records import Schema
 from jaxinfer.engine.prompts import Prompts
@@ -21,15 +22,14 @@ from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.loaders.gguf_writer import tensor_bytes
 from jaxinfer.loaders.open import open_checkpoint
-from jaxinfer.ops.dispatch import choose_backend
-from jaxinfer.runtime.planner import Machine, Options, make_plan
+from jaxinfer.planner.planning import Machine, Options, make_plan
 from jaxinfer.sources.gguf_header import read_header
 from jaxinfer.sources.resolve import resolve
 from jaxinfer.sources.sampling_defaults import sampling_defaults
-from jaxinfer.text import sentencepiece
-from jaxinfer.text.chat import ChatTemplate
-from jaxinfer.text.reply import TOOL_FORMATS, ReplyFormat
-from jaxinfer.text.tool_calls import openai_calls, parse_calls
+from jaxinfer.text.chat.template import ChatTemplate
+from jaxinfer.text.reply.markup import TOOL_FORMATS, ReplyFormat
+from jaxinfer.text.reply.tool_calls import openai_calls, parse_calls
+from jaxinfer.text.tokenizer import sentencepiece
 from tests.engine.checks import scheduling
 from tests.grammar.test_schemas import ENFORCED, RELAXED
 from tests.server.serving import serving

@@ -22,17 +22,17 @@ import jax
 from build_random_model import SHAPES, Shape, tensor_table
 
 from jaxinfer.config import CACHE_FORMATS, ModelConfig
-from jaxinfer.doctor.routes import kernel_names
 from jaxinfer.errors import JaxinferError
 from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.planner.planning import Options
 from jaxinfer.quant.formats import FORMATS
-from jaxinfer.runtime.planner import Options
 from jaxinfer.runtime.programs import DECODE, FORWARD, SAMPLE
-from jaxinfer.targets import machine_code, step
-from jaxinfer.targets.cards import CARDS, Card, find_card
-from jaxinfer.targets.compiler import Compiled, compile_traced
-from jaxinfer.targets.machine_code import Kernel
-from jaxinfer.targets.plan import attention_program, card_plan, offload_programs, plan_programs
+from jaxinfer.tools.doctor.routes import kernel_names
+from jaxinfer.tools.targets import machine_code, step
+from jaxinfer.tools.targets.cards import CARDS, Card, find_card
+from jaxinfer.tools.targets.compiler import Compiled, compile_traced
+from jaxinfer.tools.targets.machine_code import Kernel
+from jaxinfer.tools.targets.plan import attention_program, card_plan, offload_programs, plan_programs
 
 
 class Limits(NamedTuple):

@@ -12,7 +12,7 @@ import psutil
 from peer import CACHE_TYPES, PeerContext, PeerModel
 from tqdm import tqdm
 
-from jaxinfer.quality.scores import DEFAULT_TOKENS, DEFAULT_WINDOW, compare, cut_windows
+from jaxinfer.tools.quality.scores import DEFAULT_TOKENS, DEFAULT_WINDOW, compare, cut_windows
 
 
 def main() -> None:

@@ -7,9 +7,9 @@ from pathlib import Path
 from peer import CACHE_TYPES, CHUNK, PeerContext, PeerModel
 from peer_state import fill_randomly
 
-from jaxinfer.bench.process import START_PROMPT, peak_memory_gib, seconds_to_first_line
-from jaxinfer.bench.rows import TEXT_TOKENS, Row, random_prompts
 from jaxinfer.errors import InputError
+from jaxinfer.tools.bench.process import START_PROMPT, peak_memory_gib, seconds_to_first_line
+from jaxinfer.tools.bench.rows import TEXT_TOKENS, Row, random_prompts
 
 FLAGS = ("flash", "unified", "mmap", "norepack")
 DRIFT = 1.4  # settings this close to the best are tried again, since the machine's speed may have changed between them

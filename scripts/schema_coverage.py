@@ -22,10 +22,10 @@ from referencing import Registry
 from jaxinfer import JaxinferError, SamplingParams, Tokenizer
 from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.grammar.constraints import Constraints
-from jaxinfer.text.bpe import BYTE_OF_SYMBOL, SPLITTINGS
-from jaxinfer.text.output import Output
-from jaxinfer.text.reply import TOOL_FORMATS, ReplyFormat
-from jaxinfer.text.vocabulary import Vocabulary
+from jaxinfer.text.reply.markup import TOOL_FORMATS, ReplyFormat
+from jaxinfer.text.reply.output import Output
+from jaxinfer.text.tokenizer.bpe import BYTE_OF_SYMBOL, SPLITTINGS
+from jaxinfer.text.tokenizer.vocabulary import Vocabulary
 
 LONGEST_WALK = 1500
 XML_CLOSE = "\n</parameter>\n"

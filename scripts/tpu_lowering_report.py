@@ -14,8 +14,8 @@ from build_random_model import SHAPES
 from gpu_compile_report import CHUNK, ROWS, describe, table
 
 from jaxinfer.config import CACHE_FORMATS
-from jaxinfer.runtime.memory_plan import Sizes
-from jaxinfer.targets import tpu
+from jaxinfer.planner.memory_plan import Sizes
+from jaxinfer.tools.targets import tpu
 
 COLUMNS = "Model", "Context", "Step", "Kernels", "Most vector MiB", "Most scalar KiB"
 

@@ -26,8 +26,8 @@ def pytest_configure(config):
         os.environ["JAX_PLATFORMS"] = "cpu"  # or a test's own arrays would go to an accelerator
     if instruction_set:
         os.environ["JAXINFER_CPU_ISA"] = instruction_set
+    from jaxinfer.backends.dispatch import choose_backend
     from jaxinfer.errors import JaxinferError
-    from jaxinfer.ops.dispatch import choose_backend
 
     try:
         config.backend_in_use = choose_backend(name)

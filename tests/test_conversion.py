@@ -8,12 +8,12 @@ import pytest
 
 from jaxinfer import Tokenizer, load_model
 from jaxinfer.cli import main
-from jaxinfer.conversion import convert
 from jaxinfer.errors import CapacityError, InputError, JaxinferWarning, ModelError, UnsupportedError
 from jaxinfer.loaders import streaming
 from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.sources.resolve import resolve
 from jaxinfer.sources.sampling_defaults import sampling_defaults
+from jaxinfer.tools.convert import convert
 from tests import tiny_models
 from tests.tiny_models import CHATML, GOLDEN, read_raw_gguf, read_rows, write_folder, write_raw_gguf
 

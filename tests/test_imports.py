@@ -1,57 +1,52 @@
-"""Imports run one way, and the host side never loads JAX."""
+"""Packages never import each other in a circle, and the host side never loads JAX."""
 
 import ast
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import jaxinfer
 
 PACKAGE = Path(jaxinfer.__file__).parent
-BASE = ["errors config paths", "versions display forks results sampling_params", "sources"]
-HOST = [*BASE, "text", "grammar", "scheduling"]
-DEVICE = [*BASE, "sharding", "quant", "pallas cpu", "ops", "models", "loaders", "runtime"]
-USES = "conversion quality bench batch harness server targets"
-TOP = ["engine", "llm protocol", USES, "doctor", "cli", "__init__ __main__"]
-# Where the two sides meet, below the engine.
-CROSSINGS = {"runtime": ("scheduling.plan", "grammar")}
+HOST_SIDE = ("sources", "text", "grammar", "scheduling")
 
 
-def names(layers):
-    return {name for layer in layers for name in layer.split()}
-
-
-def allowed(part):
-    for chain in (HOST, DEVICE, [" ".join(HOST + DEVICE), *TOP]):
-        for depth, layer in enumerate(chain):
-            if part in layer.split():
-                return names(chain[:depth]) | {part} | {"errors"}
-    raise AssertionError(f"jaxinfer.{part} has no place in the import order")
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def test_imports_run_one_way():
-    wrong = []
+def imports():
+    """Every (importer, imported) in the package, as lists of dotted parts. Imports inside functions count."""
     for path in sorted(PACKAGE.rglob("*.py")):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for name in imports(path):
-            root, _, rest = name.partition(".")
-            target = rest.split(".")[0]
-            if root == "jaxinfer":
-                fine = target in allowed(part) or rest.startswith(CROSSINGS.get(part, ()))
-                fine &= target not in ("pallas", "cpu") or part in ("ops", target)
-            else:
-                fine = root not in ("jax", "flax") or part not in names(HOST)
-            wrong += [] if fine else [f"{path.relative_to(PACKAGE)} imports {name}"]
-    assert not wrong, "\n".join(wrong)
+        importer = list(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from ((importer, alias.name.split(".")) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import"
+                yield from ((importer, [*node.module.split("."), alias.name]) for alias in node.names)
+
+
+def test_packages_form_no_cycle():
+    needs = defaultdict(set)
+    for importer, imported in imports():
+        # An import links the two siblings at which the paths part: `text.chat` and `text.reply`, or `text` and `cpu`.
+        for depth, (ours, theirs) in enumerate(zip(importer, imported, strict=False), start=1):
+            if ours != theirs:
+                needs[".".join(importer[:depth])].add(".".join(imported[:depth]))
+                break
+    assert "jaxinfer.backends" in needs["jaxinfer.ops"]
+    TopologicalSorter(needs).prepare()  # raises an error that lists the cycle
+
+
+def test_the_host_side_never_imports_jax():
+    needs = defaultdict(set)
+    for importer, imported in imports():
+        needs[importer[1]].add(imported[1] if imported[0] == "jaxinfer" and imported[1:] else imported[0])
+    assert "jax" in needs["runtime"]
+    for package in HOST_SIDE:
+        reached = {package}
+        while more := set().union(*(needs[name] for name in reached)) - reached:
+            reached |= more
+        assert not reached & {"jax", "flax"}, f"{package} reaches JAX through one of {sorted(reached)}"
 
 
 def test_the_package_its_tokenizer_and_help_load_no_jax(tiny_folder):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxinfer import LLM, CapacityError, InputError, JaxinferWarning, ModelError, SamplingParams
-from jaxinfer.bench.synthetic import run_from_depth
+from jaxinfer.tools.bench.synthetic import run_from_depth
 from tests.engine.checks import check_idle, scheduling
 from tests.tiny_models import GOLDEN, IM_END, hf_config, hf_weights, write_folder
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from jaxinfer import LLM, SamplingParams, decode, load_model, ops
+from jaxinfer.cache.pool import abstract_pool
 from jaxinfer.config import CACHE_FORMATS, ModelConfig
 from jaxinfer.ops.paged_attention import partial_attention
-from jaxinfer.quant.kv import abstract_pool
-from jaxinfer.targets import tpu
+from jaxinfer.tools.targets import tpu
 from tests.tiny_models import GOLDEN
 
 PARAMS = SamplingParams(seed=1, max_tokens=6, presence_penalty=1, logprobs=2, ignore_eos=True)

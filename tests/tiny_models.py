@@ -84,7 +84,7 @@ def write_folder(folder, family="llama", *, seed=0, dtype=ml_dtypes.bfloat16, sh
 
 def write_gguf(path, family="llama", *, quantize=None, **options):
     """`write_folder`'s model as a GGUF with its tokenizer. K-quants need widths that are multiples of 256."""
-    from jaxinfer.conversion import convert
+    from jaxinfer.tools.convert import convert
 
     path = Path(path)
     return convert(write_folder(path.with_suffix(".source"), family, **options), path, quantize=quantize)

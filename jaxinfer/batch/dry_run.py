@@ -15,8 +15,8 @@ from jaxinfer.errors import JaxinferError, UnsupportedError, warn_once
 
 def check_backend(options: Mapping[str, Any]) -> None:
     """A device that is missing only warns, since rows are often checked on one machine and run on another."""
-    from jaxinfer.ops.dispatch import choose_backend
-    from jaxinfer.runtime.budget import claim_device_memory
+    from jaxinfer.backends.dispatch import choose_backend
+    from jaxinfer.planner.budget import claim_device_memory
     from jaxinfer.runtime.devices import count_devices
 
     if options.get("backend") is None and options.get("threads") is None:

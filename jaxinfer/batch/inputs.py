@@ -13,7 +13,7 @@ from jaxinfer.batch.records import Schema
 from jaxinfer.batch.tables import Header, find_header, table_rows
 from jaxinfer.batch.template import spelling
 from jaxinfer.errors import InputError
-from jaxinfer.text.messages import plain
+from jaxinfer.text.chat.messages import plain
 
 FORMATS = ("jsonl", "ndjson", "json", "csv", "tsv", "lines")
 _OR_LINES = "if each line is a row, give --format lines"

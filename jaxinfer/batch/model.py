@@ -19,7 +19,7 @@ from jaxinfer.errors import CapacityError, InputError, UnsupportedError, warn_on
 from jaxinfer.sources.fingerprint import FileWatch, fingerprint
 from jaxinfer.sources.resolve import Source, hub_repo, resolve
 from jaxinfer.sources.sampling_defaults import sampling_defaults
-from jaxinfer.text.chat import ChatTemplate
+from jaxinfer.text.chat.template import ChatTemplate
 from jaxinfer.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ class JobModel:
         if self._llm:
             return self._llm.engine.prompts
         from jaxinfer.loaders.open import describe
-        from jaxinfer.runtime.planner import Options
+        from jaxinfer.planner.planning import Options
 
         config = describe(self.source, quantize=self.options.get("quantize")).config
         options = Options(**{name: value for name, value in self.options.items() if name in vars(Options())})

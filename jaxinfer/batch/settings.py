@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxinfer.errors import InputError
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.text.messages import plain
+from jaxinfer.text.chat.messages import plain
 
 DEFAULT_MAX_TOKENS = 1024
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from jaxinfer.bench.rows import DECODE_STEPS, ROW_HELP, parse_row
 from jaxinfer.cli.options import JsonFlag, ModelArgument, WeightFlags
 from jaxinfer.display import check_plot, split_names
+from jaxinfer.tools.bench.rows import DECODE_STEPS, ROW_HELP, parse_row
 
 
 def bench(
@@ -28,8 +28,8 @@ def bench(
     chosen = [parse_row(name) for name in split_names(rows or [])]
     if plot:
         check_plot(plot)
-    from jaxinfer.bench.report import format_report, plot_report
-    from jaxinfer.bench.suite import run_suite
+    from jaxinfer.tools.bench.report import format_report, plot_report
+    from jaxinfer.tools.bench.suite import run_suite
 
     options = loading.given() | ({"memory": memory} if memory else {})
     report = run_suite(model, chosen, rounds=rounds, steps=steps, options=options)

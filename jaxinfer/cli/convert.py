@@ -22,8 +22,8 @@ def convert(
     as_json: JsonFlag = False,
 ) -> None:
     """Save a model as a GGUF that llama.cpp also runs."""
-    from jaxinfer import conversion
     from jaxinfer.sources.files import format_bytes
+    from jaxinfer.tools import convert as conversion
 
     start = time.perf_counter()
     path = conversion.convert(

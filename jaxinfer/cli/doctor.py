@@ -34,7 +34,7 @@ def doctor(
     options: dict[str, Any] = loading.given()
     options |= {"only": split_names(only)} if only else {}
     _check_flags(modes, [*options, *(["model"] if model is not None else [])])
-    from jaxinfer.doctor import absent, checkup, portability, report
+    from jaxinfer.tools.doctor import absent, checkup, portability, report
 
     if target is not None:
         found, lines = absent.check_target(target, model, **options), report.target_lines

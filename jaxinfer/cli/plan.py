@@ -12,8 +12,8 @@ from jaxinfer.cli.options import JsonFlag, ModelArgument, ModelFlags
 from jaxinfer.errors import InputError, warn_once
 
 if TYPE_CHECKING:
-    from jaxinfer.runtime.memory_plan import Plan
-    from jaxinfer.runtime.planner_advice import Setting
+    from jaxinfer.planner.advice import Setting
+    from jaxinfer.planner.memory_plan import Plan
 
 CARD_BANDWIDTH, RAM_BANDWIDTH = 448.0, 40.0  # GB/s: an RTX 2070 or 5060, and two channels of DDR4
 
@@ -27,16 +27,16 @@ def plan(
     loading: ModelFlags,
 ) -> None:
     """Show what fits, without reading weights. --memory describes a card, which need not be here."""
+    from jaxinfer.backends.dispatch import BACKENDS, Backend, choose_backend
     from jaxinfer.engine.startup import probe_groups, speculation_mode
     from jaxinfer.loaders.open import describe
     from jaxinfer.loaders.shares import check_count
-    from jaxinfer.ops.dispatch import BACKENDS, Backend, choose_backend
-    from jaxinfer.runtime import budget
+    from jaxinfer.planner import budget
+    from jaxinfer.planner.advice import compare_settings, quantize_advice
+    from jaxinfer.planner.footprint import Footprint
+    from jaxinfer.planner.planning import Machine, Options, make_plan
+    from jaxinfer.planner.search import Planner
     from jaxinfer.runtime.devices import choose_devices, count_devices
-    from jaxinfer.runtime.footprint import Footprint
-    from jaxinfer.runtime.planner import Machine, Options, make_plan
-    from jaxinfer.runtime.planner_advice import compare_settings, quantize_advice
-    from jaxinfer.runtime.planner_search import Planner
     from jaxinfer.sources.files import format_bytes
 
     if bandwidth is not None and not 0 < bandwidth < math.inf:

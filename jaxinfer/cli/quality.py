@@ -27,8 +27,8 @@ def quality(
     """Measure perplexity, and how far each cache format moves the predictions from f16's."""
     if plot:
         check_plot(plot)
-    from jaxinfer.quality.measure import measure_quality
-    from jaxinfer.quality.report import format_report, plot_report
+    from jaxinfer.tools.quality.measure import measure_quality
+    from jaxinfer.tools.quality.report import format_report, plot_report
 
     caches = split_names(kv_cache or [])
     report = measure_quality(

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.cache.pool import PagePool
 from jaxinfer.cpu import library
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
 from jaxinfer.quant.formats import Format
-from jaxinfer.quant.kv import PagePool
 
 TILE_ROWS = 16
 

@@ -10,8 +10,8 @@ from jaxinfer.engine.requests import Reading, Request
 from jaxinfer.errors import CapacityError, InputError
 from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.text.chat import ChatPrompt, ChatTemplate, raw_prompt
-from jaxinfer.text.reply import ReplyFormat
+from jaxinfer.text.chat.template import ChatPrompt, ChatTemplate, raw_prompt
+from jaxinfer.text.reply.markup import ReplyFormat
 
 
 def is_conversation(prompt: Any) -> bool:

@@ -13,8 +13,8 @@ from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.results import Choice, Chunk, FinishReason, Result, Timings, TokenLogprob
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.scheduling.plan import Draw, Sequence
-from jaxinfer.text.output import Delta, Output
-from jaxinfer.text.reply import ReplyFormat
+from jaxinfer.text.reply.markup import ReplyFormat
+from jaxinfer.text.reply.output import Delta, Output
 
 NOT_FINITE = "the model produced NaN or infinity for this prompt; its weights may be damaged"
 ALL_BANNED = "logit_bias bans every token that the other settings allow"

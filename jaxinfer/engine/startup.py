@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from jaxinfer.backends.dispatch import Backend
 from jaxinfer.engine.core import Engine
 from jaxinfer.engine.draft import DraftModel
 from jaxinfer.engine.lockstep import LockstepEngine
@@ -17,13 +18,12 @@ from jaxinfer.errors import CapacityError, InputError, JaxinferError
 from jaxinfer.loaders.assemble import abstract_model, assemble
 from jaxinfer.loaders.open import Description, describe, open_checkpoint
 from jaxinfer.loaders.shares import Split
-from jaxinfer.ops.dispatch import Backend
+from jaxinfer.planner.memory_plan import Plan
+from jaxinfer.planner.options import probe
+from jaxinfer.planner.planning import Machine, Options, make_plan
 from jaxinfer.runtime.devices import Group, own_devices, spans_processes
-from jaxinfer.runtime.memory_plan import Plan
 from jaxinfer.runtime.mesh import MeshPrograms, load_shares
 from jaxinfer.runtime.peers import Peers, digest
-from jaxinfer.runtime.planner import Machine, Options, make_plan
-from jaxinfer.runtime.planner_options import probe
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.speculation import PromptLookup, Speculator
@@ -58,7 +58,7 @@ class PlannedModel:
         )
         config, sizes = checkpoint.config, self.plan.sizes
         if sizes.offloads:
-            from jaxinfer.runtime.offload import OffloadRunner
+            from jaxinfer.runtime.offload.runner import OffloadRunner
 
             return [OffloadRunner(checkpoint, backend, self.plan, progress, device) for (device,) in self.groups]
         each: list[Programs]

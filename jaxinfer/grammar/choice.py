@@ -10,7 +10,7 @@ from jaxinfer.errors import InputError
 from jaxinfer.grammar import masks
 from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.text.reply import ReplyFormat
+from jaxinfer.text.reply.markup import ReplyFormat
 
 MAX_STEPS = 64  # the most tokens that one dispatch may draw for a row
 

@@ -12,7 +12,7 @@ from jaxinfer.grammar import masks
 from jaxinfer.grammar.lark import AnswerGrammar, answer_grammar
 from jaxinfer.grammar.matcher import Compiler, Matcher
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.text.reply import ReplyFormat, ThinkMarkers
+from jaxinfer.text.reply.markup import ReplyFormat, ThinkMarkers
 from jaxinfer.text.tokenizer import Tokenizer
 
 _NO_THINKING = ThinkMarkers("", "", (), ())

@@ -12,8 +12,8 @@ from jaxinfer.grammar.arguments import Arguments, Rules
 from jaxinfer.grammar.patterns import escaped, lark_regex, literal
 from jaxinfer.grammar.relax import json_rule, relax
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.text.arguments import read_json
-from jaxinfer.text.reply import ReplyFormat, ToolFormat
+from jaxinfer.text.reply.arguments import read_json
+from jaxinfer.text.reply.markup import ReplyFormat, ToolFormat
 from jaxinfer.text.schema import COMBINERS, Node
 
 MAX_CALLS = 16  # in one forced reply

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from jaxinfer.backends.dispatch import Backend
+from jaxinfer.backends.storage import default_device, fill_bank
 from jaxinfer.config import ModelConfig
 from jaxinfer.errors import InputError
 from jaxinfer.loaders.checkpoint import Checkpoint, TensorInfo
 from jaxinfer.models.block import Block
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.family import MAX_LOOPS
-from jaxinfer.ops.dispatch import Backend
-from jaxinfer.ops.storage import default_device, fill_bank
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight, abstract_array
 
 

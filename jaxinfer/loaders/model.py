@@ -2,11 +2,11 @@
 
 from os import PathLike
 
+from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.forks import refuse_if_forked
 from jaxinfer.loaders.assemble import assemble
 from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.ops.dispatch import choose_backend
 
 
 def load_model(

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxinfer.backends.quantize import FLOAT_DTYPES, quantize
 from jaxinfer.errors import ModelError
 from jaxinfer.loaders.checkpoint import CHUNK_ROW_MULTIPLE, TensorInfo
 from jaxinfer.loaders.gguf import deinterleave_heads
 from jaxinfer.loaders.recipes import Recipe
 from jaxinfer.loaders.stored import ALL, StoredModel
 from jaxinfer.loaders.widen import to_float32, widen, widened_format
-from jaxinfer.ops.quantize import FLOAT_DTYPES, quantize
 from jaxinfer.quant.formats import F32, FORMATS, Format
 
 CHUNK_BYTES = 4 << 20

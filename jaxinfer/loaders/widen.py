@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from gguf import GGMLQuantizationType, quants
 
+from jaxinfer.backends.quantize import FLOAT_DTYPES
 from jaxinfer.errors import UnsupportedError
-from jaxinfer.ops import block_packing
-from jaxinfer.ops.quantize import FLOAT_DTYPES
+from jaxinfer.quant import block_packing
 from jaxinfer.quant.formats import F16, Q4_0, Q5_0, Q5_K, Q6_K, Q8_0, Format
 from jaxinfer.sources.ggml_types import GgmlType
 

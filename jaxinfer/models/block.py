@@ -8,13 +8,13 @@ from flax import nnx
 from jax import lax
 
 from jaxinfer import sharding
+from jaxinfer.backends.dispatch import Backend
+from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import ModelConfig
-from jaxinfer.ops.dispatch import Backend
 from jaxinfer.ops.linear import linear
 from jaxinfer.ops.paged_attention import Slot, partial_attention, scheduled
-from jaxinfer.ops.ragged import RaggedBatch
 from jaxinfer.quant.array import Norm, StackedWeight
-from jaxinfer.quant.kv import PagePool
 
 Angles = tuple[jax.Array, jax.Array]  # RoPE's cos and sin, [T, head / 2]
 

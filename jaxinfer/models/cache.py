@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxinfer.ops.ragged import RaggedBatch
-from jaxinfer.quant.kv import PagePool
+from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.ragged import RaggedBatch
 
 
 class Cache(struct.PyTreeNode):

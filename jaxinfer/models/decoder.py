@@ -10,16 +10,16 @@ from flax import nnx
 from jax import lax
 
 from jaxinfer import sharding
+from jaxinfer.backends.dispatch import Backend
+from jaxinfer.backends.storage import allocate_pool, default_device
+from jaxinfer.cache.pool import PagePool, abstract_pool
+from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import ModelConfig, cache_format
 from jaxinfer.errors import InputError
 from jaxinfer.models.block import Block
 from jaxinfer.models.cache import Cache
-from jaxinfer.ops.dispatch import Backend
 from jaxinfer.ops.linear import linear
-from jaxinfer.ops.ragged import RaggedBatch
-from jaxinfer.ops.storage import allocate_pool, default_device
 from jaxinfer.quant.array import Norm, StackedWeight
-from jaxinfer.quant.kv import PagePool, abstract_pool
 
 
 @nnx.dataclass

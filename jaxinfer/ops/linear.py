@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.backends.dispatch import Backend, choose_backend
 from jaxinfer.errors import InputError
-from jaxinfer.ops.dispatch import Backend, choose_backend
 from jaxinfer.quant.array import Norm, StackedWeight
 
 

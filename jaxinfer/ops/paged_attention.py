@@ -5,14 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxinfer.backends.dispatch import Backend, choose_backend
+from jaxinfer.backends.reference.rowwise import turned
+from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.ragged import RaggedBatch, ScheduledBatch
 from jaxinfer.config import stored_head_dim
 from jaxinfer.errors import InputError
-from jaxinfer.ops.dispatch import Backend, choose_backend
 from jaxinfer.ops.linear import check_index
-from jaxinfer.ops.ragged import RaggedBatch, ScheduledBatch
-from jaxinfer.ops.rowwise_reference import turned
 from jaxinfer.quant.array import StackedWeight
-from jaxinfer.quant.kv import PagePool
 
 Slot = jax.Array | int | tuple[jax.Array, ...]  # or terms that add up to it; on a GPU, XLA's sum would be a launch
 

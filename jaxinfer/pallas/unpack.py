@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxinfer.cache.codec import F16_MAX
 from jaxinfer.quant.formats import Q4_K, Q5_K, Q6_K, Format
 from jaxinfer.quant.gpu_layout import CODE_BITS, OFFSETS
-from jaxinfer.quant.kv_codec import F16_MAX
 
 PAGE_UNIT = 16  # pages are unpacked in these units, since a rotation can take f16 values beyond f16's range
 WEIGHT_BASE, PAGE_BASE = 1024, 32  # f16 numbers whose mantissas count in ones and in 32nds

@@ -1,4 +1,4 @@
-"""Packed weights and cache pages as pytrees."""
+"""Packed weights: their formats and layouts."""
 
 from jaxinfer.versions import check_jax_and_flax
 

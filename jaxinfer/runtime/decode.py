@@ -10,8 +10,8 @@ from jax import lax
 from jaxinfer.errors import InputError
 from jaxinfer.models.cache import Cache
 from jaxinfer.models.decoder import Decoder, checked_rows, last_logits
-from jaxinfer.runtime.sampling import sample
-from jaxinfer.runtime.sampling_batch import penalty_window
+from jaxinfer.sampling.batch import penalty_window
+from jaxinfer.sampling.sampler import sample
 from jaxinfer.sampling_params import SamplingParams
 
 NO_TOKEN = -1

@@ -7,15 +7,15 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding
 
+from jaxinfer.backends.dispatch import Backend
+from jaxinfer.backends.storage import pool_zeros
+from jaxinfer.cache.pool import PagePool
 from jaxinfer.loaders.assemble import assemble
 from jaxinfer.loaders.shares import Share, Split
 from jaxinfer.loaders.streaming import StreamingCheckpoint
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.ops.dispatch import Backend
-from jaxinfer.ops.storage import pool_zeros
-from jaxinfer.quant.kv import PagePool
+from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.runtime.devices import Group, own_devices
-from jaxinfer.runtime.memory_plan import Sizes
 from jaxinfer.runtime.programs import READ_PAGE, Program, Programs
 from jaxinfer.sharding import PAGE_HEADS, POOL_HEADS, SHARES, WHOLE, make_mesh
 

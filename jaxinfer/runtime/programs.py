@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxinfer.backends.storage import allocate_pool
+from jaxinfer.cache.pool import PagePool, abstract_pool
+from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.ops.ragged import RaggedBatch
-from jaxinfer.ops.storage import allocate_pool
-from jaxinfer.quant.kv import PagePool, abstract_pool
+from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.runtime import step
 from jaxinfer.runtime.compile_cache import persistent_cache
-from jaxinfer.runtime.memory_plan import Sizes
-from jaxinfer.runtime.sampling_batch import SamplingPacker
+from jaxinfer.sampling.batch import SamplingPacker
 from jaxinfer.sharding import PAGE_HEADS, POOL_HEADS, WHOLE
 
 FEW_ROWS, MANY_ROWS = 8, 32  # an accelerator's cheapest decode tile, and the most that its decode kernels take

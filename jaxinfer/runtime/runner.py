@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.ops.ragged import RaggedBatch
 from jaxinfer.runtime.programs import DECODE, FORWARD, LOGITS, PICK, READ_PAGE, SAMPLE, SCORE, WRITE_PAGE, Programs
-from jaxinfer.runtime.sampling import Sampled
 from jaxinfer.runtime.step import DECODE_STEPS, END_TOKENS
+from jaxinfer.sampling.sampler import Sampled
 from jaxinfer.scheduling.plan import Draw, Span
 
 

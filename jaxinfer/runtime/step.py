@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.ops.ragged import RaggedBatch
-from jaxinfer.quant.kv import PagePool
-from jaxinfer.runtime import sampling
-from jaxinfer.runtime.sampling import Sampled
-from jaxinfer.runtime.sampling_batch import SamplingBatch
+from jaxinfer.sampling import sampler as sampling
+from jaxinfer.sampling.batch import SamplingBatch
+from jaxinfer.sampling.sampler import Sampled
 
 END_TOKENS = 8
 DECODE_STEPS = 16  # the most tokens that one call of `decode` draws for a row

@@ -1,5 +1,5 @@
 """Tokenizers, chat templates and output text. Never imports JAX."""
 
-from jaxinfer.text.gguf_vocabulary import gguf_metadata
+from jaxinfer.text.tokenizer.gguf_vocabulary import gguf_metadata
 
 __all__ = ["gguf_metadata"]

@@ -20,11 +20,11 @@ from gpu_check.report import TITLES, Report
 from gpu_check.supervisor import SCRIPTS, Limits, Supervisor
 from gpu_check.unpack import DEFAULT_WORK
 from gpu_check.worker import Result
-from jaxinfer.bench.process import cpu_name
-from jaxinfer.bench.rows import parse_row
 from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.errors import InputError, JaxinferError, UnsupportedError
 from jaxinfer.quant.formats import FORMATS
+from jaxinfer.tools.bench.process import cpu_name
+from jaxinfer.tools.bench.rows import parse_row
 
 SECTIONS = [name for name in TITLES if name != "problems"]
 USUAL_SECTIONS = [name for name in SECTIONS if name not in ("llama.cpp", "cpu", "tiles", "build")]

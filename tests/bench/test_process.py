@@ -1,8 +1,8 @@
 import psutil
 import pytest
 
-from jaxinfer.bench.process import peak_memory_gib, seconds_to_first_line
 from jaxinfer.errors import JaxinferError
+from jaxinfer.tools.bench.process import peak_memory_gib, seconds_to_first_line
 
 
 def test_the_time_covers_what_comes_before_the_line():

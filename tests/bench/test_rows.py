@@ -1,11 +1,11 @@
 import pytest
 
-from jaxinfer.bench.rows import USUAL_ROWS, in_running_order, parse_row
-from jaxinfer.bench.work import work_per_token
 from jaxinfer.config import ModelConfig
 from jaxinfer.errors import InputError
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.quant.formats import F16, F32, Q8_0
+from jaxinfer.tools.bench.rows import USUAL_ROWS, in_running_order, parse_row
+from jaxinfer.tools.bench.work import work_per_token
 
 
 @pytest.mark.parametrize(

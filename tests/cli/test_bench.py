@@ -3,9 +3,9 @@ from contextlib import closing
 
 import pytest
 
-from jaxinfer.bench import runner
-from jaxinfer.bench.rows import TEXT_TOKENS, parse_row
 from jaxinfer.cli import main
+from jaxinfer.tools.bench import runner
+from jaxinfer.tools.bench.rows import TEXT_TOKENS, parse_row
 from tests.tiny_models import write_folder
 
 

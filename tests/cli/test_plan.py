@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from jaxinfer.backends.dispatch import BACKENDS
 from jaxinfer.cli import main
 from jaxinfer.cli.options import BACKEND_NAMES
-from jaxinfer.ops.dispatch import BACKENDS
-from jaxinfer.runtime import budget
-from jaxinfer.runtime.budget import GIB
+from jaxinfer.planner import budget
+from jaxinfer.planner.budget import GIB
 
 
 @pytest.fixture

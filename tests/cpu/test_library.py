@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from jaxinfer import UnsupportedError, ops
+from jaxinfer.cache.pool import abstract_pool
 from jaxinfer.config import CACHE_FORMATS, ModelConfig
 from jaxinfer.cpu import library
 from jaxinfer.cpu.threads import container_cores
-from jaxinfer.quant.kv import abstract_pool
 from tests.ops.backends import needs_kernels
 
 
@@ -35,7 +35,7 @@ def test_container_quota(tmp_path, files, cores):
 
 def test_without_the_library_auto_warns_and_cpu_refuses(tmp_path):
     program = """
-from jaxinfer.ops.dispatch import choose_backend
+from jaxinfer.backends.dispatch import choose_backend
 print(choose_backend().name, choose_backend().name)
 choose_backend("cpu")
 """

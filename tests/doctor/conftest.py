@@ -3,9 +3,9 @@ import json
 
 import pytest
 
+from jaxinfer.backends import dispatch
 from jaxinfer.cli import main
-from jaxinfer.doctor import checkup, nvidia
-from jaxinfer.ops import dispatch
+from jaxinfer.tools.doctor import checkup, nvidia
 
 _UNUSED_THREADS = itertools.count(101)
 

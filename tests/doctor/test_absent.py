@@ -3,9 +3,9 @@
 import jax
 import pytest
 
-from jaxinfer.doctor import absent
-from jaxinfer.ops import tpu
-from jaxinfer.targets import compiler
+from jaxinfer.backends import tpu
+from jaxinfer.tools.doctor import absent
+from jaxinfer.tools.targets import compiler
 from tests.ops.backends import slow
 from tests.pallas.test_targets import needs_compiler
 from tests.tiny_models import GOLDEN

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import pytest
 
 from jaxinfer import errors
+from jaxinfer.backends import first_use
+from jaxinfer.backends.dispatch import Backend
+from jaxinfer.backends.gpu import checks as gpu_checks
 from jaxinfer.cpu import library
-from jaxinfer.doctor import cases, checkup
-from jaxinfer.ops import first_use, gpu_checks
-from jaxinfer.ops.dispatch import Backend
 from jaxinfer.pallas.tiles import Tuning
 from jaxinfer.runtime.devices import other_card_reason
+from jaxinfer.tools.doctor import cases, checkup
 from tests.ops.backends import needs_kernels, slow
 
 
@@ -154,7 +155,7 @@ def test_mistakes_get_one_line(doctor, flags, message):
 def test_pytest_runs_on_the_chosen_back_end(choice, status, text, tmp_path):
     probe = tmp_path / "test_probe.py"
     probe.write_text(
-        "from jaxinfer.ops import dispatch\ndef test_auto():\n    assert dispatch.choose_backend().name == 'xla'\n"
+        "from jaxinfer.backends import dispatch\ndef test_auto():\n    assert dispatch.choose_backend().name == 'xla'\n"
     )
     tests = "tests/ops/test_matmul.py::test_norm_and_rope", probe
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-c", "pyproject.toml", "--backend", choice]

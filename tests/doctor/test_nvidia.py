@@ -5,7 +5,7 @@ import sys
 import jax
 import pytest
 
-from jaxinfer.doctor import machine, nvidia
+from jaxinfer.tools.doctor import machine, nvidia
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
 JAX = {"jax": "0.12.1", "jaxlib": "0.12.1"}

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from jaxinfer.cli import main
-from jaxinfer.doctor import record_file
-from jaxinfer.doctor.portability import whole_hash
 from jaxinfer.errors import InputError
 from jaxinfer.sources.resolve import resolve
+from jaxinfer.tools.doctor import record_file
+from jaxinfer.tools.doctor.portability import whole_hash
 from tests.ops.backends import needs_kernels
 from tests.tiny_models import GOLDEN, read_raw_gguf, write_raw_gguf
 

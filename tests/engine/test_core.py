@@ -9,9 +9,9 @@ from jaxinfer import SamplingParams, Tokenizer
 from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.engine.core import Engine
 from jaxinfer.engine.prompts import Prompts
-from jaxinfer.runtime.memory_plan import Sizes
+from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.scheduling.speculation import PromptLookup
-from jaxinfer.text.chat import ChatTemplate
+from jaxinfer.text.chat.template import ChatTemplate
 from tests.engine.checks import check_idle, check_pages
 from tests.engine.fake_runner import END, VOCABULARY, FakeRunner, expected_tokens
 

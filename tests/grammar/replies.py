@@ -9,8 +9,8 @@ from jaxinfer.grammar import masks
 from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.text.chat import ChatTemplate
-from jaxinfer.text.output import Output
+from jaxinfer.text.chat.template import ChatTemplate
+from jaxinfer.text.reply.output import Output
 from tests.text.vocabularies import TEMPLATES, byte_tokenizer, real_tokenizer, user
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxinfer import load_model
-from jaxinfer.quant import kv_codec
+from jaxinfer.cache import codec as kv_codec
 from tests.ops.backends import needs_kernels
 from tests.tiny_models import GOLDEN
 

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from jaxinfer import ops
+from jaxinfer.backends.dispatch import choose_backend
+from jaxinfer.cache import codec as kv_codec
+from jaxinfer.cache.pool import abstract_pool
 from jaxinfer.config import CACHE_FORMATS, ModelConfig
 from jaxinfer.errors import InputError
-from jaxinfer.ops.dispatch import choose_backend
 from jaxinfer.ops.linear import linear
 from jaxinfer.ops.paged_attention import partial_attention, scheduled
-from jaxinfer.quant import kv_codec
 from jaxinfer.quant.formats import Q8_0
-from jaxinfer.quant.kv import abstract_pool
 from tests.ops.backends import attention_precision
 from tests.ops.test_matmul import random_rows
 

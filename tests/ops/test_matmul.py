@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jaxinfer import ops
+from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.errors import InputError, UnsupportedError
-from jaxinfer.ops.dispatch import choose_backend
 from jaxinfer.ops.linear import linear
 from jaxinfer.quant.array import Norm, StackedWeight
 from jaxinfer.quant.formats import F16, FORMATS, Q4_0, Q4_K, Q6_K, Q8_0

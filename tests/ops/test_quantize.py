@@ -5,10 +5,10 @@ import gguf
 import numpy as np
 import pytest
 
+from jaxinfer.backends.quantize import FLOAT_DTYPES, quantize
+from jaxinfer.backends.reference.quantize import quantize_reference
 from jaxinfer.cpu import library
 from jaxinfer.errors import JaxinferWarning
-from jaxinfer.ops.quantize import FLOAT_DTYPES, quantize
-from jaxinfer.ops.quantize_reference import quantize_reference
 from jaxinfer.quant.formats import F16, FORMATS, Q4_0, Q4_K, Q8_0
 
 needs_library = pytest.mark.skipif(library.load() is None, reason="the C++ library is not built")

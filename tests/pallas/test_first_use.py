@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 
 from jaxinfer import errors, ops
+from jaxinfer.backends import device_records, first_use, gpu
+from jaxinfer.backends.dispatch import Backend, choose_backend
+from jaxinfer.backends.first_use import Outcome
+from jaxinfer.backends.gpu import checks as gpu_checks
+from jaxinfer.backends.gpu import tuner as gpu_tuner
 from jaxinfer.errors import JaxinferWarning, UnsupportedError
-from jaxinfer.ops import device_records, first_use, gpu, gpu_checks, gpu_tuner
-from jaxinfer.ops.dispatch import Backend, choose_backend
-from jaxinfer.ops.first_use import Outcome
 from jaxinfer.pallas.tiles import Tile, Tuning, tuning_for
 from jaxinfer.pallas.triton import matmul
 from jaxinfer.quant.formats import FORMATS, Q4_0

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from jaxinfer import InputError
-from jaxinfer.ops import gpu_checks
-from jaxinfer.ops.first_use import Outcome
+from jaxinfer.backends.first_use import Outcome
+from jaxinfer.backends.gpu import checks as gpu_checks
 from tests.ops.backends import slow
 from tests.scripts.conftest import script
 

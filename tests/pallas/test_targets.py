@@ -8,14 +8,14 @@ import jax
 import numpy as np
 import pytest
 
+from jaxinfer.cache.pool import abstract_pool
 from jaxinfer.config import CACHE_FORMATS, ModelConfig
 from jaxinfer.errors import InputError, UnsupportedError
 from jaxinfer.ops import RaggedBatch
 from jaxinfer.pallas.tiles import Tuning
 from jaxinfer.pallas.triton.attention import attention as triton_attention
-from jaxinfer.quant.kv import abstract_pool
-from jaxinfer.targets import compiler, machine_code, step
-from jaxinfer.targets.cards import CARDS, find_card
+from jaxinfer.tools.targets import compiler, machine_code, step
+from jaxinfer.tools.targets.cards import CARDS, find_card
 
 needs_compiler = pytest.mark.skipif(
     bool(compiler.missing_reason()) or jax.config.jax_platforms != "cpu",

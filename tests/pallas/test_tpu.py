@@ -9,14 +9,16 @@ import numpy as np
 import pytest
 
 from jaxinfer import LLM, SamplingParams, errors, load_model, ops
+from jaxinfer.backends import first_use, tpu
+from jaxinfer.backends.dispatch import Backend, choose_backend
+from jaxinfer.backends.first_use import Outcome
+from jaxinfer.cache import codec as kv_codec
 from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.errors import JaxinferWarning, UnsupportedError
-from jaxinfer.ops import first_use, tpu
-from jaxinfer.ops.dispatch import Backend, choose_backend
-from jaxinfer.ops.first_use import Outcome
 from jaxinfer.ops.linear import linear
-from jaxinfer.pallas import tpu_matmul, tpu_schedule
-from jaxinfer.quant import kv_codec, tpu_layout
+from jaxinfer.pallas.tpu import matmul as tpu_matmul
+from jaxinfer.pallas.tpu import schedule as tpu_schedule
+from jaxinfer.quant import tpu_layout
 from jaxinfer.quant.array import abstract_array
 from jaxinfer.quant.formats import FORMATS, Q4_0, Q4_K, Q6_K
 from tests.models.test_golden import NAMES, rms_error

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from jaxinfer import ops
+from jaxinfer.cache.pool import abstract_pool
 from jaxinfer.config import CACHE_FORMATS, ModelConfig
 from jaxinfer.errors import InputError
 from jaxinfer.ops.paged_attention import partial_attention
-from jaxinfer.pallas.tpu_calls import Block, Tuning, launch
-from jaxinfer.quant.kv import abstract_pool
-from jaxinfer.targets import tpu
+from jaxinfer.pallas.tpu.calls import Block, Tuning, launch
+from jaxinfer.tools.targets import tpu
 from tests.ops.backends import slow
 
 

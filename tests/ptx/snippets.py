@@ -6,7 +6,7 @@ import subprocess
 import jax
 import numpy as np
 
-from jaxinfer.targets.compiler import find_tool
+from jaxinfer.tools.targets.compiler import find_tool
 from tools.ptx.program import Launch, execute
 
 # %x, %y and %state point to the input, the output and an array that is updated in place. %s is the shared memory.

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from jaxinfer import ops
-from jaxinfer.ops import storage
-from jaxinfer.ops.dispatch import Backend, choose_backend
-from jaxinfer.ops.kernel_cases import random_weight
+from jaxinfer.backends import storage
+from jaxinfer.backends.dispatch import Backend, choose_backend
+from jaxinfer.backends.kernel_cases import random_weight
 from jaxinfer.ops.linear import linear
 from jaxinfer.quant.array import Norm, StackedWeight
 from jaxinfer.quant.formats import FORMATS, Q4_K, Q5_0, Q6_K

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxinfer.errors import InputError, JaxinferError
-from jaxinfer.quality.scores import compare, cut_windows
+from jaxinfer.tools.quality.scores import compare, cut_windows
 
 
 def fixed(probabilities_at, chunk=50):

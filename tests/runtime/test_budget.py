@@ -8,8 +8,9 @@ import psutil
 import pytest
 
 from jaxinfer.errors import InputError, JaxinferWarning
-from jaxinfer.runtime import budget, card_memory, planner_options
-from jaxinfer.runtime.budget import DRIVER_RESERVE, GIB, MIB
+from jaxinfer.planner import budget, card_memory
+from jaxinfer.planner import options as planner_options
+from jaxinfer.planner.budget import DRIVER_RESERVE, GIB, MIB
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 from jaxinfer import LLM, InputError, SamplingParams, UnsupportedError, run_batch, sharding
+from jaxinfer.backends.dispatch import Backend, choose_backend
 from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.loaders.assemble import abstract_model, assemble
 from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.loaders.shares import Split
-from jaxinfer.ops.dispatch import Backend, choose_backend
-from jaxinfer.runtime.budget import GIB
-from jaxinfer.runtime.memory_plan import Sizes
+from jaxinfer.planner.budget import GIB
+from jaxinfer.planner.memory_plan import Sizes
+from jaxinfer.planner.planning import Machine, Options, make_plan
 from jaxinfer.runtime.mesh import MeshPrograms, load_shares
-from jaxinfer.runtime.planner import Machine, Options, make_plan
 from jaxinfer.runtime.programs import DECODE, FORWARD, Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.plan import Sequence, Span

@@ -12,14 +12,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxinfer.backends.dispatch import choose_backend
+from jaxinfer.backends.storage import default_device
 from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.loaders.assemble import assemble
 from jaxinfer.loaders.open import open_checkpoint
-from jaxinfer.ops.dispatch import choose_backend
-from jaxinfer.ops.storage import default_device
-from jaxinfer.runtime import offload_pages
-from jaxinfer.runtime.memory_plan import Sizes
-from jaxinfer.runtime.offload import OffloadRunner
+from jaxinfer.planner.memory_plan import Sizes
+from jaxinfer.runtime.offload import pages as offload_pages
+from jaxinfer.runtime.offload.runner import OffloadRunner
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.pages import PageStore

@@ -8,15 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxinfer.backends.dispatch import Backend
+from jaxinfer.cache.pool import abstract_pool
 from jaxinfer.errors import CapacityError, InputError, JaxinferWarning
 from jaxinfer.loaders.assemble import abstract_model
 from jaxinfer.loaders.open import describe
-from jaxinfer.ops.dispatch import Backend
-from jaxinfer.quant.kv import abstract_pool
-from jaxinfer.runtime.budget import GIB, MIB
-from jaxinfer.runtime.footprint import Footprint
-from jaxinfer.runtime.planner import Machine, Options, make_plan
-from jaxinfer.runtime.planner_search import Planner
+from jaxinfer.planner.budget import GIB, MIB
+from jaxinfer.planner.footprint import Footprint
+from jaxinfer.planner.planning import Machine, Options, make_plan
+from jaxinfer.planner.search import Planner
 
 NANBEIGE = Path(__file__).parents[1] / "data" / "nanbeige"
 LLAMA3_8B = {

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from jaxinfer.backends.dispatch import Backend
 from jaxinfer.cpu import library
 from jaxinfer.errors import InputError, UnsupportedError
 from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.grammar.constraints import Constraints
-from jaxinfer.ops.dispatch import Backend
-from jaxinfer.runtime.sampling import sample, sample_step, start_state, token_logprobs
-from jaxinfer.runtime.sampling_batch import SamplingPacker
-from jaxinfer.runtime.sampling_reference import uniform_at
-from jaxinfer.runtime.selection import top_places_by_counting
+from jaxinfer.sampling.batch import SamplingPacker
+from jaxinfer.sampling.reference import uniform_at
+from jaxinfer.sampling.sampler import sample, sample_step, start_state, token_logprobs
+from jaxinfer.sampling.selection import top_places_by_counting
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.runtime.sampling_rules import distribution, softmax

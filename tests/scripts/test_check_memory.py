@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from jaxinfer import LLM
-from jaxinfer.targets.compiler import missing_reason
+from jaxinfer.tools.targets.compiler import missing_reason
 
 ROOT = Path(__file__).parents[2]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxinfer.bench.rows import parse_row
+from jaxinfer.tools.bench.rows import parse_row
 
 lc = pytest.importorskip("llama_cpp", reason="llama.cpp comes with the bench extra")
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxinfer.errors import InputError, JaxinferWarning
-from jaxinfer.text.chat import ChatTemplate, raw_prompt
+from jaxinfer.text.chat.template import ChatTemplate, raw_prompt
 from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.text.vocabulary import Vocabulary
+from jaxinfer.text.tokenizer.vocabulary import Vocabulary
 from tests.text.vocabularies import (
     CONTROLS,
     DATA,

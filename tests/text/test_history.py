@@ -5,8 +5,8 @@ import json
 import pytest
 
 from jaxinfer.errors import InputError
-from jaxinfer.text.chat import ChatTemplate
-from jaxinfer.text.output import Output
+from jaxinfer.text.chat.template import ChatTemplate
+from jaxinfer.text.reply.output import Output
 from tests.text.vocabularies import TEMPLATES, byte_chat, byte_tokenizer, user
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxinfer.errors.JaxinferWarning")

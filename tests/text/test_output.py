@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxinfer.text import gguf_vocabulary
-from jaxinfer.text.chat import ChatTemplate
-from jaxinfer.text.output import Output
-from jaxinfer.text.stops import Scanner
-from jaxinfer.text.vocabulary import Vocabulary
+from jaxinfer.text.chat.template import ChatTemplate
+from jaxinfer.text.reply.output import Output
+from jaxinfer.text.reply.stops import Scanner
+from jaxinfer.text.tokenizer import gguf_vocabulary
+from jaxinfer.text.tokenizer.vocabulary import Vocabulary
 from tests.text.vocabularies import TEMPLATES, byte_chat, byte_tokenizer, real_tokenizer, user
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)

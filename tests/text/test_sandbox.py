@@ -1,8 +1,8 @@
 import pytest
 
 from jaxinfer.errors import InputError
-from jaxinfer.text import budget
-from jaxinfer.text.sandbox import Template
+from jaxinfer.text.chat import budget
+from jaxinfer.text.chat.sandbox import Template
 from tests.text.vocabularies import byte_chat, user
 
 

@@ -6,10 +6,10 @@ import pytest
 
 from jaxinfer.errors import JaxinferWarning
 from jaxinfer.sources.resolve import resolve
-from jaxinfer.text import gguf_metadata, gguf_vocabulary
-from jaxinfer.text.bpe import BYTE_OF_SYMBOL
-from jaxinfer.text.splittings import SPLITTINGS
-from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text import gguf_metadata
+from jaxinfer.text.tokenizer import Tokenizer, gguf_vocabulary
+from jaxinfer.text.tokenizer.bpe import BYTE_OF_SYMBOL
+from jaxinfer.text.tokenizer.splittings import SPLITTINGS
 from tests.text.vocabularies import DATA
 
 RECORDED = [json.loads(line) for line in (DATA / "vocab/splittings.jsonl").read_text().splitlines()]

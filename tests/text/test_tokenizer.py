@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelError, UnsupportedError
 from jaxinfer.sources.resolve import resolve
-from jaxinfer.text import gguf_metadata, gguf_vocabulary, sentencepiece
-from jaxinfer.text.bpe import BYTE_OF_SYMBOL
-from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.text.vocabulary import Vocabulary
+from jaxinfer.text import gguf_metadata
+from jaxinfer.text.tokenizer import Tokenizer, gguf_vocabulary, sentencepiece
+from jaxinfer.text.tokenizer.bpe import BYTE_OF_SYMBOL
+from jaxinfer.text.tokenizer.vocabulary import Vocabulary
 from tests.text.vocabularies import DATA, real_tokenizer, vectors, write_keys, write_nanbeige_folder
 
 NAMES = ["llama-bpe", "llama-spm", "qwen2", "nanbeige"]

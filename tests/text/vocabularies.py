@@ -9,11 +9,11 @@ from pathlib import Path
 
 import gguf
 
-from jaxinfer.text.bpe import BYTE_OF_SYMBOL
-from jaxinfer.text.chat import ChatTemplate
-from jaxinfer.text.splittings import SPLITTINGS
+from jaxinfer.text.chat.template import ChatTemplate
 from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.text.vocabulary import Vocabulary
+from jaxinfer.text.tokenizer.bpe import BYTE_OF_SYMBOL
+from jaxinfer.text.tokenizer.splittings import SPLITTINGS
+from jaxinfer.text.tokenizer.vocabulary import Vocabulary
 
 DATA = Path(__file__).parent.parent / "data"
 NANBEIGE_VECTORS = json.loads((DATA / "nanbeige/tokenizer_vectors.json").read_text(encoding="utf-8"))

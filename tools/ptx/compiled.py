@@ -14,8 +14,8 @@ from unittest.mock import patch
 import jax
 from jax._src import config as jax_config
 
-from jaxinfer.targets import compiler
-from jaxinfer.targets.cards import Card
+from jaxinfer.tools.targets import compiler
+from jaxinfer.tools.targets.cards import Card
 from tools.ptx import build
 from tools.ptx.parser import parse
 from tools.ptx.program import Launch

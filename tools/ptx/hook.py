@@ -8,10 +8,10 @@ from jax._src.pallas import mpmd, pallas_call
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jaxinfer.backends import gpu
 from jaxinfer.errors import UnsupportedError
-from jaxinfer.ops import gpu
-from jaxinfer.targets import compiler, step
-from jaxinfer.targets.cards import Card, find_card
+from jaxinfer.tools.targets import compiler, step
+from jaxinfer.tools.targets.cards import Card, find_card
 from tools.ptx import program
 from tools.ptx.compiled import launch_for
 

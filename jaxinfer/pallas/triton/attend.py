@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxinfer.cache.pool import PagePool
 from jaxinfer.config import PAGE_TOKENS, SINK_TOKENS
 from jaxinfer.pallas import softmax
 from jaxinfer.pallas.softmax import Softmax
@@ -24,7 +25,6 @@ from jaxinfer.pallas.triton.pages import CHUNK, KEYS, VALUES, Head
 from jaxinfer.pallas.triton.prepare import Prepared
 from jaxinfer.pallas.triton.schedule import DEAL, Cut, Schedule, Task, read_task
 from jaxinfer.quant.gpu_layout import in_dot_order
-from jaxinfer.quant.kv import PagePool
 
 _SINK_ROWS = 16  # the least that a dot product takes
 _RANGE_COPIES = 4  # a load is prefetched only if each thread has 32 bits of it

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxinfer.cache.pool import PagePool
 from jaxinfer.pallas.tiles import Tuning
 from jaxinfer.pallas.triton.attend import attend
 from jaxinfer.pallas.triton.merge import merge
@@ -12,7 +13,6 @@ from jaxinfer.pallas.triton.operands import Operand
 from jaxinfer.pallas.triton.prepare import prepare
 from jaxinfer.pallas.triton.schedule import Batch, schedule
 from jaxinfer.quant.array import StackedWeight
-from jaxinfer.quant.kv import PagePool
 
 
 def attention(

@@ -5,9 +5,9 @@ cores' first operand, which comes from registers, so they are unpacked where the
 the instruction's narrow side, so 8 of them cost the same as one. One launch covers every weight that shares an input,
 whichever bank holds this layer, together with the bias, the gate and the residual.
 
-Where a matrix has too few rows to fill the card, its sums are split at fixed columns. In decode each part, and each of a
-gate's two weights, has its own program, and the last to finish adds them in order. In prefill one program does it all,
-in the same order.
+Where a matrix has too few rows to fill the card, its sums are split at fixed columns. In decode each part, and each of
+a gate's two weights, has its own program, and the last to finish adds them in order. In prefill one program does it
+all, in the same order.
 """
 
 from collections.abc import Callable

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxinfer.cache.pool import PagePool
 from jaxinfer.pallas import softmax, unpack
 from jaxinfer.pallas.softmax import Softmax
 from jaxinfer.pallas.tiles import DECODE_TOKENS, Tuning
@@ -17,7 +18,6 @@ from jaxinfer.pallas.triton.operands import Operand
 from jaxinfer.pallas.triton.schedule import Schedule
 from jaxinfer.quant.array import StackedWeight
 from jaxinfer.quant.gpu_layout import STEP
-from jaxinfer.quant.kv import PagePool
 
 
 class _Inputs(NamedTuple):

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxinfer.cache.codec import CLIP_RATIOS, covering_step, unbiasing_stretch
 from jaxinfer.pallas.triton.calls import iota
 from jaxinfer.pallas.unpack import join, low_half, to_f16
-from jaxinfer.quant.kv_codec import CLIP_RATIOS, covering_step, unbiasing_stretch
 
 
 def _unzip(x: jax.Array) -> list[jax.Array]:

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxinfer.cache.pool import PagePool
 from jaxinfer.config import PAGE_TOKENS, SINK_TOKENS
 from jaxinfer.pallas.triton import page_codec
 from jaxinfer.pallas.triton.calls import Ref, iota, load, store
 from jaxinfer.pallas.triton.schedule import Run, Schedule, Token
-from jaxinfer.quant.kv import PagePool
 
 KEYS, VALUES = 0, 1
 CHUNK = 128  # the most channels that a kernel multiplies at once, so that wide heads take no more shared memory

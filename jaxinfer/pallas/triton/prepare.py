@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxinfer.cache.pool import PagePool
 from jaxinfer.config import PAGE_TOKENS, SINK_TOKENS, CacheFormat
 from jaxinfer.pallas import unpack
 from jaxinfer.pallas.tiles import DECODE_TOKENS, Tuning
@@ -19,7 +20,6 @@ from jaxinfer.pallas.triton.calls import Ref, add_up, for_each, iota, launch, lo
 from jaxinfer.pallas.triton.pages import CHUNK, KEYS, VALUES, Head
 from jaxinfer.pallas.triton.schedule import Run, Schedule, read_run
 from jaxinfer.quant.gpu_layout import in_dot_order
-from jaxinfer.quant.kv import PagePool
 
 # Pages are quantized in pieces, which keeps the registers few: keys by channel, and values by token.
 _PIECE_CHANNELS, _PIECE_TOKENS = 32, 16

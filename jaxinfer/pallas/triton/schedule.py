@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from jaxinfer.cache.pool import PagePool
 from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.pallas.tiles import DECODE_TOKENS, Tuning
 from jaxinfer.pallas.triton.calls import Ref, power_of_two
-from jaxinfer.quant.kv import PagePool
 
 DEAL = 2  # consecutive pages of a lane
 _MOST_SUMS = 8192  # queries times channels in a program's registers

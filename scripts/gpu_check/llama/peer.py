@@ -5,7 +5,7 @@ import subprocess
 from itertools import product
 from typing import NamedTuple
 
-from jaxinfer.bench.rows import Row
+from jaxinfer.tools.bench.rows import Row
 
 
 class Setting(NamedTuple):

@@ -9,9 +9,9 @@ from gpu_check.tasks.requests import QUIET, bits, generate, prompts_of, tokens_p
 from gpu_check.tasks.variants import Variant
 from gpu_check.worker import Events, Result, Turn, attempt
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.bench.rows import Row, parse_row
 from jaxinfer.cpu.threads import available_threads
 from jaxinfer.loaders.open import describe
+from jaxinfer.tools.bench.rows import Row, parse_row
 
 QUESTION = "What is the capital of France?"
 _ROUNDS = 3

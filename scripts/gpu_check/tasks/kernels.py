@@ -11,9 +11,9 @@ from gpu_check.shapes import ALL_SHAPES
 from gpu_check.tasks.variants import Variant
 from gpu_check.worker import Events, attempt
 from jaxinfer import load_model
+from jaxinfer.backends.dispatch import Backend
+from jaxinfer.backends.gpu import checks as gpu_checks
 from jaxinfer.config import CACHE_FORMATS
-from jaxinfer.ops import gpu_checks
-from jaxinfer.ops.dispatch import Backend
 from jaxinfer.quant.formats import FORMATS
 
 _GOLDEN_LIMIT = 1 / 4  # of llama.cpp's own error with int8 activations, as in the tests

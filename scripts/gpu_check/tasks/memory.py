@@ -9,11 +9,11 @@ from gpu_check.tasks.requests import QUIET, bits, generate, prompts_of
 from gpu_check.tasks.variants import Variant
 from gpu_check.worker import Events, Result, attempt
 from jaxinfer import LLM, CapacityError
+from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.loaders.open import describe
-from jaxinfer.ops.dispatch import choose_backend
-from jaxinfer.runtime.budget import GIB, claim_device_memory
-from jaxinfer.runtime.planner import Options, make_plan
+from jaxinfer.planner.budget import GIB, claim_device_memory
+from jaxinfer.planner.planning import Options, make_plan
 
 _LEAST_CLAIM = 0.85  # of the card's free memory; JAX alone takes 0.75 of its total
 _SPILL_LIMIT = 0.1  # of the change that other tokens in the spilled pages make

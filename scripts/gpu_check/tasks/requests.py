@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxinfer import LLM, Result, SamplingParams
-from jaxinfer.bench.rows import Row, random_prompts
-from jaxinfer.bench.synthetic import run_from_depth
 from jaxinfer.results import throughput
+from jaxinfer.tools.bench.rows import Row, random_prompts
+from jaxinfer.tools.bench.synthetic import run_from_depth
 
 QUIET: dict[str, Any] = {"speculate": False, "prefix_cache": False, "progress": False}
 _LEAST_VOCABULARY = 256

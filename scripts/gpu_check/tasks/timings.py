@@ -12,15 +12,15 @@ from jax import lax
 from gpu_check.shapes import ALL_SHAPES
 from gpu_check.tasks.variants import Variant
 from gpu_check.worker import Events, Result, Turn
+from jaxinfer.backends.dispatch import choose_backend
+from jaxinfer.backends.kernel_cases import random_weight
+from jaxinfer.backends.kernels import Kernels
+from jaxinfer.backends.timing import best_seconds
+from jaxinfer.cache.pool import abstract_pool
 from jaxinfer.config import CACHE_FORMATS, CacheFormat, ModelConfig
 from jaxinfer.ops import RaggedBatch
-from jaxinfer.ops.dispatch import choose_backend
-from jaxinfer.ops.kernel_cases import random_weight
-from jaxinfer.ops.kernels import Kernels
-from jaxinfer.ops.timing import best_seconds
 from jaxinfer.quant.array import StackedWeight
 from jaxinfer.quant.formats import FORMATS, Format
-from jaxinfer.quant.kv import abstract_pool
 
 Call = Callable[[], Any]
 _LAYERS = 16  # enough not to fit the L2 cache
@@ -128,7 +128,7 @@ def attention(variant: Variant, shape: str, caches: list[str]) -> Events:
 
 def tiles(variant: Variant, shape: str) -> Events:
     """The tuner keeps its result for later runs on this card."""
-    from jaxinfer.ops import gpu_tuner
+    from jaxinfer.backends.gpu import tuner as gpu_tuner
 
     before, sizes = choose_backend(variant.as_users_get_it()).tuning, ALL_SHAPES[shape]
     yield Turn()

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from jaxinfer.ops.dispatch import Backend
+    from jaxinfer.backends.dispatch import Backend
 
 _H100, _RTX_5060, _RTX_2070 = (90, 132), (120, 30), (75, 36)  # compute capability and cores
 
@@ -16,7 +16,7 @@ class Variant(NamedTuple):
     def backend(self) -> "Backend":
         """Without the check on first use, which could put the reference in a kernel's place."""
         # Imported late: the supervisor names variants, and must outlive a JAX or a kernel that does not import.
-        from jaxinfer.ops.dispatch import Backend, choose_backend
+        from jaxinfer.backends.dispatch import Backend, choose_backend
         from jaxinfer.pallas.tiles import tuning_for
 
         if self.interpreted:

@@ -1,0 +1,1 @@
+"""What runs each op on each kind of device, and the one place that chooses."""

@@ -1,0 +1,1 @@
+"""Each op in plain XLA or NumPy. These define the results."""

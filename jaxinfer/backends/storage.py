@@ -1,0 +1,87 @@
+"""Memory for weights and pages, in the form that a back end wants."""
+
+import contextlib
+import itertools
+import mmap
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.backends.dispatch import Backend, choose_backend
+from jaxinfer.cache.pool import PagePool
+from jaxinfer.cpu import bindings, library
+from jaxinfer.cpu.threads import available_threads
+from jaxinfer.errors import InputError
+from jaxinfer.quant.array import QuantArray, StackedWeight, abstract_array
+from jaxinfer.quant.formats import FORMATS
+
+MAX_READERS = 4  # enough to keep up with a fast disk, and few enough that its reads stay sequential
+
+
+def default_device(backend: Backend) -> jax.Device:
+    return jax.local_devices(backend=backend.platform)[0]
+
+
+def host_zeros(like: jax.Array) -> np.ndarray:
+    """Page-aligned, so that JAX adopts it on a CPU without a copy, and on huge pages where the system has them."""
+    size = like.size * like.dtype.itemsize
+    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    memory = mmap.mmap(-1, size, **private)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, like.dtype).reshape(like.shape)
+
+
+def fill_bank(
+    bank: QuantArray, matrices: Iterable[Iterable[np.ndarray]], backend: Backend, device: jax.Device
+) -> QuantArray:
+    """Gives an abstract bank its weights. Each matrix comes as chunks of GGUF rows, in whole tiles but for the last."""
+    planes = [host_zeros(plane) for plane in bank.planes]
+
+    def fill(slot: int, chunks: Iterable[np.ndarray]) -> None:
+        tile = 0
+        for rows in chunks:
+            end = tile + -(-len(rows) // bank.tile_rows)
+            backend.kernels.repack(bank.format, rows, [plane[slot, tile:end] for plane in planes])
+            tile = end
+
+    with ThreadPoolExecutor(min(available_threads(), MAX_READERS)) as readers:
+        list(readers.map(fill, itertools.count(), matrices))
+    return bank.replace(planes=tuple(jax.device_put(plane, device, may_alias=True) for plane in planes))
+
+
+def pack(rows: np.ndarray, format: str, *, backend: str | Backend = "auto") -> StackedWeight:
+    """A weight for `matmul` from a GGUF tensor's bytes, uint8 [N, row bytes], in a format such as "Q4_K"."""
+    kind = FORMATS.get(str(format).upper())
+    if kind is None:
+        raise InputError(f"format={format!r} has no kernel; choose one of {', '.join(FORMATS)}")
+    rows = np.ascontiguousarray(rows)
+    if rows.ndim != 2 or rows.dtype != np.uint8 or rows.size == 0 or rows.shape[1] % kind.block_bytes:
+        raise InputError(
+            f"rows is {rows.dtype} {rows.shape}; {kind.name} needs uint8 [N, a multiple of {kind.block_bytes}]"
+        )
+    chosen = choose_backend(backend)
+    columns = rows.shape[1] // kind.block_bytes * kind.block_values
+    bank = abstract_array(kind, chosen.kernels.layout, 1, len(rows), columns)
+    return StackedWeight((fill_bank(bank, [[rows]], chosen, default_device(chosen)),), ((0,),))
+
+
+def commits_lazily(platform: str) -> bool:
+    """Whether a pool on this platform takes memory only as its pages are written."""
+    return platform == "cpu" and library.load() is not None
+
+
+def pool_zeros(pool: PagePool, platform: str) -> PagePool:
+    """`allocate_pool`, for use inside a program."""
+    zeros = bindings.untouched_zeros if commits_lazily(platform) else jnp.zeros
+    return jax.tree.map(lambda plane: zeros(plane.shape, plane.dtype), pool)
+
+
+def allocate_pool(pool: PagePool, device: jax.Device) -> PagePool:
+    """Gives an abstract pool memory, which reads as zeros."""
+    shapes = jax.tree.map(lambda plane: jax.ShapeDtypeStruct(plane.shape, plane.dtype), pool)
+    sharding = jax.sharding.make_single_device_sharding(device)
+    return jax.jit(lambda: pool_zeros(shapes, device.platform), out_shardings=sharding)()

@@ -1,0 +1,125 @@
+"""The "tpu" and "interpret-tpu" back ends. On a real TPU, each kernel must first agree with the reference."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxinfer.backends import device_records, kernel_cases
+from jaxinfer.backends.first_use import SLOWER, Outcome, is_trusted
+from jaxinfer.backends.kernels import REFERENCE, Kernels
+from jaxinfer.backends.reference import attention as attention_reference
+from jaxinfer.backends.reference import matmul as matmul_reference
+from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.config import PAGE_TOKENS, CacheFormat
+from jaxinfer.errors import warn_once
+from jaxinfer.pallas.tpu import attention as tpu_attention
+from jaxinfer.pallas.tpu import matmul as tpu_matmul
+from jaxinfer.pallas.tpu import pages as tpu_pages
+from jaxinfer.pallas.tpu.calls import SMEM_BUDGET as SMEM_BUDGET
+from jaxinfer.pallas.tpu.calls import VMEM_BUDGET as VMEM_BUDGET
+from jaxinfer.pallas.tpu.calls import Tuning
+from jaxinfer.quant import tpu_layout
+from jaxinfer.quant.array import QuantArray, StackedWeight
+from jaxinfer.quant.formats import Format
+
+MATMUL_LIMIT = ATTENTION_LIMIT = 2.0**-7  # on `kernel_cases.distance`: both operands of a product are rounded to bf16
+_TOO_OLD = "TPU v2", "TPU v3"  # their kernels have no bf16 products, and 16 KiB for page tables
+
+
+def _chip() -> jax.Device | None:
+    return jax.local_devices()[0] if jax.default_backend() == "tpu" else None
+
+
+def missing_reason(name: str) -> str | None:
+    """Why the kernels cannot run here."""
+    device = _chip()
+    if device is None:
+        return "JAX sees no TPU; on a TPU host install `jaxinfer[tpu]`, and elsewhere use backend='interpret-tpu'"
+    if device.device_kind.startswith(_TOO_OLD):
+        return f"the TPU kernels need a TPU v4 or later, not the {device.device_kind}"
+    return None
+
+
+def device_tuning(name: str) -> Tuning:
+    device = _chip()
+    assert device is not None
+    return Tuning(cores=getattr(device, "num_cores", 1), device=device_records.describe(device))
+
+
+def _attend(
+    tuning: Tuning, q: jax.Array, new: Any, pool: PagePool, batch: RaggedBatch, slot: jax.Array, *rest: Any
+) -> tuple[jax.Array, jax.Array, PagePool]:
+    batch = jax.tree.map(lambda field: jnp.asarray(field, jnp.int32), batch)
+    runs, own = batch.segments(len(q), PAGE_TOKENS), None
+    if new is not None:
+        own = attention_reference.own_pages(new[0], new[1], pool, batch, slot, runs)
+        pool = tpu_pages.store(own, pool, runs, batch.pages, batch.tails, slot, tuning)
+    return *tpu_attention.attend(q, own, pool, runs, batch.pages, slot, *rest, tuning=tuning), pool  # type: ignore[misc]
+
+
+def _embed(tokens: jax.Array, table: QuantArray, count: jax.Array) -> jax.Array:
+    """`rowwise_reference.embed`, by slices. A gather of lanes could make XLA lay the whole table out anew."""
+
+    def lane(token: jax.Array) -> list[jax.Array]:
+        tile, row = jnp.divmod(token, table.tile_rows)
+        return [lax.dynamic_index_in_dim(plane[0, tile], row, -1, keepdims=False) for plane in table.planes]
+
+    planes = [jnp.moveaxis(words, 0, -1)[None] for words in lax.map(lane, jnp.clip(tokens, 0, table.rows - 1))]
+    rows = tpu_layout.TpuTiles().dequantize(table.format, planes)[:, : table.columns]
+    return jnp.where(((tokens >= 0) & (tokens < table.rows))[:, None], rows, jnp.nan)
+
+
+@cache
+def unchecked(tuning: Tuning) -> Kernels:
+    """The kernels with no check on first use. XLA fuses the norm, bias, gate and residual around the matmul."""
+    linear = partial(matmul_reference.linear, matmul=partial(tpu_matmul.matmul, tuning=tuning))
+    attention = partial(_attend, tuning)
+    return REFERENCE._replace(layout="tpu", repack=tpu_layout.repack, linear=linear, attention=attention, embed=_embed)
+
+
+def check_matmul(format: Format, tuning: Tuning) -> Outcome:
+    error, same_bits = kernel_cases.compare_matmul(format, unchecked(tuning))
+    return Outcome(error / MATMUL_LIMIT, same_bits)
+
+
+def check_attention(format: CacheFormat, group: int, dim: int, tuning: Tuning) -> Outcome:
+    error, same_bits = kernel_cases.compare_attention(format, group, dim, unchecked(tuning))
+    return Outcome(error / ATTENTION_LIMIT, same_bits)
+
+
+def _linear(tuning: Tuning, x: jax.Array, weights: tuple[StackedWeight, ...], *rest: Any) -> tuple[jax.Array, ...]:
+    banks = (bank for weight in weights for bank in weight.banks)
+    trusted = all(is_trusted(f"{b.format.name} matmul kernel", check_matmul, (b.format,), tuning) for b in banks)
+    return (unchecked(tuning) if trusted else REFERENCE).linear(x, weights, *rest)
+
+
+def _passed_limit(q: jax.Array, pool: PagePool, batch: RaggedBatch) -> str | None:
+    if pool.head_dim > tpu_attention.MAX_HEAD_DIM:
+        return f"takes heads of up to {tpu_attention.MAX_HEAD_DIM}, not {pool.head_dim}"
+    if q.shape[1] > pool.kv_heads * tpu_attention.MAX_GROUP:
+        return f"takes up to {tpu_attention.MAX_GROUP} query heads for each KV head"
+    runs = jax.eval_shape(lambda batch: batch.segments(len(q), PAGE_TOKENS), batch).begin.size
+    if not tpu_attention.bounds_for(q.shape, pool, runs, batch.pages.shape).fits:
+        return "has no room for {} page tables of {:,} entries (lower max_batch or context)".format(*batch.pages.shape)
+    return None
+
+
+def _attention(tuning: Tuning, q: jax.Array, new: Any, pool: PagePool, batch: RaggedBatch, *rest: Any) -> Any:
+    case = pool.format, q.shape[1] // pool.kv_heads, pool.head_dim
+    kernel = f"{pool.format.name} attention kernel for groups of {case[1]} heads of size {pool.head_dim}"
+    if limit := _passed_limit(q, pool, batch):
+        warn_once(f"The TPU attention kernel {limit}, {SLOWER}")
+    trusted = not limit and is_trusted(kernel, check_attention, case, tuning)
+    return (unchecked(tuning) if trusted else REFERENCE).attention(q, new, pool, batch, *rest)
+
+
+def kernels(name: str, tuning: Tuning | None, guard: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Kernels:
+    """`guard` wraps each op that is a Pallas kernel."""
+    tuning = tuning or Tuning(interpret=name.startswith("interpret"))
+    linear, attention = (guard(partial(op, tuning)) for op in (_linear, _attention))
+    return unchecked(tuning)._replace(linear=linear, attention=attention)

@@ -1,0 +1,1 @@
+"""The memory plan: what fits where, worked out before anything is loaded."""

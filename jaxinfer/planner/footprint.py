@@ -1,0 +1,114 @@
+"""The bytes that a model takes at given sizes, by arithmetic alone."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from functools import cache
+
+from jaxinfer.backends.dispatch import Backend
+from jaxinfer.config import ModelConfig
+from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.loaders.shares import Split
+from jaxinfer.planner.budget import reserve_for
+from jaxinfer.planner.memory_plan import Sizes
+from jaxinfer.quant.array import abstract_array
+from jaxinfer.sharding import SHORT_STEP
+
+EMBEDDING = "token_embd.weight"
+STREAM_PAGES = 256  # host pages of one slot that cross to the device together in prefill
+# These follow the compiler's figures, and scripts/check_memory.py holds them to those.
+LOGIT_COPIES, CPU_LOGIT_COPIES = 6, 2  # arrays of the logits' size that sampling needs at once
+DECODE_SPLITS, DECODE_TOKENS = 33, 32  # a GPU keeps that many partial attention results, in steps up to this long
+
+
+def layer_of(name: str) -> int | None:
+    return int(name.split(".")[1]) if name.startswith("blk.") else None
+
+
+@cache
+def tensor_bytes(info: TensorInfo, layout: str) -> int:
+    if len(info.shape) == 1:
+        return 4 * info.shape[0]
+    planes = abstract_array(info.format, layout, 1, *info.shape).planes
+    return sum(math.prod(plane.shape) * plane.dtype.itemsize for plane in planes)
+
+
+class Footprint:
+    """For a model that is split over several `devices`, every figure and `config` are one device's."""
+
+    def __init__(
+        self, config: ModelConfig, tensors: Mapping[str, TensorInfo], backend: Backend, on_cpu: bool, devices: int = 1
+    ) -> None:
+        if devices > 1:
+            split = Split(config, tensors, devices)
+            config, tensors = split.config, split.tensors
+        self.config, self.on_cpu, self.devices = config, on_cpu, devices
+        layout = backend.kernels.layout
+        by_layer: Counter[int | None] = Counter()
+        for name, info in tensors.items():
+            by_layer[layer_of(name)] += tensor_bytes(info, layout)
+        self.weights = by_layer.total()
+        self.layers = [by_layer[layer] for layer in range(config.layers)]
+        self.head = by_layer[None]
+        # A tied table is also the output matrix, so it cannot leave the device.
+        self.embedding = tensor_bytes(tensors[EMBEDDING], layout) if "output.weight" in tensors else 0
+        self.host_layer_copies = 1 if layout in ("cpu", "gguf") else 2  # one layout to compute with, one to stream
+
+    def device(self, sizes: Sizes) -> dict[str, int]:
+        config, format = self.config, sizes.format
+        return {
+            "weights": self.weights - sum(self.layers[: sizes.host_layers]) - self.embedding * sizes.host_embedding,
+            "cache": sizes.device_pages * format.page_bytes(config) + sizes.rows * format.tail_bytes(config),
+            "scratch": self._scratch(sizes),
+            "logits": self._logits(sizes),
+            "reserve": 0 if self.on_cpu else reserve_for(self.devices),
+        }
+
+    def host(self, sizes: Sizes) -> dict[str, int]:
+        layers = sum(self.layers[: sizes.host_layers]) * self.host_layer_copies
+        return {
+            "weights": layers + self.embedding * sizes.host_embedding,
+            "cache": sizes.host_pages * sizes.format.page_bytes(self.config),
+        }
+
+    def read_per_token(self, sizes: Sizes) -> tuple[int, int]:
+        """Bytes of weights that one decode step reads on the device, and on the host."""
+        on_host = sum(self.layers[: sizes.host_layers]) * self.config.num_loops
+        return sum(self.layers) * self.config.num_loops - on_host + self.head - self.embedding, on_host
+
+    def _activations(self, sizes: Sizes, tokens: int) -> int:
+        """The stream's copies, and the larger of a layer's attention and its feed-forward network."""
+        config = self.config
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        attention = (3 if self.on_cpu else 5) * queries + 2 * keys  # a GPU keeps two partial results as well
+        floats = (3 + config.num_loops) * config.width + max(attention, 2 * config.ffn_width)
+        if sizes.host_pages or sizes.host_layers:  # separate programs cannot reuse each other's buffers
+            floats += queries + 2 * keys
+        if self.devices > 1:  # the partial sums that `add_up` gathers
+            floats += config.width * (2 if tokens > SHORT_STEP and tokens % self.devices == 0 else self.devices)
+        return 4 * tokens * floats
+
+    def _scratch(self, sizes: Sizes) -> int:
+        """Prefill and sampling take turns, so this is what the larger of them needs beside the logits' account."""
+        config = self.config
+        split_tokens = 0 if self.on_cpu else min(sizes.logit_rows, DECODE_TOKENS)
+        splits = 4 * DECODE_SPLITS * split_tokens * config.heads * config.head_dim
+        decode = self._activations(sizes, sizes.logit_rows) + splits + 4 * sizes.chunk * config.width
+        prefill = self._activations(sizes, sizes.chunk) + self._staging(sizes)
+        tables = 4 * sizes.logit_rows * sizes.table_pages * (1 + -(-sizes.host_pages // STREAM_PAGES))
+        return max(decode, prefill - self._logits(sizes)) + tables + self._sampling_settings(sizes)
+
+    def _staging(self, sizes: Sizes) -> int:
+        """Two blocks of pages and two layers: one in use while the next arrives."""
+        format, pages = sizes.format, min(STREAM_PAGES, sizes.host_pages)
+        block = pages and (pages * format.page_bytes(self.config) + format.tail_bytes(self.config))
+        return 2 * (block // self.config.kv_slots + max(self.layers[: sizes.host_layers], default=0))
+
+    def _logits(self, sizes: Sizes) -> int:
+        return 4 * sizes.logit_rows * self.config.vocab_size * (CPU_LOGIT_COPIES if self.on_cpu else LOGIT_COPIES)
+
+    def _sampling_settings(self, sizes: Sizes) -> int:
+        """Each row's history and token mask: blank ones for each width of batch, and a step's own."""
+        if self.on_cpu:  # what is never written takes no memory there
+            return 0
+        return 3 * sizes.logit_rows * (4 * sizes.tokens_in(sizes.table_pages) + self.config.vocab_size // 8)

@@ -1,0 +1,148 @@
+"""The search for the best sizes that fit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, CacheFormat
+from jaxinfer.planner.budget import GIB
+from jaxinfer.planner.footprint import Footprint
+from jaxinfer.planner.memory_plan import Plan, Sizes
+from jaxinfer.planner.options import Machine, Options
+
+AUTO_FORMATS = ("f16", "q8", "q4")
+AUTO_CONTEXT = 32_768  # what a smaller step makes room for, when no context was asked for
+F16_BATCH, QUANTIZED_BATCH = 32, 16  # each sequence in a quantized cache takes an f16 page too
+CHUNK, MIN_CHUNK = 512, 128
+MIN_LOGIT_ROWS = 8
+MIN_IDLE_PAGES = 256
+
+
+class Planner:
+    def __init__(self, footprint: Footprint, options: Options, machine: Machine) -> None:
+        self.footprint, self.options, self.machine = footprint, options, machine
+        self.config = config = footprint.config
+        self.target = options.context or min(AUTO_CONTEXT, config.context)
+        # Spilling from an accelerator is slow, so there a more accurate format has to hold all that may be asked of it.
+        self.tokens_for_precision = self.target if machine.on_cpu else options.context or config.context
+        self.host_layers = 0 if options.device_layers is None else config.layers - options.device_layers
+        self.pages_stay_on_host = options.kv_placement == "host"
+        # A CPU's budget is RAM already, so it is passed only for a context that was asked for.
+        has_host = machine.host_bytes > 0 and (not machine.on_cpu or options.context is not None)
+        self.may_spill = options.kv_placement == "auto" and has_host
+
+    def plan(self) -> Plan | None:
+        for sizes in map(self._fill, self._candidates()):
+            context = min(self.options.context or self.config.context, sizes.tokens_in(sizes.pages))
+            if context >= (self.options.context or 1) and self._host_room(sizes) >= 0:
+                return self._described(sizes, context)
+        return None
+
+    def _described(self, sizes: Sizes, context: int) -> Plan:
+        return Plan(
+            kv_cache=sizes.format.name,
+            kv_placement=self.options.kv_placement,
+            max_context=context,
+            device_context=0 if self.pages_stay_on_host else min(context, sizes.tokens_in(sizes.device_pages)),
+            max_batch=sizes.rows,
+            device_layers=self.config.layers - self.host_layers,
+            kv_bytes_per_token=sizes.format.bytes_per_token(self.config),
+            memory=self.machine.device_bytes,
+            device=self.footprint.device(sizes),
+            host=self.footprint.host(sizes),
+            sizes=replace(sizes, table_pages=sizes.format.pages_for(context), idle_pages=self._idle_cap(sizes)),
+            devices=self.machine.devices,
+            replicas=self.machine.replicas,
+        )
+
+    def _candidates(self) -> Iterator[Sizes]:
+        """Cache formats, places for the embedding and shapes of step, the best first. Pools are still to be sized."""
+        names = AUTO_FORMATS if self.options.kv_cache == "auto" else (self.options.kv_cache,)
+        formats = [CACHE_FORMATS[name] for name in names]
+        may_move = self.footprint.embedding and not self.machine.on_cpu and self.machine.devices == 1
+        places = (False, True) if may_move else (False,)
+        for format, host_embedding in product(formats, places):
+            # Every series of shapes ends in the same one, so max_batch has no say in the format.
+            tokens = self.target if format == formats[-1] else self.tokens_for_precision
+            yield from (sizes for sizes in self._shapes(format, host_embedding) if self._holds(sizes, tokens))
+        # The target does not fit. The step may take half of what the weights leave, and pages get the rest.
+        for host_embedding in reversed(places):
+            rooms = {sizes: self._device_room(sizes) for sizes in self._shapes(formats[-1], host_embedding)}
+            half = max(rooms.values()) / 2
+            yield from (sizes for sizes, room in rooms.items() if room >= max(half, self._working_pages(sizes)))
+
+    def _shapes(self, format: CacheFormat, host_embedding: bool) -> Iterator[Sizes]:
+        """From the fastest step to the smallest."""
+        rows, chunk = self.options.max_batch or (QUANTIZED_BATCH if format.quantized else F16_BATCH), CHUNK
+        while True:
+            yield Sizes(
+                format,
+                rows,
+                chunk=max(chunk, rows),
+                logit_rows=max(rows, MIN_LOGIT_ROWS),
+                table_pages=format.pages_for(self.options.context or self.config.context),
+                device_pages=0,
+                pages_stay_on_host=self.pages_stay_on_host,
+                host_layers=self.host_layers,
+                host_embedding=host_embedding,
+            )
+            if rows == 1 and chunk == MIN_CHUNK:
+                return
+            if chunk > MIN_CHUNK and rows <= chunk // 64:
+                chunk //= 2
+            else:
+                rows = 1 << (rows - 1).bit_length() - 1
+
+    def _holds(self, sizes: Sizes, tokens: int) -> bool:
+        needed = sizes.format.pages_for(tokens)
+        if self.pages_stay_on_host:
+            return self._device_room(sizes) >= self._working_pages(sizes) and self._fill(sizes).pages >= needed
+        return self._device_room(sizes) >= needed
+
+    def _working_pages(self, sizes: Sizes) -> int:
+        """The most pages that one step writes."""
+        if not self.pages_stay_on_host:
+            return min(sizes.table_pages, sizes.format.pages_for(sizes.chunk) + 1)
+        return sizes.chunk // PAGE_TOKENS + sizes.rows * (2 + sizes.format.sink_pages)
+
+    def _device_room(self, sizes: Sizes) -> int:
+        """Pages that fit on the device beside everything else."""
+        machine, page_bytes = self.machine, sizes.format.page_bytes(self.config)
+        room = machine.device_bytes
+        if machine.on_cpu:  # both tiers come out of the same RAM
+            room -= max(0, self.footprint.host(sizes)["weights"] - machine.host_bytes)
+
+        def pages_beside(host_pages: int) -> int:
+            others = self.footprint.device(replace(sizes, device_pages=0, host_pages=host_pages))
+            return (room - sum(others.values())) // page_bytes
+
+        pages = pages_beside(0)
+        if self.pages_stay_on_host or (self.may_spill and pages < sizes.table_pages):
+            sequences = sizes.rows if self.pages_stay_on_host else 1
+            return pages_beside(sequences * sizes.table_pages)  # streaming host pages takes room too
+        return pages
+
+    def _host_room(self, sizes: Sizes) -> int:
+        """Pages that fit on the host beside the weights that are there."""
+        room = self.machine.host_bytes - self.footprint.host(sizes)["weights"]
+        if self.machine.on_cpu:
+            room += self.machine.device_bytes - sum(self.footprint.device(sizes).values())
+        return room // sizes.format.page_bytes(self.config)
+
+    def _fill(self, sizes: Sizes) -> Sizes:
+        """Sizes both pools."""
+        useful = sizes.rows * sizes.table_pages
+        if self.pages_stay_on_host:
+            sizes = replace(sizes, device_pages=self._working_pages(sizes), host_pages=useful)
+        else:
+            pages = min(useful, self._device_room(sizes))
+            sizes = replace(sizes, device_pages=pages, host_pages=self.may_spill * max(0, sizes.table_pages - pages))
+        return replace(sizes, host_pages=max(0, min(sizes.host_pages, self._host_room(sizes))))
+
+    def _idle_cap(self, sizes: Sizes) -> int:
+        """Idle pages cost nothing on a card, whose pool is taken whole. In RAM, other programs could use them."""
+        if not self.machine.on_cpu and not self.pages_stay_on_host:
+            return sizes.pages
+        asked_for = sizes.table_pages if self.options.context else 0  # so that one long conversation stays cached
+        least = min(MIN_IDLE_PAGES, GIB // sizes.format.page_bytes(self.config))
+        return min(sizes.pages, max(sizes.pages // 4, asked_for, least))

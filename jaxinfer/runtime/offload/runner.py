@@ -1,0 +1,98 @@
+"""The runner for plans that keep the embedding, pages or layers on the host."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.backends.dispatch import Backend
+from jaxinfer.backends.storage import default_device
+from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.loaders.checkpoint import Checkpoint
+from jaxinfer.planner.memory_plan import Plan
+from jaxinfer.runtime.compile_cache import persistent_cache
+from jaxinfer.runtime.offload.bus import Bus
+from jaxinfer.runtime.offload.forward import forward
+from jaxinfer.runtime.offload.pages import Page, TieredPages
+from jaxinfer.runtime.offload.weights import load_split
+from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.runner import Runner
+from jaxinfer.scheduling.plan import Span
+
+
+@partial(jax.jit, static_argnames="length")
+def _pad_rows(hidden: jax.Array, length: int) -> jax.Array:
+    return jnp.pad(hidden, ((0, length - len(hidden)), (0, 0)))
+
+
+class OffloadRunner(Runner):
+    """A step that needs nothing from the host runs the same programs as in `Runner`."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, plan: Plan, progress: bool | None = None, device: Any = None
+    ) -> None:
+        sizes = plan.sizes
+        self.bus = Bus(device or default_device(backend), backend)
+        self.split = load_split(checkpoint, sizes, self.bus, progress)
+        super().__init__(Programs(self.split.resident, sizes, self.bus.device), self.split.resident)
+        self.pages = TieredPages(self.programs, self.bus)
+        self._shapes_seen: set[tuple[int, bool]] = set()
+        self._unsettled = False
+
+    def run_forward(self, tokens: np.ndarray, batch: RaggedBatch) -> jax.Array:
+        batch = jax.tree.map(np.asarray, batch)
+        end = int((batch.past + np.diff(batch.starts)).max())
+        if self._stays_on_device(end):
+            return super().run_forward(tokens, batch)
+        length = len(tokens)
+        if batch.starts[-1] == 1:  # padding would cross the bus at every slot
+            tokens, batch = tokens[:1], RaggedBatch(batch.starts[:2], batch.past[:1], batch.pages[:1], batch.tails[:1])
+        shape = len(tokens), self._outgrows_device(end)
+        with nullcontext() if shape in self._shapes_seen else persistent_cache():
+            self._shapes_seen.add(shape)
+            on_device = self.locate(batch, 1)
+            hidden, self.pool = forward(self.split, self.pages, self.bus, tokens, self.pool, batch, on_device)
+            return hidden if len(hidden) == length else _pad_rows(hidden, length)
+
+    def locate(self, batch: RaggedBatch, steps: int) -> RaggedBatch:
+        table, past = np.asarray(batch.pages), np.asarray(batch.past)
+        with self._moving_pages():
+            self.pool = self.pages.place(self.pool, table, past, past + np.diff(batch.starts) * steps)
+        return batch.replace(pages=self.pages.device_frame[table])
+
+    def can_decode(self, spans: list[Span], steps: int) -> bool:
+        return self._stays_on_device(max(span.past for span in spans) + steps)
+
+    def read_page(self, page: int) -> Page:
+        return self.pages.read(self.pool, page)
+
+    def write_page(self, page: int, contents: Page) -> None:
+        with self._moving_pages():
+            self.pool = self.pages.write(self.pool, page, contents)
+
+    def recover(self) -> bool:
+        if super().recover() and not self._unsettled:
+            return True
+        self.pages, self._unsettled = TieredPages(self.programs, self.bus), False
+        return False
+
+    def close(self) -> None:
+        del self.split, self.pages  # first, so that the collection at the end of `Runner.close` frees them too
+        super().close()
+
+    def _stays_on_device(self, end: int) -> bool:
+        return not self.sizes.always_uses_host and not self._outgrows_device(end)
+
+    def _outgrows_device(self, end: int) -> bool:
+        return self.sizes.format.pages_for(end) > self.sizes.device_pages
+
+    @contextmanager
+    def _moving_pages(self) -> Iterator[None]:
+        """An exception in here may leave a page between two frames, so `recover` then starts afresh."""
+        self._unsettled = True
+        yield
+        self._unsettled = False

@@ -1,0 +1,1 @@
+"""From messages to a prompt, through the model's chat template."""

@@ -1,0 +1,335 @@
+"""Prompts: plain text, or messages through the model's chat template, to token ids."""
+
+import datetime
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from jaxinfer.errors import InputError, ModelError, warn_once
+from jaxinfer.sources.files import read_json
+from jaxinfer.text.chat import messages as forms
+from jaxinfer.text.chat.history import rewritings
+from jaxinfer.text.chat.sandbox import Failure, Refusal, Template, compile_template
+from jaxinfer.text.chat.shield import Shield
+from jaxinfer.text.reply.markup import THINK_FORMATS, TOOL_FORMATS, ReplyFormat, ThinkMarkers, ToolFormat
+from jaxinfer.text.tokenizer import AddedTokens, Tokenizer
+from jaxinfer.text.tokenizer.folder_vocabulary import read_template
+
+CONTINUE = "continue_final_message"
+_CONTINUE_FLAGS = ("prefix", "partial")  # on the last message: how Mistral's, DeepSeek's and Moonshot's clients ask
+_RESERVED_ARGS = ("messages", "tools", "raise_exception", "strftime_now", "bos_token", "eos_token")
+_SWITCHES = ("enable_thinking", "preserve_thinking", "add_generation_prompt", CONTINUE)
+# Appended to a message that is to be continued. The space shows whether the template trims the message.
+_CUT_HERE = "JAXINFER_CONTINUES_HERE "
+_TAG = re.compile(r"<.+>|\[.+\]")
+_BARRED_TAG = re.compile("<[|\uff5c].+[|\uff5c]>")  # DeepSeek's bars are full-width
+# Earlier replies hold these as text, and templates look for them there.
+_REPLY_MARKUP = {marker for pair in THINK_FORMATS for marker in pair} | {"<tool_call>", "</tool_call>"}
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    ids: list[int]
+    text: str  # for display: encoding it again would turn a message's control-token text into tokens
+    reply: ReplyFormat
+
+
+def raw_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The ids of a prompt that its author has formatted, control tokens included. An empty one is a lone BOS."""
+    if ids := tokenizer.encode(text, special=True):
+        return ids
+    start = tokenizer.vocabulary.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
+    if start is None:
+        raise InputError(f"the prompt is empty and {tokenizer.name} has no BOS token to start from; give some text")
+    return [start]
+
+
+def continuing(template_args: Any, switch: bool) -> Any:
+    """`template_args` with the switch for `continue_final_message`. Faults in either are left for `prompt` to name."""
+    if switch is False or not isinstance(template_args, Mapping | None):
+        return template_args
+    return {**(template_args or {}), CONTINUE: switch}
+
+
+class ChatTemplate:
+    """`template` overrides the model's own: Jinja text, or the path of a file that holds it."""
+
+    def __init__(self, tokenizer: Tokenizer, template: str | os.PathLike[str] | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.sources = tokenizer.vocabulary.templates if template is None else {"default": _override(template)}
+
+    @property
+    def available(self) -> bool:
+        return "default" in self.sources
+
+    @property
+    def reads_clock(self) -> bool:
+        return any("strftime_now" in source for source in self.sources.values())
+
+    def prompt(
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Any] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> ChatPrompt:
+        """Renders one conversation, ready for the assistant's turn.
+
+        Two `template_args` are ours: "date" pins today's date, and "continue_final_message" leaves the last turn open.
+        """
+        if not self.available:
+            raise InputError(
+                f"{self.tokenizer.name} has no chat template; pass tokenizer= (--tokenizer) with a folder or "
+                "repository that has one, or send plain text with generate (--raw)"
+            )
+        tools = forms.normalize_tools(tools)
+        template = _compiled(self.sources["tool_use" if tools and "tool_use" in self.sources else "default"])
+        arguments = _checked_arguments(template_args, template)
+        messages = forms.normalize_messages(messages, template.source)
+        form, think = _tool_format(template, arguments), self._think_markers(template)
+        answer, reasoning = "", ""
+        if arguments.get(CONTINUE) or any(messages[-1].get(flag) is True for flag in _CONTINUE_FLAGS):
+            answer, reasoning = _begun_reply(messages, think)
+            messages = [*messages[:-1], messages[-1] | {"content": answer + _CUT_HERE}] if answer else messages[:-1]
+            arguments["add_generation_prompt"] = not answer
+        continues = bool(answer or reasoning)  # an empty message is the start of an ordinary turn
+        if form is None:
+            if tools:
+                warn_once(f"the chat template of {self.tokenizer.name} has no tools, so the first message lists them")
+            messages = forms.with_tools_as_text(messages, tools)
+        elif form.name == "mistral":
+            messages = forms.with_short_ids(messages)
+        elif tools and form.open not in template.source:
+            warn_once("this chat template teaches an unknown form of tool call; calls in that form stay text")
+        if think and think.open == "[THINK]" and re.search("""==\\s*['"]thinking['"]""", template.source):
+            messages = forms.with_thinking_parts(messages)
+
+        data = {**arguments, "messages": messages, "tools": tools if tools and form else None}
+        (hidden, hidden_reasoning), originals = self._shield.hide([data, reasoning], template.source)
+        try:
+            text = _render(template, self._standard_variables(template, arguments.get("date")) | hidden)
+        except Refusal as refusal:
+            reason = str(refusal).translate(originals)
+            raise InputError(f'the chat template refuses these messages: "{reason}" {_remedy(messages)}') from None
+        if answer:
+            text, answer = _left_open(text, answer)
+        elif think and reasoning:
+            text = _with_open_reasoning(text, think) + hidden_reasoning
+
+        controls, added = self._added_tokens
+        parts = [p if isinstance(p, int) else p.translate(originals) for p in controls.split(text)]
+        while len(parts) > 1 and parts[0] == parts[1] == self.tokenizer.bos_id:
+            del parts[0]
+        if not parts:
+            raise InputError("the chat template turned these messages into nothing; check their roles")
+        text = text.translate(originals) if originals else text
+        if continues:
+            reply = ReplyFormat(
+                think, starts_in_reasoning=bool(reasoning), continues_reasoning=bool(reasoning), begun=answer
+            )
+        else:
+            reply = self._new_reply(text, think)
+        if tools:
+            functions = tuple(tool["function"] for tool in tools)
+            reply = replace(reply, tools=functions, tool_format=form or TOOL_FORMATS["json"])
+        return ChatPrompt(self.tokenizer.encode_parts(parts, add_bos=None, added=added), text, reply)
+
+    @cached_property
+    def _shield(self) -> Shield:
+        return Shield(self._added_tokens[0])
+
+    @cached_property
+    def _added_tokens(self) -> tuple[AddedTokens, AddedTokens]:
+        """The tokens that only the template may write, and those that match in any text."""
+        vocabulary, user_defined = self.tokenizer.vocabulary, self.tokenizer.user_defined.ids
+        markers = {spelling: user_defined[spelling] for spelling in self._unflagged_markers()}
+        others = {spelling: token for spelling, token in user_defined.items() if spelling not in markers}
+        return AddedTokens(vocabulary, self.tokenizer.controls.ids | markers), AddedTokens(vocabulary, others)
+
+    def _unflagged_markers(self) -> set[str]:
+        """The template's turn markers that the tokenizer's files do not call special, as in DeepSeek-R1-Distill.
+
+        They are the tags that it writes around plain messages, and any others in it that are spelt like `<|...|>`.
+        """
+        find = self.tokenizer.user_defined.pattern.findall
+        markers: set[str] = set()
+        for template in map(_compiled, self.sources.values()):
+            markers.update(filter(_BARRED_TAG.fullmatch, find(template.source)))
+            variables = self._standard_variables(template, None) | {"tools": None}
+            for roles in ("user", "assistant", "user"), ("system", "user"):
+                with suppress(InputError):  # not every template has a system role
+                    text = template.render(variables | {"messages": [{"role": r, "content": "a"} for r in roles]})
+                    markers.update(filter(_TAG.fullmatch, find(text)))
+        return markers - _REPLY_MARKUP
+
+    def _standard_variables(self, template: Template, pinned: Any) -> dict[str, Any]:
+        vocabulary = self.tokenizer.vocabulary
+        ids = {"bos": vocabulary.bos_id, "eos": vocabulary.eos_id, "unk": vocabulary.unk_id, "pad": vocabulary.pad_id}
+        variables: dict[str, Any] = {f"{role}_token": vocabulary.tokens[i] for role, i in ids.items() if i is not None}
+        now = datetime.datetime.now() if pinned is None else _parse_date(pinned)
+
+        def strftime_now(pattern: str) -> str:
+            return now.strftime(pattern)
+
+        if pinned is not None and "strftime_now" not in template.variables:
+            variables["date_string"] = now.strftime("%d %b %Y")  # how Llama 3.1's template takes a date
+        return variables | {"strftime_now": strftime_now, "add_generation_prompt": True, "documents": None}
+
+    def _think_markers(self, template: Template) -> ThinkMarkers | None:
+        pairs = [pair for pair in THINK_FORMATS if any(marker in template.source for marker in pair)]
+        # A vocabulary with [THINK] says nothing: Mistral's models that do not reason have it too.
+        if not pairs and not self._has_token("</think>"):
+            return None
+        opener, closer = (pairs or THINK_FORMATS)[0]
+        return ThinkMarkers(opener, closer, self._ids(opener), self._ids(closer))
+
+    def _new_reply(self, prompt: str, think: ThinkMarkers | None) -> ReplyFormat:
+        ending = prompt.rstrip()
+        return ReplyFormat(
+            think,
+            starts_in_reasoning=think is not None and ending.endswith(think.open),
+            may_open_reasoning=think is not None and not ending.endswith((think.open, think.close)),
+            drops_leading_space=self.tokenizer.vocabulary.space_prefix != "never" and ending == prompt,
+        )
+
+    def _has_token(self, text: str) -> bool:
+        return text in self.tokenizer.user_defined.ids or text in self.tokenizer.controls.ids
+
+    def _ids(self, marker: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer.encode_parts(self.tokenizer.controls.split(marker), False, whole=False))
+
+
+def _render(template: Template, variables: dict[str, Any]) -> str:
+    try:
+        return template.render(variables)
+    except Failure as failure:
+        given = variables["messages"]
+        for messages in rewritings(given):
+            with suppress(Failure):
+                return template.render(variables | {"messages": messages})
+        # A template may break on every call, as those do that change a list, which Jinja's sandbox forbids.
+        if not isinstance(failure, Refusal) and all(isinstance(message["content"], str) for message in given):
+            with suppress(Failure):
+                text = template.render(variables | {"messages": forms.with_tools_as_text(given, [])})
+                warn_once("the chat template fails on earlier tool calls, so they and their results are shown as text")
+                return text
+        raise
+
+
+def _begun_reply(messages: list[forms.Message], think: ThinkMarkers | None) -> tuple[str, str]:
+    """The answer that the last message has begun or, if it has not got that far, its reasoning."""
+    last = messages[-1]
+    if last["role"] != "assistant" or "tool_calls" in last or len(messages) < 2:
+        raise InputError(f"{CONTINUE} needs a conversation that ends with an assistant message without tool calls")
+    content, reasoning = last["content"], last.get("reasoning_content")
+    if think and content.lstrip().startswith(think.open) and think.close not in content:
+        return "", content.lstrip().removeprefix(think.open).lstrip()
+    return content, reasoning if think and not content and isinstance(reasoning, str) else ""
+
+
+def _left_open(text: str, answer: str) -> tuple[str, str]:
+    """The prompt up to the end of the last message, and the answer so far as that prompt has it."""
+    kept, found, rest = text.rpartition(_CUT_HERE.strip())
+    if not found:
+        raise InputError(f"this chat template leaves out the last message, so {CONTINUE} cannot go on with it")
+    for _, close in THINK_FORMATS:
+        answer = answer.rpartition(close)[2].lstrip("\n") if close in answer else answer
+    return (kept, answer) if rest.startswith(" ") else (kept.rstrip(), answer.rstrip())
+
+
+def _with_open_reasoning(text: str, think: ThinkMarkers) -> str:
+    if text.rstrip().endswith(think.close):
+        raise InputError(f"{CONTINUE} cannot go on with reasoning while thinking is off; set enable_thinking to true")
+    if text.rstrip().endswith(think.open):
+        return text
+    return text + think.open + ("\n" if think.open == "<think>" else "")  # as each family writes it
+
+
+def _override(template: str | os.PathLike[str]) -> str:
+    if isinstance(template, str) and ("{{" in template or "{%" in template):
+        source = template.removeprefix("\ufeff")
+    elif isinstance(template, str | os.PathLike) and os.path.isfile(path := os.path.expanduser(template)):
+        source = _read_override(Path(path))
+    else:
+        raise InputError(f"the chat template {template!r:.120} is neither Jinja text nor a file")
+    return _compiled(source).source
+
+
+def _compiled(source: str) -> Template:
+    template = compile_template(source)
+    if "messages" not in template.variables:
+        raise InputError(f"{source!r:.60} is not a chat template: it never uses `messages`")
+    return template
+
+
+def _read_override(path: Path) -> str:
+    """A Jinja file, or a JSON file such as tokenizer_config.json that holds the template."""
+    try:
+        source = read_json(path).get("chat_template") if path.suffix.lower() == ".json" else read_template(path)
+    except ModelError as error:
+        raise InputError(str(error)) from None
+    if not isinstance(source, str):
+        raise InputError(f"{path} has no chat_template string")
+    return source
+
+
+def _checked_arguments(template_args: Any, template: Template) -> dict[str, Any]:
+    if template_args is None:
+        return {}
+    if not isinstance(template_args, Mapping) or not all(isinstance(key, str) for key in template_args):
+        raise InputError('template_args must be a dict with string keys, such as {"enable_thinking": False}')
+    arguments = {}
+    for key, value in template_args.items():
+        if key in _RESERVED_ARGS:
+            raise InputError(f"template_args cannot set {key!r}")
+        if key in _SWITCHES and not isinstance(value, bool | None):
+            raise InputError(f"{key} must be true or false, not {value!r:.40}")
+        if value is not None or key not in _SWITCHES:
+            arguments[key] = value.isoformat() if isinstance(value, datetime.date) else forms.plain(value)
+    if unused := sorted(template_args.keys() - template.variables - {"date", CONTINUE, "add_generation_prompt"}):
+        warn_once(f"this chat template does not use {', '.join(map(repr, unused)):.200}, so setting it has no effect")
+    if arguments.get(CONTINUE) and arguments.get("add_generation_prompt"):
+        raise InputError(f"{CONTINUE} goes on with the last turn and add_generation_prompt starts another; set one")
+    if "tool_call_format" in template.variables and arguments.get("tool_call_format", "xml") not in ("xml", "json"):
+        raise InputError(f"tool_call_format must be 'xml' or 'json', not {arguments['tool_call_format']!r:.40}")
+    return arguments
+
+
+def _parse_date(date: Any) -> datetime.datetime:
+    try:
+        return datetime.datetime.fromisoformat(date)
+    except (TypeError, ValueError):
+        raise InputError(f"the date in template_args must be written as 2026-01-31, not {date!r:.40}") from None
+
+
+def _tool_format(template: Template, arguments: dict[str, Any]) -> ToolFormat | None:
+    """The form of call that the template teaches; None if it knows nothing of tools."""
+    source = template.source
+    if "tools" not in template.variables:
+        return None
+    if "[TOOL_CALLS]" in source:
+        if "[CALL_ID]" in source:
+            return TOOL_FORMATS["mistral-call-id"]
+        return TOOL_FORMATS["mistral-args" if "[ARGS]" in source else "mistral"]
+    if "<function=" in source and "<tool_call>" in source:
+        chosen = arguments.get("tool_call_format") if "tool_call_format" in template.variables else None
+        return TOOL_FORMATS[chosen or "xml"]
+    if "<tool_call>" not in source and "ipython" in source:
+        return TOOL_FORMATS["llama"]
+    return TOOL_FORMATS["json"]
+
+
+def _remedy(messages: list[forms.Message]) -> str:
+    roles = [message["role"] for message in messages]
+    if "system" in roles[1:]:
+        return "Keep one system message, at the start."
+    turns = [role for role in roles if role != "system"]
+    if "tool" not in turns and turns != [("user", "assistant")[index % 2] for index in range(len(turns))]:
+        return "Start with a user message and join neighbouring messages of the same role."
+    if "system" in roles:
+        return "This model may have no system role: put that text at the start of the first user message."
+    return "Change the messages to suit it, or use another template."

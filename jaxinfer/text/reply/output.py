@@ -1,0 +1,200 @@
+"""Generated tokens to text, reasoning and tool calls, as they arrive."""
+
+import codecs
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jaxinfer.text.reply.markup import ReplyFormat
+from jaxinfer.text.reply.stops import Scanner
+from jaxinfer.text.reply.tool_calls import Call, openai_calls, parse_calls
+from jaxinfer.text.tokenizer import Tokenizer
+
+# Lone surrogates, which neither decoded text nor a stop string can hold.
+_STAND_INS = range(0xD800, 0xE000)
+
+
+class Delta(NamedTuple):
+    text: str = ""
+    reasoning: str = ""
+    stopped: bool = False  # a stop string has been reached; later tokens add nothing
+
+
+class Output:
+    """One generated choice. Its `text` and `reasoning` are the sums of the deltas, so streaming changes no result.
+
+    Bytes pass through four stages, each holding back what it cannot judge yet: UTF-8 decoding, stop strings, the
+    think block, tool calls. With `reply=None` the last two are off.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Iterable[str] = (),
+        reply: ReplyFormat | None = None,
+    ) -> None:
+        self._tokenizer, self._prompt_ids = tokenizer, prompt_ids
+        if reply is None:
+            has_text = any(tokenizer.token_bytes(token) for token in prompt_ids if not tokenizer.is_control(token))
+            reply = ReplyFormat(drops_leading_space=tokenizer.vocabulary.space_prefix != "never" and not has_text)
+        self._reply = reply
+        self._drop_space = reply.drops_leading_space
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        # Markup that is a control token in this vocabulary must still reach the stage that looks for it.
+        self._shown = {marker.encode() for marker in reply.markers}
+        self._stops = _StopFinder([stop] if isinstance(stop, str) else list(stop), tokenizer, reply.markers)
+        self._reasoning = _ReasoningSplitter(reply)
+        self._calls = _CallHolder(reply, has_text=bool(reply.begun.strip()))
+        self._calls_in_reasoning: _CallHolder | None = None  # dropped once an answer begins
+        if reply.think and reply.tool_format and reply.tool_format.open:
+            self._calls_in_reasoning = _CallHolder(reply, has_text=False)
+        self._deltas: list[Delta] = []
+        self._finished = False
+        self.tool_calls: list[dict[str, Any]] = []  # in OpenAI's form, after `finish`
+
+    @property
+    def text(self) -> str:
+        return "".join(delta.text for delta in self._deltas)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(delta.reasoning for delta in self._deltas)
+
+    @property
+    def in_reasoning(self) -> bool:
+        return self._reasoning.state == "reasoning"
+
+    def push(self, token: int, *, check_stop: bool = True) -> Delta:
+        """What `token` settles. With `check_stop=False` no stop string ends at this token."""
+        if self._finished or self._stops.found:
+            return Delta(stopped=self._stops.found)
+        data = self._tokenizer.token_bytes(token)
+        if self._tokenizer.is_control(token) and data not in self._shown:
+            data = b""
+        if data and self._drop_space:
+            data, self._drop_space = data.removeprefix(b" "), False
+        text = self._decoder.decode(data) + self._stops.stand_ins.get(token, "")
+        return self._route(self._stops.feed(text, search=check_stop), final=False)
+
+    def finish(self, *, cut_off: bool = False) -> Delta:
+        """Releases whatever was held back and fills `tool_calls`. `cut_off`: the model had not ended its turn."""
+        if self._finished:
+            return Delta(stopped=self._stops.found)
+        self._finished = True
+        text = self._stops.feed(self._decoder.decode(b"", final=True)) + self._stops.flush()
+        delta = self._route(text, final=True, cut_off=cut_off)
+        if calls := self._calls.calls or self._reasoned_calls():
+            seed = hashlib.sha256(",".join(map(str, self._prompt_ids)).encode()).hexdigest()
+            self.tool_calls = openai_calls(calls, seed)
+        return delta
+
+    def _reasoned_calls(self) -> list[Call]:
+        """A model may draft a call and then write it again; it means one."""
+        calls = self._calls_in_reasoning.calls if self._calls_in_reasoning else []
+        return list({repr(call): call for call in calls}.values())
+
+    def _route(self, text: str, final: bool, cut_off: bool = False) -> Delta:
+        reasoning, text = self._reasoning.feed(text, final)
+        if holder := self._calls_in_reasoning:
+            if text.strip() or cut_off:  # the calls in the reasoning were only thoughts
+                reasoning, self._calls_in_reasoning = holder.release() + reasoning, None
+            else:
+                reasoning = holder.feed(reasoning, final)
+        delta = Delta(self._calls.feed(text, final), reasoning, self._stops.found)
+        if delta.text or delta.reasoning:
+            self._deltas.append(delta)
+        return delta
+
+
+class _StopFinder(Scanner):
+    """Finds stop strings, also those that spell control tokens.
+
+    A control token adds no text, so one that a stop string spells passes through here as a stand-in character.
+    """
+
+    def __init__(self, stops: list[str], tokenizer: Tokenizer, shown: set[str]) -> None:
+        spelt = {spelling for stop in stops for spelling in tokenizer.controls.pattern.findall(stop)} - shown
+        by_spelling = dict(zip(sorted(spelt), map(chr, _STAND_INS), strict=False))
+        self.stand_ins = {tokenizer.controls.ids[spelling]: stand_in for spelling, stand_in in by_spelling.items()}
+        self._removal = dict.fromkeys(map(ord, by_spelling.values()))
+        as_tokens = [tokenizer.controls.pattern.sub(lambda m: by_spelling.get(m[0], m[0]), stop) for stop in stops]
+        super().__init__({*stops, *as_tokens})
+
+    def feed(self, text: str, *, search: bool = True) -> str:
+        return super().feed(text, search=search).translate(self._removal)
+
+    def flush(self) -> str:
+        return super().flush().translate(self._removal)
+
+
+class _ReasoningSplitter:
+    """Separates a leading think block from the answer. Whitespace around the reasoning belongs to neither."""
+
+    def __init__(self, reply: ReplyFormat) -> None:
+        self.state = "reasoning" if reply.starts_in_reasoning else "undecided" if reply.may_open_reasoning else "text"
+        self.open = reply.think.open if reply.think else ""
+        self.close = Scanner([reply.think.close] if reply.think else [])
+        self.held = ""
+        self.has_reasoning = reply.continues_reasoning
+
+    def feed(self, text: str, final: bool) -> tuple[str, str]:
+        reasoning = ""
+        if self.state == "undecided":
+            text, self.held = self.held + text, ""
+            start = text.lstrip()
+            if start.startswith(self.open):
+                self.state, text = "reasoning", start[len(self.open) :]
+            elif self.open.startswith(start) and not final:
+                text, self.held = "", text
+            else:
+                self.state = "text"
+        if self.state == "reasoning":
+            pending = self.held + self.close.feed(text) + (self.close.flush() if final else "")
+            pending = pending if self.has_reasoning else pending.lstrip()
+            reasoning, text = pending.rstrip(), self.close.rest
+            self.held = pending[len(reasoning) :]
+            self.has_reasoning |= bool(reasoning)
+            if self.close.found:
+                self.state = "gap"
+        if self.state == "gap" and (text := text.lstrip("\r\n")):
+            self.state = "text"
+        return reasoning, text
+
+
+class _CallHolder:
+    """Passes text on until a tool call may have begun, and holds the rest until it can be parsed whole."""
+
+    def __init__(self, reply: ReplyFormat, has_text: bool) -> None:
+        self.format, self.tools = reply.tool_format, reply.tools
+        self.opener = Scanner([self.format.open] if self.format else [])
+        self.calls: list[Call] = []
+        self.space = ""  # whitespace that is dropped if only calls follow
+        self.held: list[str] = []
+        self.has_text = has_text
+
+    def release(self) -> str:
+        """What has been held back, as it was written."""
+        return self.space + "".join(self.held) + self.opener.flush()
+
+    def feed(self, text: str, final: bool) -> str:
+        if self.format is None:
+            return text
+        if self.held:
+            self.held.append(text)
+            text = ""
+        elif self.format.open:
+            text = self.opener.feed(text) + (self.opener.flush() if final else "")
+            if self.opener.found:
+                self.held.append(self.format.open + self.opener.rest)
+        elif not self.has_text and text.lstrip().startswith("{"):
+            self.held.append(text)
+            text = ""
+        pending = self.space + text
+        text = pending.rstrip()
+        self.space = pending[len(text) :]
+        self.has_text |= bool(text)
+        if not final:
+            return text
+        rest, self.calls = parse_calls(self.space + "".join(self.held), self.format, self.tools)
+        return text + (rest.lstrip() if self.calls and not self.has_text else rest)

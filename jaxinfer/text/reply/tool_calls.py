@@ -1,0 +1,120 @@
+"""Parsing the tool calls in a finished reply."""
+
+import hashlib
+import json
+import re
+import string
+from collections.abc import Sequence
+from typing import Any
+
+from jaxinfer.text.reply.arguments import read_json, typed_arguments
+from jaxinfer.text.reply.markup import ToolFormat
+
+Call = tuple[str, dict[str, Any]]  # name, arguments
+Schemas = dict[str, Any]  # each tool's parameters, by name
+
+MAX_FAILED_CALLS = 32  # each failure may scan the whole reply; after this many, the rest stays text
+
+_SPACE = re.compile(r"\s*")
+_SEPARATOR = re.compile(r"\s*+[;,]?\s*+")
+_FUNCTION = re.compile(r"\s*+<function=([^<>\n]++)>")
+_PARAMETER = re.compile(r"\s*+<parameter=([^<>\n]++)>")
+# A value may itself contain "</parameter>"; the real one is followed by another tag of the call.
+_PARAMETER_END = re.compile(r"</parameter>(?=\s*+(?:<parameter=|</function>))")
+_FUNCTION_END = re.compile(r"\s*+</function>")
+_MISTRAL_NAME = re.compile(r"([^\s\[{]{1,128}+)\s*+(?:\[CALL_ID\][^\[{]{0,128}+)?(?:\[ARGS\])?\s*+(?=\{)")
+
+
+def parse_calls(text: str, form: ToolFormat, tools: Sequence[dict[str, Any]]) -> tuple[str, list[Call]]:
+    """The text that is no call, and the calls. Malformed and cut-off calls and those of unknown tools stay text."""
+    schemas = {tool["name"]: tool.get("parameters") for tool in tools}
+    calls: list[Call] = []
+    kept, kept_to, search_from, failures = [], 0, 0, 0
+    while failures < MAX_FAILED_CALLS and (start := text.find(form.open, search_from)) >= 0:
+        try:
+            found, search_from = _read_block(text, start + len(form.open), form, schemas)
+        except ValueError:
+            search_from, failures = start + 1, failures + 1
+        else:
+            calls += found
+            kept.append(text[kept_to:start].rstrip())
+            kept_to = search_from
+        if not form.open:
+            break
+    rest = "".join(kept) + text[kept_to:]
+    return rest.rstrip() if calls else rest, calls
+
+
+def openai_calls(calls: Sequence[Call], seed: str) -> list[dict[str, Any]]:
+    functions = [{"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)} for name, arguments in calls]
+    return [
+        {"id": call_id(f"{seed} {index} {json.dumps(function)}"), "type": "function", "function": function}
+        for index, function in enumerate(functions)
+    ]
+
+
+def call_id(seed: str) -> str:
+    """Nine letters and digits, the only form that Mistral's templates take."""
+    alphabet = string.ascii_letters + string.digits
+    digest = hashlib.sha256(seed.encode(errors="replace")).digest()
+    return "".join(alphabet[byte % len(alphabet)] for byte in digest[:9])
+
+
+def _read_block(text: str, at: int, form: ToolFormat, schemas: Schemas) -> tuple[list[Call], int]:
+    """The calls that follow an opening marker, and where they end. Raises ValueError."""
+    at = _skip(_SPACE, text, at)
+    if form.close and text.startswith("<", at):  # a model taught both forms may answer in either
+        call, at = _read_xml(text, at, schemas)
+        calls = [call]
+    elif form.name == "mistral" and (named := _MISTRAL_NAME.match(text, at)):
+        arguments, at = read_json(text, named.end())
+        calls = [_json_call({"name": named[1], "arguments": arguments}, schemas)]
+    else:
+        value, at = read_json(text, at)
+        values = value if isinstance(value, list) and value else [value]
+        while not form.open and text.startswith("{", following := _skip(_SEPARATOR, text, at)):
+            value, at = read_json(text, following)
+            values.append(value)
+        calls = [_json_call(value, schemas) for value in values]
+    if form.close:
+        at = _skip(_SPACE, text, at)
+        if not text.startswith(form.close, at):
+            raise ValueError("the call is not closed")
+    return calls, at + len(form.close)
+
+
+def _json_call(value: Any, schemas: Schemas) -> Call:
+    if not isinstance(value, dict) or not isinstance(name := value.get("name"), str) or name not in schemas:
+        raise ValueError("not a call of a known tool")
+    keys = [key for key in ("arguments", "parameters") if key in value]
+    if len(keys) > 1 or (not keys and value.keys() - {"name", "type", "id"}):
+        raise ValueError("the arguments are not where they belong")
+    arguments = value[keys[0]] if keys and value[keys[0]] is not None else {}
+    if isinstance(arguments, str):
+        arguments, _ = read_json(arguments.strip(), 0, whole=True)
+    if not isinstance(arguments, dict):
+        raise ValueError("the arguments are not an object")
+    return name, typed_arguments(arguments, schemas[name], raw=False)
+
+
+def _read_xml(text: str, at: int, schemas: Schemas) -> tuple[Call, int]:
+    function = _FUNCTION.match(text, at)
+    if not function or (name := function[1].strip()) not in schemas:
+        raise ValueError("not a call of a known tool")
+    at, arguments = function.end(), {}
+    while parameter := _PARAMETER.match(text, at):
+        end = _PARAMETER_END.search(text, parameter.end())
+        value = text[parameter.end() : end.start()] if end else ""
+        # A value that runs into the next parameter or call has lost its closing tag.
+        if not end or "\n<parameter=" in value or "</function>\n</tool_call>" in value:
+            raise ValueError("the parameter is not closed")
+        arguments[parameter[1].strip()] = value.removeprefix("\n").removesuffix("\n")
+        at = end.end()
+    if not (closing := _FUNCTION_END.match(text, at)):
+        raise ValueError("the function is not closed")
+    return (name, typed_arguments(arguments, schemas[name], raw=True)), closing.end()
+
+
+def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:
+    match = pattern.match(text, at)
+    return match.end() if match else at

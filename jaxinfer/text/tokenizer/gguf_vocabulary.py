@@ -1,0 +1,161 @@
+"""A vocabulary from the `tokenizer.*` keys of a GGUF, and back."""
+
+from typing import Any
+
+from jaxinfer.errors import ModelError, UnsupportedError, warn_once
+from jaxinfer.sources.source import Source
+from jaxinfer.text.tokenizer import bpe, folder_vocabulary
+from jaxinfer.text.tokenizer.splittings import SPLITTINGS, Splitting
+from jaxinfer.text.tokenizer.vocabulary import MAX_TOKENS, SpacePrefix, TokenType, Vocabulary
+
+_PREFIX = "tokenizer.ggml."
+_TEMPLATE = "tokenizer.chat_template"
+_END_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_LLAMA3_TOKENS = 128256
+_REMEDY = "pass tokenizer= (--tokenizer) with the model's Hugging Face folder or repository"
+
+
+def exists(metadata: dict[str, Any]) -> bool:
+    return metadata.get(f"{_PREFIX}model") not in (None, "none", "no_vocab") and bool(metadata.get(f"{_PREFIX}tokens"))
+
+
+def read(metadata: dict[str, Any], name: str) -> Vocabulary | None:
+    """None if the file has no vocabulary."""
+    if not exists(metadata):
+        return None
+    keys = _Keys(metadata, name)
+    model, tokens = keys.get("model", str, None), keys.array("tokens", str)
+    if model not in ("llama", "gpt2"):
+        raise UnsupportedError(f"{name} has a tokenizer of the kind {model!r:.40}, which is not supported; {_REMEDY}")
+    if len(tokens) > MAX_TOKENS:
+        raise UnsupportedError(f"{name} has {len(tokens):,} tokens; the limit is {MAX_TOKENS:,}")
+
+    def token_id(role: str, default: int | None = None) -> int | None:
+        index = keys.get(f"{role}_token_id", int, default if model == "llama" else None)
+        return index if index is not None and 0 <= index < len(tokens) else None
+
+    bos_id = token_id("bos", 1)
+    own: dict[str, Any]
+    if model == "llama":
+        own = {
+            "scores": keys.array("scores", float, len(tokens)),
+            "space_prefix": _space_prefix(keys, None if bos_id is None else tokens[bos_id]),
+            "add_bos": keys.get("add_bos_token", bool, True),
+        }
+    else:
+        splitting = _splitting(keys.get("pre", str, None), len(tokens), name)
+        if (merges := keys.array("merges", str)) is None:
+            raise ModelError(f"{name} has a BPE vocabulary without merges; {_REMEDY}")
+        own = {
+            "merges": merges,
+            "normalizer": {"type": "NFC"} if keys.get("normalizer.nfc", bool, False) else None,
+            "pre_tokenizer": splitting.pre_tokenizer(),
+            "ignore_merges": splitting.ignore_merges,
+            "add_bos": keys.get("add_bos_token", bool, splitting.add_bos),
+        }
+    templates = {"default": metadata.get(_TEMPLATE), "tool_use": metadata.get(f"{_TEMPLATE}.tool_use")}
+    return Vocabulary(
+        byte_level=model == "gpt2",
+        tokens=tokens,
+        types=keys.array("token_type", int, len(tokens)) or [TokenType.NORMAL] * len(tokens),
+        bos_id=bos_id,
+        eos_id=token_id("eos", 2),
+        unk_id=token_id("unknown", 0),
+        pad_id=token_id("padding"),
+        end_ids={index for role in _END_ROLES if (index := token_id(role)) is not None},
+        templates={key: text for key, text in templates.items() if text and isinstance(text, str)},
+        **own,
+    )
+
+
+def gguf_metadata(source: Source) -> dict[str, Any]:
+    """The `tokenizer.*` keys for a GGUF of `source`, with the token list padded to the model's vocabulary size."""
+    if source.folder is None:
+        return {key: value for key, value in source.metadata.items() if key.startswith("tokenizer.")}
+    vocabulary = folder_vocabulary.read(source.folder)
+    if vocabulary is None:
+        raise ModelError(f"{source.name} has neither tokenizer.json nor tokenizer.model, and a GGUF needs a vocabulary")
+    padding = range(len(vocabulary.tokens), folder_vocabulary.model_vocabulary_size(source.folder))
+    keys: dict[str, Any] = {
+        "tokens": vocabulary.tokens + [f"[PAD{index}]" for index in padding],
+        "token_type": [int(kind) for kind in vocabulary.types + [TokenType.UNUSED] * len(padding)],
+        "add_bos_token": vocabulary.add_bos,
+    }
+    normalizers = [step["type"] for step in bpe.steps(vocabulary.normalizer)]
+    if vocabulary.byte_level:
+        pre = bpe.splitting_name(vocabulary)
+        if pre is None or normalizers not in ([], ["NFC"]):
+            raise UnsupportedError(f"{source.name} splits or normalizes text in a way that has no name in GGUF here")
+        if SPLITTINGS[pre].ignore_merges != vocabulary.ignore_merges:
+            warn_once(f"a GGUF cannot keep the ignore_merges of {source.name}, so rare words may get other tokens")
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in vocabulary.merges or []]
+        keys |= {"model": "gpt2", "pre": pre, "merges": merges} | ({"normalizer.nfc": True} if normalizers else {})
+    else:
+        if normalizers or vocabulary.pre_tokenizer:
+            raise UnsupportedError(f"{source.name} splits or normalizes text, which a SentencePiece GGUF cannot")
+        keys |= {
+            "model": "llama",
+            "pre": "default",
+            "scores": (vocabulary.scores or _scores_from_merges(vocabulary)) + [0.0] * len(padding),
+            "add_space_prefix": vocabulary.space_prefix != "never",
+            "metaspace.prepend_scheme": vocabulary.space_prefix,
+        }
+    ids = {"bos": vocabulary.bos_id, "eos": vocabulary.eos_id, "unknown": vocabulary.unk_id}
+    ids |= {"padding": vocabulary.pad_id} | dict(zip(("eot", "eom"), vocabulary.unusual_end_ids(), strict=False))
+    keys |= {f"{role}_token_id": index for role, index in ids.items() if index is not None}
+    templates = {
+        _TEMPLATE + ("" if key == "default" else f".{key}"): text for key, text in vocabulary.templates.items()
+    }
+    return {_PREFIX + key: value for key, value in keys.items()} | templates
+
+
+def _scores_from_merges(vocabulary: Vocabulary) -> list[float]:
+    merges = vocabulary.merges or []
+    first_rank: dict[str, int] = {}
+    for rank, merge in enumerate(merges):
+        first_rank.setdefault(merge.replace(" ", "", 1) if isinstance(merge, str) else "".join(merge), rank)
+    return [-float(first_rank.get(token, len(merges))) for token in vocabulary.tokens]
+
+
+def _space_prefix(keys: "_Keys", bos: str | None) -> SpacePrefix:
+    scheme = keys.get("metaspace.prepend_scheme", str, None)
+    if not keys.get("add_space_prefix", bool, True):
+        return "never"
+    if scheme in ("first", "always"):
+        return scheme
+    # Most files do not say. Llama 2 and Mistral start each turn with a space; a model whose BOS is a turn marker,
+    # such as Nanbeige, was trained with the role's name directly after it.
+    return "always" if bos == "<s>" else "first"
+
+
+def _splitting(pre: str | None, token_count: int, name: str) -> Splitting:
+    if pre in (None, "", "default") and token_count == _LLAMA3_TOKENS:
+        return SPLITTINGS["llama-bpe"]
+    if not pre:
+        warn_once(f"{name} does not say how its tokenizer splits text, so a generic rule is used; better, {_REMEDY}")
+        return SPLITTINGS["default"]
+    if pre not in SPLITTINGS:
+        raise UnsupportedError(f"{name} has the unknown pre-tokenizer {pre!r:.40}; {_REMEDY}")
+    return SPLITTINGS[pre]
+
+
+class _Keys:
+    """The `tokenizer.ggml.*` keys, checked as they are read."""
+
+    def __init__(self, metadata: dict[str, Any], name: str) -> None:
+        self.metadata, self.name = metadata, name
+
+    def get(self, key: str, kind: type, default: Any) -> Any:
+        value = self.metadata.get(_PREFIX + key)
+        if value is not None and not isinstance(value, kind):
+            raise self.damaged(key)
+        return default if value is None else value
+
+    def array(self, key: str, kind: type, length: int | None = None) -> Any:
+        values = self.get(key, list, None)
+        if values and (not isinstance(values[0], kind) or length not in (None, len(values))):
+            raise self.damaged(key)
+        return values
+
+    def damaged(self, key: str) -> ModelError:
+        return ModelError(f"{self.name} is damaged: {_PREFIX}{key} has the wrong type or length; download it again")

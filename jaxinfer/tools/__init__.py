@@ -1,0 +1,1 @@
+"""What the commands doctor, bench, quality and convert run. Nothing on a token's path imports these."""

@@ -1,0 +1,31 @@
+"""What a row must read and multiply, to set its speed against the machine's limits."""
+
+import math
+from collections.abc import Mapping
+
+from jaxinfer.config import ModelConfig, cache_format
+from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.tools.bench.rows import Row
+
+
+def work_per_token(row: Row, config: ModelConfig, tensors: Mapping[str, TensorInfo]) -> tuple[float, float] | None:
+    """The least bytes and multiply-adds per token of a prefill, decode or depth row; None for other rows."""
+    if row.kind not in ("prefill", "decode", "depth"):
+        return None
+    layers = [info for name, info in tensors.items() if name.startswith("blk.") and len(info.shape) == 2]
+    head = tensors.get("output.weight") or tensors["token_embd.weight"]
+    step_bytes = config.num_loops * sum(map(_bytes, layers)) + _bytes(head)
+    layer_macs = config.num_loops * sum(math.prod(info.shape) for info in layers)
+
+    prefill = row.kind == "prefill"
+    seen = row.depth + (row.prompt / 2 if prefill else row.prompt)  # by the average query
+    seen = min(seen, config.sliding_window or seen)
+    attention_macs = 2 * config.kv_slots * config.heads * config.head_dim * seen
+    cache_bytes = cache_format(row.kv_cache).bytes_per_token(config) * seen
+    if prefill:
+        return (step_bytes + cache_bytes) / row.prompt, layer_macs + attention_macs + math.prod(head.shape) / row.prompt
+    return step_bytes / row.sequences + cache_bytes, layer_macs + attention_macs + math.prod(head.shape)
+
+
+def _bytes(info: TensorInfo) -> int:
+    return info.format.row_bytes(math.prod(info.shape))
