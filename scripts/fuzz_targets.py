@@ -12,6 +12,7 @@ from random import Random
 
 from fuzz import Case, Target
 from fuzz_mutations import damage_bytes, damage_gguf, damage_json, damage_value, overwrite
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from jaxinfer import LLM, JaxinferError, SamplingParams, Tokenizer, merge_shards, run_batch
 from jaxinfer.backends.dispatch import choose_backend
@@ -29,7 +30,6 @@ from jaxinfer.sources.sampling_defaults import sampling_defaults
 from jaxinfer.text.chat.template import ChatTemplate
 from jaxinfer.text.reply.markup import TOOL_FORMATS, ReplyFormat
 from jaxinfer.text.reply.tool_calls import openai_calls, parse_calls
-from jaxinfer.text.tokenizer import sentencepiece
 from tests.engine.checks import scheduling
 from tests.grammar.test_schemas import ENFORCED, RELAXED
 from tests.server.serving import serving
@@ -77,7 +77,11 @@ def safetensors(folder: Path) -> Iterator[Case]:
     models = [write_folder(folder / "a", "nanbeige", shards=2), write_folder(folder / "b", "qwen2", rope_scaling=rope)]
     (models[0] / "generation_config.json").write_text('{"eos_token_id": [261, 263], "temperature": 0.5, "top_k": 9}')
     pieces = [("<unk>", 2), ("<s>", 3), ("<|im_end|>", 3), *((f"<0x{byte:02X}>", 6) for byte in range(256)), ("at", 1)]
-    proto = b"".join(sentencepiece._piece(text, 0.0, kind) for text, kind in pieces) + sentencepiece._PLAIN_BPE
+    proto = ModelProto(
+        pieces=[{"piece": text, "score": 0.0, "type": kind} for text, kind in pieces],
+        trainer_spec={"model_type": "BPE", "byte_fallback": True},
+        normalizer_spec={"add_dummy_prefix": False},
+    ).SerializeToString()
     (models[1] / "tokenizer.json").unlink()
     (models[1] / "tokenizer.model").write_bytes(proto)
     rope |= {"mscale": 1.0, "mscale_all_dim": 0.7}
