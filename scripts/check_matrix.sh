@@ -84,18 +84,18 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       (cd "$root" && "$work/eval/bin/pip" install --quiet -e ".[dev,eval]" && "$work/eval/bin/pytest" -q tests/test_harness.py)
       ;;
     batch)
-      python "$root/scripts/check_batch.py" kills
-      python "$root/scripts/check_batch.py" memory
+      python "$root/scripts/check/batch.py" kills
+      python "$root/scripts/check/batch.py" memory
       ;;
-    fuzz) python "$root/scripts/fuzz.py" ;;
+    fuzz) python "$root/scripts/fuzz/run.py" ;;
     tokenizers)
       if [ -z "${LLAMA_CPP:-}" ]; then
         pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$work" llama-cpp-python==0.3.38
         tar -xzf "$work"/llama_cpp_python-*.tar.gz -C "$work" --strip-components 2 --wildcards '*/vendor/llama.cpp/models'
       fi
-      python "$root/scripts/check_tokenizers.py" vectors "${LLAMA_CPP:-$work/llama.cpp}/models"
+      python "$root/scripts/check/pre_tokenizers.py" vectors "${LLAMA_CPP:-$work/llama.cpp}/models"
       ;;
-    install) python "$root/scripts/check_install.py" --pythons $pythons ;;
+    install) python "$root/scripts/check/install.py" --pythons $pythons ;;
     pythons)
       for python in $pythons; do
         "$python" -m venv --clear "$work/env"

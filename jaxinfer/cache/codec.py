@@ -1,4 +1,4 @@
-"""Quantizing one page of the cache, in plain JAX. `kv.PagePool` describes the result."""
+"""Quantizing one page of the cache, in plain JAX. `pool.PagePool` describes the result."""
 
 from collections.abc import Callable
 from typing import NamedTuple

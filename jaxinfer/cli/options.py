@@ -18,7 +18,7 @@ from typer import Argument, Option
 from jaxinfer.errors import InputError, ModelError
 from jaxinfer.sources.files import MAX_TEXT_BYTES, decode_text, parse_json
 
-# `ops.dispatch.BACKENDS`, which `--help` cannot import without loading JAX.
+# `backends.dispatch.BACKENDS`, which `--help` cannot import without loading JAX.
 BACKEND_NAMES = ("auto", "cpu", "xla", "gpu", "mosaic", "tpu", "interpret", "interpret-mosaic", "interpret-tpu")
 ModelArgument = Annotated[str, Argument(help="A GGUF file, a model's folder, owner/repo or owner/repo:Q4_K_M.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print machine-readable output.")]

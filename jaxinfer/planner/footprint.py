@@ -16,7 +16,7 @@ from jaxinfer.sharding import SHORT_STEP
 
 EMBEDDING = "token_embd.weight"
 STREAM_PAGES = 256  # host pages of one slot that cross to the device together in prefill
-# These follow the compiler's figures, and scripts/check_memory.py holds them to those.
+# These follow the compiler's figures, and scripts/check/memory.py holds them to those.
 LOGIT_COPIES, CPU_LOGIT_COPIES = 6, 2  # arrays of the logits' size that sampling needs at once
 DECODE_SPLITS, DECODE_TOKENS = 33, 32  # a GPU keeps that many partial attention results, in steps up to this long
 

@@ -9,5 +9,6 @@ SCRIPTS = Path(__file__).parents[2] / "scripts"
 @pytest.fixture
 def script(monkeypatch):
     """Imports a script by name; scripts import each other from their own folder."""
-    monkeypatch.syspath_prepend(SCRIPTS)
+    for folder in ("", "bench", "check", "examples"):
+        monkeypatch.syspath_prepend(SCRIPTS / folder)
     return importlib.import_module

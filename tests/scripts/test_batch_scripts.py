@@ -34,8 +34,8 @@ def test_the_likeliest_choice_is_the_answer(script, tiny_llm, tmp_path):
 
 def test_the_peers_batch_gives_each_rows_own_answer(script):
     pytest.importorskip("llama_cpp", reason="llama.cpp comes with the bench extra")
-    prompts = script("benchmark_batch").make_prompts(list(range(3, 200)), rows=3, shared=20, own=2, seed=0)
-    peer, expected = script("peer_job").PeerJob(GOLDEN, threads=1, shared=20), []
+    prompts = script("batch_job").make_prompts(list(range(3, 200)), rows=3, shared=20, own=2, seed=0)
+    peer, expected = script("peer.job").PeerJob(GOLDEN, threads=1, shared=20), []
     model = script("peer").PeerModel(GOLDEN)
     for ids in prompts:
         expected.append(script("peer").PeerContext(model, length=32, threads=1, flash=False).prefill(ids))

@@ -10,7 +10,7 @@ from jaxinfer.cpu import library
 
 @pytest.fixture
 def benchmark(script):
-    return script("benchmark")
+    return script("speed")
 
 
 def test_the_engines_take_turns_to_go_first(benchmark):
@@ -38,7 +38,7 @@ def test_both_engines_run_a_random_model(benchmark, script, tmp_path, monkeypatc
     builder, model, saved = script("build_random_model"), tmp_path / "tiny.gguf", tmp_path / "figures.json"
     builder.build(builder.Shape("Tiny", "llama", 2, 256, 256, 2, 400, 512, 1e4, kv_heads=1), model)
     flags = "--rows decode-4 depth-130-f16 --peer decode-4=f16+unified --rounds 2 --steps 3 --threads 1 --json"
-    monkeypatch.setattr(sys, "argv", ["benchmark.py", str(model), *flags.split(), str(saved)])
+    monkeypatch.setattr(sys, "argv", ["speed.py", str(model), *flags.split(), str(saved)])
     benchmark.main()
 
     batch, deep = json.loads(saved.read_text())["rows"]

@@ -41,7 +41,7 @@ def test_a_synthetic_cache_is_as_large_as_a_real_one_and_is_read(peer, script, c
     context.prefill([5] * 299, start=1)
     real = saved_state(context)
 
-    script("peer_state").fill_randomly(context, 300)
+    script("peer.state").fill_randomly(context, 300)
     assert len(saved_state(context)) == len(real)
     deep = context.forward([(5, 300, 0)], 1)
     assert np.isfinite(deep).all()
@@ -50,7 +50,7 @@ def test_a_synthetic_cache_is_as_large_as_a_real_one_and_is_read(peer, script, c
 
 @pytest.mark.parametrize(("name", "length"), [("decode-4", 4 + 3), ("depth-200", 200 + 2 + 3), ("prefill-40-at-9", 49)])
 def test_every_round_of_a_row_runs_at_the_same_depth(script, name, length):
-    runner = script("peer_rows").PeerRunner(GOLDEN, threads=1, steps=3)
+    runner = script("peer.rows").PeerRunner(GOLDEN, threads=1, steps=3)
     row = parse_row(name)
     for _ in range(2):
         runner.measure(row, "f16")
@@ -60,7 +60,7 @@ def test_every_round_of_a_row_runs_at_the_same_depth(script, name, length):
 
 @pytest.mark.parametrize(("name", "best"), [("depth-100", "q4_0+flash+norepack"), ("start-warm", "f16+flash")])
 def test_the_search_puts_the_best_setting_first(script, monkeypatch, name, best):
-    runner = script("peer_rows").PeerRunner(GOLDEN, threads=1, steps=3)
+    runner = script("peer.rows").PeerRunner(GOLDEN, threads=1, steps=3)
     monkeypatch.setattr(runner, "measure", lambda row, setting, *_: len(setting) + ("q4" in setting))
     assert next(iter(runner.fastest_setting(parse_row(name), None))) == best
 
@@ -74,7 +74,7 @@ def test_every_benchmark_can_switch_repacking_off(script, monkeypatch):
 
     for module in lc, lc.llama_cpp:
         monkeypatch.setattr(module, "llama_model_load_from_file", watched)
-    rows, job = script("peer_rows"), script("peer_job").PeerJob(GOLDEN, threads=1, shared=2)
+    rows, job = script("peer.rows"), script("peer.job").PeerJob(GOLDEN, threads=1, shared=2)
     assert len(rows.PeerRunner(GOLDEN, threads=1, steps=1).fastest_setting(parse_row("prefill-8"), None)) == 4
     assert repacked[:2] == [True, False]
     repacked.clear()

@@ -58,7 +58,7 @@ struct Projection {
   int64_t rows;
 };
 
-// One KV head of one page, as `quant/kv.py` describes it. The ranges are null for f16.
+// One KV head of one page, as `cache/pool.py` describes it. The ranges are null for f16.
 struct Page {
   uint8_t *keys, *values;
   uint16_t *key_ranges, *value_ranges;

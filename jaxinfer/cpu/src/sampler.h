@@ -1,4 +1,4 @@
-// One row of the sampler. `runtime/sampling_reference.py` defines the result, and docs/reference/sampling.md the rules.
+// One row of the sampler. `sampling/reference.py` defines the result, and docs/reference/sampling.md the rules.
 #pragma once
 
 #include <cstdint>

@@ -51,7 +51,7 @@ class _Inputs(NamedTuple):
 
 
 def _rotate(warps: Warps, x: jax.Array, dim: int, first: int, count: int, distance: int) -> jax.Array:
-    """`kv_codec.hadamard` of channels that lie along x's first axis, but for the bits from `first` on.
+    """`cache.codec.hadamard` of channels that lie along x's first axis, but for the bits from `first` on.
 
     Those tell apart `count` threads, `distance` apart.
     """

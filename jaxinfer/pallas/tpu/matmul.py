@@ -83,7 +83,7 @@ def _bank_matmul(tuning: Tuning, bank: QuantArray, slot: jax.Array, x: jax.Array
 
 @partial(jax.jit, static_argnames="tuning")  # roles of one shape are traced and lowered once
 def matmul(x: jax.Array, weight: StackedWeight, layer: jax.Array, count: jax.Array, *, tuning: Tuning) -> jax.Array:
-    """`ops.matmul_reference.matmul`. A TPU takes the branch to a layer's bank without asking the host."""
+    """`reference.matmul.matmul`. A TPU takes the branch to a layer's bank without asking the host."""
     slots = jnp.asarray(weight.slots, jnp.int32)[:, layer]
     return lax.switch(
         slots.argmax(), [partial(_bank_matmul, tuning, bank) for bank in weight.banks], slots.max(), x, count

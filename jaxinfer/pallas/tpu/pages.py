@@ -86,7 +86,7 @@ def _pack_whole(pages: Pair, pool: PagePool, runs: Runs, table: jax.Array, slot:
 def store(
     pages: Pair, pool: PagePool, runs: Runs, table: jax.Array, tails: jax.Array, slot: jax.Array, tuning: Tuning
 ) -> PagePool:
-    """`ops.attention_reference.store_pages`, at no cost for runs that are not used."""
+    """`reference.attention.store_pages`, at no cost for runs that are not used."""
     used, slot = runs.end > runs.begin, jnp.clip(slot, 0, pool.keys.shape[1] - 1)
     if pool.tail_keys is None or pool.tail_values is None:
         places = table.at[runs.sequence, runs.block].get(mode="fill", fill_value=-1)

@@ -18,7 +18,7 @@ _MOST_OWNERS = 1 << 14  # beyond this, turns are dealt several at a time to keep
 
 
 class Runs(Protocol):
-    """`ops.ragged.Segments` of one page each."""
+    """`cache.ragged.Segments` of one page each."""
 
     @property
     def sequence(self) -> jax.Array: ...

@@ -1,4 +1,4 @@
-"""`quant.kv_codec` for one tile inside a kernel: the same results from the few operations that lowerings have."""
+"""`cache.codec` for one tile inside a kernel: the same results from the few operations that lowerings have."""
 
 import jax
 import jax.numpy as jnp

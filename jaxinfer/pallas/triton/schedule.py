@@ -20,7 +20,7 @@ _MOST_SUMS = 8192  # queries times channels in a program's registers
 
 
 class Batch(Protocol):
-    """`ops.ragged.RaggedBatch`."""
+    """`cache.ragged.RaggedBatch`."""
 
     @property
     def past(self) -> jax.Array: ...

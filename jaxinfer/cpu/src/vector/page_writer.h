@@ -1,4 +1,4 @@
-// Writing tokens to f16 pages and quantizing whole pages. `quant/kv_codec.py` is the reference.
+// Writing tokens to f16 pages and quantizing whole pages. `cache/codec.py` is the reference.
 #pragma once
 
 INLINE void store_saturated(uint16_t* to, Floats x) { store_halves(to, clamp(x, -65504, 65504)); }

@@ -17,7 +17,7 @@ from jaxinfer.tools.convert import convert
 from tests import tiny_models
 from tests.tiny_models import CHATML, GOLDEN, read_raw_gguf, read_rows, write_folder, write_raw_gguf
 
-FIXTURE = Path(__file__).parent / "data" / "converted" / "version-1.gguf"
+FIXTURE = Path(__file__).parents[1] / "data" / "converted" / "version-1.gguf"
 FIXTURE_SETTINGS = {"num_hidden_layers": 1, "intermediate_size": 256, "tie_word_embeddings": True}
 LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
 YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "attention_factor": 1.4}

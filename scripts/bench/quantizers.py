@@ -1,6 +1,6 @@
 """Compares jaxinfer's weight quantizer with llama.cpp's on a model's float weights: error, and time on one thread.
 
-Usage: python scripts/compare_quantizers.py HuggingFaceTB/SmolLM2-1.7B-Instruct   (needs the `bench` extra)
+Usage: python scripts/bench/quantizers.py HuggingFaceTB/SmolLM2-1.7B-Instruct   (needs the `bench` extra)
 """
 
 import argparse

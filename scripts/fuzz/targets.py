@@ -1,4 +1,4 @@
-"""What `fuzz.py` feeds, and what must hold whatever it is fed."""
+"""What `run.py` feeds, and what must hold whatever it is fed."""
 
 import csv
 import json
@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from random import Random
 
-from fuzz import Case, Target
-from fuzz_mutations import damage_bytes, damage_gguf, damage_json, damage_value, overwrite
+from mutations import damage_bytes, damage_gguf, damage_json, damage_value, overwrite
+from run import Case, Target
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from jaxinfer import LLM, JaxinferError, SamplingParams, Tokenizer, merge_shards, run_batch

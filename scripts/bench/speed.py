@@ -125,7 +125,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
         ours = stack.enter_context(closing(start_jaxinfer()))
         ours("choose", [row for rows in comparisons for row in rows], True)
         report = {**ours("describe"), "rows": []}
-        peer = stack.enter_context(closing(Worker("peer_rows:PeerRunner", args.model, report["threads"], args.steps)))
+        peer = stack.enter_context(closing(Worker("peer.rows:PeerRunner", args.model, report["threads"], args.steps)))
         peer("check_settings", list(pinned.values()))
         for row, *other in comparisons:
             if other:

@@ -1,7 +1,7 @@
 """Checks structured output on a real model: how many answers are valid, and what the grammar costs.
 
-python scripts/structured_output.py validity HuggingFaceTB/SmolLM2-135M-Instruct
-python scripts/structured_output.py cost MODEL.gguf
+python scripts/bench/structured_output.py validity HuggingFaceTB/SmolLM2-135M-Instruct
+python scripts/bench/structured_output.py cost MODEL.gguf
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Counts how many real schemas compile, in a seeded sample of https://github.com/guidance-ai/jsonschemabench.
 
-python scripts/schema_coverage.py jsonschemabench/data
-python scripts/schema_coverage.py jsonschemabench/data --as xml --walks 2
+python scripts/bench/schema_coverage.py jsonschemabench/data
+python scripts/bench/schema_coverage.py jsonschemabench/data --as xml --walks 2
 
 With --walks, random answers are written under each grammar, and the jsonschema package judges those that end.
 """

@@ -15,7 +15,7 @@ from jaxinfer.sampling.sampler import sample, sample_step, start_state, token_lo
 from jaxinfer.sampling.selection import top_places_by_counting
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.tokenizer import Tokenizer
-from tests.runtime.sampling_rules import distribution, softmax
+from tests.sampling.rules import distribution, softmax
 
 VOCAB = 4203  # past the size at which candidates are found block by block, and no multiple of a vector
 ROWS = 32

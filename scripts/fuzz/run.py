@@ -1,7 +1,7 @@
 """Feeds damaged files and replies to jaxinfer's parsers, each case under a cap on CPU time and memory.
 
-    python scripts/fuzz.py [TARGET...] [--seconds 60] [--first-seed 0]
-    python scripts/fuzz.py gguf --first-seed 1234 --cases 1      # one case again
+    python scripts/fuzz/run.py [TARGET...] [--seconds 60] [--first-seed 0]
+    python scripts/fuzz/run.py gguf --first-seed 1234 --cases 1      # one case again
 
 A case must work or raise a JaxinferError. Any other exception, a crash or a passed cap is a fault, and makes the exit
 status 1. Cases depend only on their target and seed. Run it from a checkout, whose test data it starts from.
@@ -111,8 +111,8 @@ def fuzz(target: Target, seeds: range, seconds: float, caps: Caps) -> Iterator[t
 
 
 def main() -> None:
-    sys.path.append(str(Path(__file__).resolve().parents[1]))
-    from fuzz_targets import TARGETS
+    sys.path.append(str(Path(__file__).resolve().parents[2]))
+    from targets import TARGETS
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("targets", nargs="*", help=f"of {', '.join(TARGETS)}; by default all")

@@ -161,7 +161,7 @@ def test_pytest_runs_on_the_chosen_back_end(choice, status, text, tmp_path):
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-c", "pyproject.toml", "--backend", choice]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     done = subprocess.run(
-        [*command, *tests], cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
+        [*command, *tests], cwd=Path(__file__).parents[3], env=environment, capture_output=True, text=True
     )
     assert done.returncode == status and text in done.stdout + done.stderr
     assert status or "2 passed" in done.stdout

@@ -16,7 +16,7 @@ from contextlib import ExitStack, closing
 from itertools import product
 from pathlib import Path
 
-from benchmark import Worker
+from speed import Worker
 
 from jaxinfer.display import format_table
 from jaxinfer.tools.bench.process import cpu_name
@@ -67,9 +67,9 @@ def fastest(name: str, settings: list[tuple], seconds_of: Callable[[tuple], floa
 
 def run(args: argparse.Namespace) -> dict:
     with ExitStack() as stack:
-        ours = stack.enter_context(closing(Worker("benchmark_batch:Ours", args.model, args.threads)))
+        ours = stack.enter_context(closing(Worker("batch_job:Ours", args.model, args.threads)))
         threads, ordinary = ours("describe")
-        peer = stack.enter_context(closing(Worker("peer_job:PeerJob", args.model, threads, args.shared)))
+        peer = stack.enter_context(closing(Worker("peer.job:PeerJob", args.model, threads, args.shared)))
         probe = make_prompts(ordinary, args.rows, args.shared, args.own, seed=-1000)
         ours("job", probe[:2], 2)
 

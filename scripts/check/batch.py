@@ -20,7 +20,7 @@ WORDS = ["the", "a", "cat", "river", "stone", "writes", "under", "green", "seven
 
 def tiny_model(folder: Path) -> str:
     code = f"from tests.tiny_models import write_folder; write_folder({str(folder / 'tiny')!r})"
-    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
     return str(folder / "tiny")
 
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 import gguf
 import numpy as np
+
 from peer import PeerContext, lc
 
 _DISTINCT_ROWS = 1024

@@ -7,8 +7,8 @@ from jaxinfer.backends import tpu
 from jaxinfer.tools.doctor import absent
 from jaxinfer.tools.targets import compiler
 from tests.ops.backends import slow
-from tests.pallas.test_targets import needs_compiler
 from tests.tiny_models import GOLDEN
+from tests.tools.test_targets import needs_compiler
 
 
 def test_a_kernel_lowers_for_a_tpu_and_one_that_cannot_fit_fails(doctor, monkeypatch):

@@ -4,12 +4,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from peer import CACHE_TYPES, CHUNK, PeerContext, PeerModel
-from peer_state import fill_randomly
-
 from jaxinfer.errors import InputError
 from jaxinfer.tools.bench.process import START_PROMPT, peak_memory_gib, seconds_to_first_line
 from jaxinfer.tools.bench.rows import TEXT_TOKENS, Row, random_prompts
+from peer import CACHE_TYPES, CHUNK, PeerContext, PeerModel
+from peer.state import fill_randomly
 
 FLAGS = ("flash", "unified", "mmap", "norepack")
 DRIFT = 1.4  # settings this close to the best are tried again, since the machine's speed may have changed between them
@@ -82,7 +81,7 @@ class PeerRunner:
         if row.kind == "start":
             flags = parse_setting(setting)[1]
             arguments = (str(self.path), START_PROMPT, self.threads, "mmap" in flags, "norepack" not in flags)
-            here = str(Path(__file__).parent)
+            here = str(Path(__file__).parents[1])
             code = f"import sys; sys.path.insert(0, {here!r}); import peer; print(peer.first_token(*{arguments!r}))"
             return seconds_to_first_line(code)
         if row.kind == "memory":

@@ -19,7 +19,7 @@ from tests.tiny_models import GOLDEN, read_raw_gguf, write_raw_gguf
 
 MODEL = GOLDEN / "nanbeige-q4_k_m.gguf"  # three layers, run twice
 # The first 16 tokens of `--model nanbeige-q4_k_m.gguf --backend xla --save`.
-FIXTURE = Path(__file__).parents[1] / "data" / "recording" / "version-1.logits"
+FIXTURE = Path(__file__).parents[2] / "data" / "recording" / "version-1.logits"
 
 
 @pytest.fixture(scope="module")

@@ -70,6 +70,7 @@ def write_revealing_vocabulary(path: Path, name: str) -> None:
 
 
 def peer_behaviour(path: Path) -> dict[str, Any]:
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "bench"))
     from peer import PeerModel, lc
 
     with closing(PeerModel(path, vocab_only=True)) as model:

@@ -1,6 +1,6 @@
 """Installs the committed tree as a user would, and runs a batch job on the fast kernels from each install.
 
-    python scripts/check_install.py [--pythons python3.11 python3.12 python3.13] [--sources wheel sdist git]
+    python scripts/check/install.py [--pythons python3.11 python3.12 python3.13] [--sources wheel sdist git]
 
 Every install gets a fresh environment outside the checkout. One wheel serves all interpreters; the sdist and the git
 URL are built again by each. It needs git and uv, and uses ccache if it finds it.
@@ -18,7 +18,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 MODEL = "tests/data/converted/version-1.gguf"
 SOURCES = ["wheel", "sdist", "git"]
 MAX_ARCHIVE_BYTES = 2 << 20

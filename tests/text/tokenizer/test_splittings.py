@@ -1,4 +1,4 @@
-"""Each pre-tokenizer against what llama.cpp was recorded to do; scripts/check_tokenizers.py has the full vectors."""
+"""Each pre-tokenizer against what llama.cpp was recorded to do; check/pre_tokenizers.py has the full vectors."""
 
 import json
 

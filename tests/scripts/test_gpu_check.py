@@ -14,9 +14,6 @@ from jaxinfer import InputError
 from jaxinfer.backends.first_use import Outcome
 from jaxinfer.backends.gpu import checks as gpu_checks
 from tests.ops.backends import slow
-from tests.scripts.conftest import script
-
-__all__ = ["script"]
 
 TASKS = """
 import os, signal, subprocess, time, warnings
