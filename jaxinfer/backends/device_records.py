@@ -5,7 +5,6 @@ Each record's name covers the device, its driver, JAX and the kernels' source, s
 
 import hashlib
 import json
-import os
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import jax
 
 from jaxinfer.errors import warn_once
 from jaxinfer.paths import cache_folder
+from jaxinfer.sources.saving import replacing
 
 
 @cache
@@ -50,8 +50,7 @@ def write(record: dict[str, Any], *subject: object) -> None:
         return
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(record))
-        draft.replace(path)
+        with replacing(path) as partial:
+            partial.write_text(json.dumps(record))
     except OSError:
         warn_once(f"cannot write to {path.parent}, so every start checks the kernels again; set JAXINFER_CACHE_DIR")

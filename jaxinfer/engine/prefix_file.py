@@ -1,18 +1,10 @@
 """A prefix's pages on disk.
 
-Version 1, little-endian: 16 bytes of magic, the version and the header's length as uint32, the header as JSON, the
-pages in table order (each as its part of every plane of the pool), and the CRC-32 of everything before it.
+Version 1, in the frame of `sources.saving`: the pages in table order, each as its part of every plane of the pool.
 """
 
-import json
-import os
-import struct
-import zlib
-from io import BufferedReader
 from pathlib import Path
-from typing import IO, Any
-
-import numpy as np
+from typing import IO
 
 from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.engine.core import Engine
@@ -20,10 +12,17 @@ from jaxinfer.engine.requests import Task
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.scheduling.pages import PageStore
 from jaxinfer.scheduling.plan import Sequence
+from jaxinfer.sources.saving import FileFormat, FrameReader, replacing
 
-MAGIC, VERSION = b"jaxinfer prefix\n", 1
-MAX_HEADER_BYTES = 64 << 20
-_START, _CHECKSUM = struct.Struct("<16sII"), struct.Struct("<I")
+FORMAT = FileFormat(
+    name="a saved prefix",
+    magic=b"jaxinfer prefix\n",
+    version=1,
+    max_header_bytes=64 << 20,
+    writer="save_prefix",
+    remedy="save the prefix again",
+    version_remedy="save it again",
+)
 _MUST_MATCH = {"model": "another model", "kv_cache": "another cache type"}
 
 
@@ -44,15 +43,8 @@ class _Saving(Task):
         self.done = True
 
     def write(self, pages: list[int]) -> None:
-        header = json.dumps({**self.identity, "tokens": self.prompt}).encode()
-        start = _START.pack(MAGIC, VERSION, len(header)) + header
-        self.file.write(start)
-        checksum = zlib.crc32(start)
-        for page in pages:
-            for plane in self.runner.read_page(page):
-                self.file.write(data := plane.tobytes())
-                checksum = zlib.crc32(data, checksum)
-        self.file.write(_CHECKSUM.pack(checksum))
+        planes = (plane.tobytes() for page in pages for plane in self.runner.read_page(page))
+        FORMAT.write(self.file, {**self.identity, "tokens": self.prompt}, planes)
 
 
 def save_prefix(engine: Engine, tokens: list[int], identity: dict[str, str], path: Path) -> int:
@@ -60,10 +52,9 @@ def save_prefix(engine: Engine, tokens: list[int], identity: dict[str, str], pat
     tokens = tokens[: len(tokens) // PAGE_TOKENS * PAGE_TOKENS]
     if not tokens:
         warn_once(f"a prefix is kept in pages of {PAGE_TOKENS} tokens, so a shorter one saves no work")
-    partial = path.parent / f".{path.name}.{os.urandom(4).hex()}.partial"
     try:
-        _check_replaceable(path)
-        with partial.open("xb") as file:
+        FORMAT.check_replaceable(path)
+        with replacing(path) as partial, partial.open("xb") as file:
             task = _Saving(engine, tokens, identity, file)
             if tokens:
                 list(engine.run([task]))
@@ -73,65 +64,38 @@ def save_prefix(engine: Engine, tokens: list[int], identity: dict[str, str], pat
                 raise task.failure
             if task.error:
                 raise InputError(f"cannot save {path}: {task.error}")
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if os.path.exists(partial):
-            partial.unlink()
     return len(tokens)
-
-
-def _check_replaceable(path: Path) -> None:
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(len(MAGIC)) in (MAGIC, b""):
-                return
-    if path.exists():
-        raise InputError(f"{path} exists and is not a saved prefix; choose another path, or remove it first")
 
 
 def load_prefix(engine: Engine, identity: dict[str, str], path: Path) -> int:
     """Puts a file's pages into the prefix cache, once all of them have passed the checksum."""
-    if not path.is_file():
-        raise InputError(f"{path} is {'not a file' if path.exists() else 'missing'}; save_prefix writes a prefix")
 
     def read(store: PageStore) -> int:
-        with path.open("rb") as file:
-            return _read_pages(engine, store, identity, file, path)
+        with FORMAT.open(path) as file:
+            return _read_pages(engine, store, _checked_tokens(file, identity), file)
 
-    try:
-        return engine.with_pages(read)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    return engine.with_pages(read)
 
 
-def _read_pages(engine: Engine, store: PageStore, identity: dict[str, str], file: BufferedReader, path: Path) -> int:
-    tokens, checksum = _read_header(file, path, identity)
+def _read_pages(engine: Engine, store: PageStore, tokens: list[int], file: FrameReader) -> int:
     engine.prompts.check_length(len(tokens))
     if not all(0 <= token < engine.runner.config.vocab_size for token in tokens):
-        raise _damaged(path, "it has tokens that the model lacks")
+        raise file.damaged("it has tokens that the model lacks")
     shapes = engine.runner.programs.page_shapes()
     pages = store.format.pages_for(len(tokens)) if tokens else 0
-    expected = file.tell() + pages * store.format.page_bytes(engine.runner.config) + _CHECKSUM.size
-    if (size := os.fstat(file.fileno()).st_size) != expected:
-        raise _damaged(path, f"it has {size:,} bytes instead of {expected:,}")
+    file.expect(pages * store.format.page_bytes(engine.runner.config))
     sequence = Sequence(tokens)
     try:
         store.attach(sequence, store.match(sequence, len(tokens)))
         known = len(sequence.pages)
         store.grow(sequence, len(tokens), store.total)
         for index, page in enumerate(sequence.pages[:pages]):
-            contents = [np.empty(like.shape, like.dtype) for like in shapes]
-            for plane in contents:
-                file.readinto(plane.data.cast("B"))
-                checksum = zlib.crc32(plane.data, checksum)
+            contents = [file.read_array(like.shape, like.dtype) for like in shapes]
             if index >= known:
                 engine.runner.write_page(page, contents)
-        if file.read() != _CHECKSUM.pack(checksum):
-            raise _damaged(path, "its checksum is wrong")
+        file.check_sum()
         sequence.computed = len(tokens)
         store.publish(sequence)
         store.idle_limit = max(store.idle_limit, store.idle_pages + pages)  # the user asked for these
@@ -140,22 +104,11 @@ def _read_pages(engine: Engine, store: PageStore, identity: dict[str, str], file
     return len(tokens)
 
 
-def _read_header(file: IO[bytes], path: Path, identity: dict[str, str]) -> tuple[list[int], int]:
-    """The tokens, and the checksum so far."""
-    start = file.read(_START.size)
-    if len(start) < _START.size or not start.startswith(MAGIC):
-        raise InputError(f"{path} is not a saved prefix; save_prefix writes one")
-    _, version, length = _START.unpack(start)
-    if version != VERSION:
-        raise InputError(f"{path} has format version {version} and this jaxinfer reads {VERSION}; save it again")
-    data = file.read(length) if length <= MAX_HEADER_BYTES else b""
-    try:
-        header: Any = json.loads(data)
-        tokens, saved = header["tokens"], {name: header[name] for name in identity}
-    except (ValueError, RecursionError, KeyError, TypeError):
-        raise _damaged(path, "its header cannot be read") from None
+def _checked_tokens(file: FrameReader, identity: dict[str, str]) -> list[int]:
+    tokens, *values = file.fields(["tokens", *identity])
+    saved, path = dict(zip(identity, values, strict=True)), file.path
     if not isinstance(tokens, list) or len(tokens) % PAGE_TOKENS or any(type(token) is not int for token in tokens):
-        raise _damaged(path, "its tokens are not whole pages of ids")
+        raise file.damaged("its tokens are not whole pages of ids")
     for name, difference in _MUST_MATCH.items():
         if saved[name] != identity[name]:
             raise InputError(
@@ -164,8 +117,4 @@ def _read_header(file: IO[bytes], path: Path, identity: dict[str, str]) -> tuple
             )
     if saved["backend"] != identity["backend"]:
         warn_once(f"{path} was saved on the {saved['backend']!r:.20} back end, so results match only within rounding")
-    return tokens, zlib.crc32(start + data)
-
-
-def _damaged(path: Path, why: str) -> InputError:
-    return InputError(f"{path} is damaged: {why}; save the prefix again")
+    return tokens

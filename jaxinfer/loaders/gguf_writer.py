@@ -2,7 +2,6 @@
 
 import errno
 import math
-import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from jaxinfer.models.gguf_config import spec_to_gguf
 from jaxinfer.quant.formats import F32
 from jaxinfer.sources.files import format_bytes
 from jaxinfer.sources.gguf_header import DEFAULT_ALIGNMENT
+from jaxinfer.sources.saving import replacing
 
 
 def write_gguf(
@@ -34,7 +34,7 @@ def write_gguf(
     if spec.rope.divisors:
         tensors[ROPE_DIVISORS] = TensorInfo(F32, (len(spec.rope.divisors),))
     keys = spec_to_gguf(spec) | dict(metadata) | {"general.quantization_version": 2, FORMAT_VERSION_KEY: FORMAT_VERSION}
-    with _replacing(path, sum(map(tensor_bytes, tensors.values()))) as partial:
+    with _writing(path, sum(map(tensor_bytes, tensors.values()))) as partial:
         _write_header(partial, keys, tensors)
         with partial.open("ab") as file:
             for name in tensors:
@@ -42,8 +42,6 @@ def write_gguf(
                 for chunk in _chunks(checkpoint, name):
                     advance(file.write(np.ascontiguousarray(chunk).data))
             file.write(bytes(-file.tell() % DEFAULT_ALIGNMENT))
-            file.flush()
-            os.fsync(file.fileno())
 
 
 def tensor_bytes(info: TensorInfo) -> int:
@@ -98,18 +96,12 @@ def _chunks(checkpoint: StreamingCheckpoint, name: str) -> Iterator[np.ndarray]:
 
 
 @contextmanager
-def _replacing(path: Path, size: int) -> Iterator[Path]:
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+def _writing(path: Path, size: int) -> Iterator[Path]:
     try:
-        try:
-            if (free := shutil.disk_usage(path.parent).free) < size:
-                raise CapacityError(
-                    f"{path} needs {format_bytes(size)}, but its disk has only {format_bytes(free)} free"
-                )
+        if (free := shutil.disk_usage(path.parent).free) < size:
+            raise CapacityError(f"{path} needs {format_bytes(size)}, but its disk has only {format_bytes(free)} free")
+        with replacing(path) as partial:
             yield partial
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
     except OSError as error:
         kind = CapacityError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else InputError
         raise kind(f"cannot write {path}: {error.strerror}") from None

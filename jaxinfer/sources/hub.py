@@ -1,32 +1,32 @@
 """Finding a model on the Hugging Face hub: from the cache if it is all there, else fetching only what it needs."""
 
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from jaxinfer.errors import JaxinferError, ModelError
-from jaxinfer.sources import layout, local
+from jaxinfer.errors import InputError, JaxinferError, ModelError
+from jaxinfer.sources import hub_cache, hub_client, layout, local
 from jaxinfer.sources.gguf_header import parse_header
-from jaxinfer.sources.hub_cache import RepoCache
 from jaxinfer.sources.source import Source
 
 
 def from_hub(
     name: str, repo: str, choice: str | None, revision: str | None, weights: bool, progress: bool | None
 ) -> Source:
-    cache = RepoCache(repo, "main" if revision is None else revision)
-    commit = cache.commit()
-    if commit is None or not (names := _cached_files(cache, commit, choice, weights)):
-        from jaxinfer.sources import hub_client  # slow to import, and a cached model does without
-
-        commit, sizes = hub_client.list_files(repo, cache.revision)
-        folder = cache.snapshot(commit)
+    revision = "main" if revision is None else revision
+    if not isinstance(revision, str) or not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", revision):
+        raise InputError(f"revision={revision!r} is not a branch, tag or commit")
+    folder = hub_cache.find_snapshot(repo, revision)
+    if folder is None or not (names := _cached_files(folder, repo, choice, weights)):
+        commit, sizes = hub_client.list_files(repo, revision)
+        folder = hub_cache.snapshot_of(repo, commit)
 
         def fetch(wanted: Sequence[str], progress: bool | None) -> None:
             missing = [file for file in wanted if not (folder / file).exists()]
-            cache.check_space(sum(sizes[file] for file in missing))
+            hub_cache.check_space(folder, repo, sum(sizes[file] for file in missing))
             for file in missing:
                 hub_client.download(repo, commit, file, progress)
 
@@ -35,7 +35,7 @@ def from_hub(
         names = _needed_files(folder, sizes, choice, weights, repo)
         if unlisted := [file for file in names if file not in sizes]:
             raise ModelError(f"a shard is missing from {repo}: {unlisted[0]}; choose another copy of the model")
-        cache.remember(commit, sizes)
+        hub_cache.remember(folder, revision, sizes)
         if _is_gguf(sizes, choice) and not weights:
             read = partial(hub_client.read_range, repo, commit)
             headers = tuple(parse_header(partial(read, file), sizes[file], f"{repo}/{file}") for file in names)
@@ -43,10 +43,10 @@ def from_hub(
             return Source(name, headers=headers, remote_files=tuple(names), repo=repo, revision=commit)
         fetch(names, progress)
     if names[0].lower().endswith(".gguf"):
-        source = local.from_file(name, cache.snapshot(commit) / names[0], weights)
+        source = local.from_file(name, folder / names[0], weights)
     else:
-        source = local.from_transformers_folder(name, cache.snapshot(commit), weights)
-    return replace(source, repo=repo, revision=commit)
+        source = local.from_transformers_folder(name, folder, weights)
+    return replace(source, repo=repo, revision=folder.name)
 
 
 def _is_gguf(files: Collection[str], choice: str | None) -> bool:
@@ -65,10 +65,10 @@ def _needed_files(folder: Path, files: Collection[str], choice: str | None, weig
     return small if small and not weights else small + layout.shard_names(folder, files, repo)
 
 
-def _cached_files(cache: RepoCache, commit: str, choice: str | None, weights: bool) -> list[str] | None:
+def _cached_files(folder: Path, repo: str, choice: str | None, weights: bool) -> list[str] | None:
     """The model's files, if the cache has them all."""
-    present = cache.present(commit)
-    files = cache.listing(commit)
+    present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    files = hub_cache.listing(folder)
     if files is None:
         # What another tool left does not show what else the repository offers, so only a clear case counts.
         files = present
@@ -79,7 +79,7 @@ def _cached_files(cache: RepoCache, commit: str, choice: str | None, weights: bo
         elif layout.CONFIG not in files or not set(layout.TOKENIZERS) & set(files):
             return None
     with suppress(JaxinferError):
-        needed = _needed_files(cache.snapshot(commit), files, choice, weights, cache.repo)
+        needed = _needed_files(folder, files, choice, weights, repo)
         if set(needed) <= set(present):
             return needed
     return None
