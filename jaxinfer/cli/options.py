@@ -7,13 +7,15 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from jaxinfer.errors import InputError, ModelError
 from jaxinfer.sources.files import MAX_TEXT_BYTES, decode_text, parse_json
@@ -22,6 +24,25 @@ from jaxinfer.sources.files import MAX_TEXT_BYTES, decode_text, parse_json
 BACKEND_NAMES = ("auto", "cpu", "xla", "gpu", "mosaic", "tpu", "interpret", "interpret-mosaic", "interpret-tpu")
 ModelArgument = Annotated[str, Argument(help="A GGUF file, a model's folder, owner/repo or owner/repo:Q4_K_M.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print machine-readable output.")]
+# Each makes an option that `--help` lists under this heading.
+_prompt = functools.partial(Option, rich_help_panel="Prompt")
+_length = functools.partial(Option, rich_help_panel="Length of the answer")
+_sampling = functools.partial(Option, rich_help_panel="Sampling")
+_penalty = functools.partial(Option, rich_help_panel="Penalties")
+_output = functools.partial(Option, rich_help_panel="Structured output and logprobs")
+_loading = functools.partial(Option, rich_help_panel="Loading")
+_hardware = functools.partial(Option, rich_help_panel="Hardware and speed")
+_memory = functools.partial(Option, rich_help_panel="Memory")
+
+
+def _tokens(text: str) -> int:
+    """k is 1000 and K is 1024, as in vLLM."""
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kK])", text.strip()):
+        return int(Decimal(match[1]) * (1000 if match[2] == "k" else 1024))
+    try:
+        return int(text)
+    except ValueError:
+        raise BadParameter(f"{text!r:.40} is not a number of tokens, such as 8192, 100k or 32K") from None
 
 
 @dataclass(frozen=True)
@@ -35,29 +56,32 @@ class FlagGroup:
 class WeightFlags(FlagGroup):
     """Which weights to load, and what runs them."""
 
-    quantize: Annotated[str | None, Option(help="Quantize float weights while loading: q4_k_m, q8_0, ...")] = None
-    tokenizer: Annotated[str | None, Option(help="Take the tokenizer and template from another model.")] = None
-    revision: Annotated[str | None, Option(help="Pin a hub revision.")] = None
-    backend: Annotated[str | None, Option(help=f"One of {', '.join(BACKEND_NAMES)}.")] = None
-    threads: Annotated[int | None, Option(help="CPU threads. Default: all cores.")] = None
-    progress: Annotated[bool | None, Option(help="Show progress bars. Default: on a terminal.")] = None
+    quantize: Annotated[str | None, _loading(help="Quantize float weights while loading: q4_k_m, q8_0, ...")] = None
+    tokenizer: Annotated[str | None, _loading(help="Take the tokenizer and template from another model.")] = None
+    revision: Annotated[str | None, _loading(help="Pin a hub revision.")] = None
+    backend: Annotated[str | None, _hardware(help=f"One of {', '.join(BACKEND_NAMES)}.")] = None
+    threads: Annotated[int | None, _hardware(help="CPU threads. Default: all cores.")] = None
+    progress: Annotated[bool | None, _loading(help="Show progress bars. Default: on a terminal.")] = None
 
 
 @dataclass(frozen=True)
 class ModelFlags(WeightFlags):
     """`LLM(model, **flags.given())`."""
 
-    chat_template: Annotated[str | None, Option(help="A Jinja file to use as the chat template.")] = None
-    context: Annotated[int | None, Option(help="Longest sequence. Default: the most that fits.")] = None
-    kv_cache: Annotated[str | None, Option(help="auto, f16, q8, q4 or q3.")] = None
-    memory: Annotated[str | None, Option(help="Budget per device, such as 8GiB. Default: what is free.")] = None
-    kv_placement: Annotated[str | None, Option(help="Where the cache lives: auto, device or host.")] = None
-    device_layers: Annotated[int | None, Option(help="How many layers' weights stay on the device.")] = None
-    devices: Annotated[int | None, Option(help="Split the model over this many devices. Default: 1.")] = None
-    replicas: Annotated[int | None, Option(help="Copies of the model that share the prompts. Default: 1.")] = None
-    max_batch: Annotated[int | None, Option(help="Most sequences that run at once.")] = None
-    prefix_cache: Annotated[bool | None, Option(help="Compute shared prefixes once. Default: on.")] = None
-    speculate: Annotated[str | None, Option(help="auto, lookup, off, or a draft model.")] = None
+    chat_template: Annotated[str | None, _loading(help="A Jinja file to use as the chat template.")] = None
+    context: Annotated[
+        int | None,
+        _memory(parser=_tokens, metavar="TOKENS", help="Longest sequence, such as 100k. Default: the most that fits."),
+    ] = None
+    kv_cache: Annotated[str | None, _memory(help="The KV cache's type: auto, f16, q8, q4 or q3.")] = None
+    memory: Annotated[str | None, _memory(help="Budget per device, such as 8GiB. Default: what is free.")] = None
+    kv_placement: Annotated[str | None, _memory(help="Where the cache lives: auto, device or host.")] = None
+    device_layers: Annotated[int | None, _memory(help="How many layers' weights stay on the device.")] = None
+    devices: Annotated[int | None, _hardware(help="Split the model over this many devices. Default: 1.")] = None
+    replicas: Annotated[int | None, _hardware(help="Copies of the model that share the prompts. Default: 1.")] = None
+    max_batch: Annotated[int | None, _memory(help="Most sequences that run at once.")] = None
+    prefix_cache: Annotated[bool | None, _hardware(help="Compute shared prefixes once. Default: on.")] = None
+    speculate: Annotated[str | None, _hardware(help="Speculation: auto, lookup, off, or a draft model.")] = None
 
     def find_text_model(self, model: str) -> Any:
         """What to give `LLM` in a command that takes only text, once it is known to have a tokenizer."""
@@ -73,39 +97,39 @@ class ModelFlags(WeightFlags):
 class SamplingFlags(FlagGroup):
     """`SamplingParams(**flags.given())`."""
 
-    max_tokens: Annotated[int | None, Option(help="Most tokens to generate.")] = None
-    min_tokens: Annotated[int | None, Option(help="Do not end the turn before this many tokens.")] = None
-    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's own, else 0.8.")] = None
-    top_k: Annotated[int | None, Option(help="Keep the k likeliest tokens; 0 keeps all.")] = None
-    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens up to this total probability.")] = None
-    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the best one's probability.")] = None
-    typical_p: Annotated[float | None, Option(help="Locally typical sampling.")] = None
-    tail_free_z: Annotated[float | None, Option(help="Tail-free sampling.")] = None
-    temperature_last: Annotated[bool | None, Option("--temperature-last", help="Filter first, as llama.cpp does.")] = (
+    max_tokens: Annotated[int | None, _length(help="Most tokens to generate.")] = None
+    min_tokens: Annotated[int | None, _length(help="Do not end the turn before this many tokens.")] = None
+    temperature: Annotated[float | None, _sampling(help="0 is greedy. Default: the model's own, else 0.8.")] = None
+    top_k: Annotated[int | None, _sampling(help="Keep the k likeliest tokens; 0 keeps all.")] = None
+    top_p: Annotated[float | None, _sampling(help="Keep the likeliest tokens up to this total probability.")] = None
+    min_p: Annotated[float | None, _sampling(help="Drop tokens below this share of the best one's probability.")] = None
+    typical_p: Annotated[float | None, _sampling(help="Locally typical sampling.")] = None
+    tail_free_z: Annotated[float | None, _sampling(help="Tail-free sampling.")] = None
+    temperature_last: Annotated[bool | None, _sampling("--temperature-last", help="Filter first, like llama.cpp.")] = (
         None
     )
-    mirostat: Annotated[int | None, Option(help="Mirostat version 1 or 2, in place of the filters.")] = None
-    mirostat_tau: Annotated[float | None, Option(help="Mirostat's target surprise.")] = None
-    mirostat_eta: Annotated[float | None, Option(help="Mirostat's learning rate.")] = None
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
-    n: Annotated[int | None, Option("--n", "-n", help="Choices per prompt.")] = None
-    stop: Annotated[list[str] | None, Option(help="End at this text. Repeatable.")] = None
-    stop_token_ids: Annotated[list[int] | None, Option(help="End at this token. Repeatable.")] = None
-    ignore_eos: Annotated[bool | None, Option("--ignore-eos", help="Go on past the end of the turn.")] = None
-    repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages tokens already seen.")] = None
-    presence_penalty: Annotated[float | None, Option(help="Subtracted once for a token already generated.")] = None
-    frequency_penalty: Annotated[float | None, Option(help="Subtracted for each time it was generated.")] = None
-    penalty_window: Annotated[int | None, Option(help="The penalties see this many latest tokens.")] = None
-    logit_bias: Annotated[str | None, Option(help='JSON such as {"42": -5}, or a file that holds it.')] = None
-    logprobs: Annotated[int | None, Option(help="Report each token's logprob and this many alternatives.")] = None
-    prompt_logprobs: Annotated[int | None, Option(help="The same for the prompt's tokens.")] = None
-    json_schema: Annotated[str | None, Option(help="A JSON schema for the answer, or a file that holds it.")] = None
+    mirostat: Annotated[int | None, _sampling(help="Mirostat version 1 or 2, in place of the filters.")] = None
+    mirostat_tau: Annotated[float | None, _sampling(help="Mirostat's target surprise.")] = None
+    mirostat_eta: Annotated[float | None, _sampling(help="Mirostat's learning rate.")] = None
+    seed: Annotated[int | None, _sampling(help="Makes sampling repeatable.")] = None
+    n: Annotated[int | None, _sampling("--n", "-n", help="Choices per prompt.")] = None
+    stop: Annotated[list[str] | None, _length(help="End at this text. Repeatable.")] = None
+    stop_token_ids: Annotated[list[int] | None, _length(help="End at this token. Repeatable.")] = None
+    ignore_eos: Annotated[bool | None, _length("--ignore-eos", help="Go on past the end of the turn.")] = None
+    repetition_penalty: Annotated[float | None, _penalty(help="Above 1 discourages tokens already seen.")] = None
+    presence_penalty: Annotated[float | None, _penalty(help="Subtracted once for a token already generated.")] = None
+    frequency_penalty: Annotated[float | None, _penalty(help="Subtracted for each time it was generated.")] = None
+    penalty_window: Annotated[int | None, _penalty(help="The penalties see this many latest tokens.")] = None
+    logit_bias: Annotated[str | None, _penalty(help='JSON such as {"42": -5}, or a file that holds it.')] = None
+    logprobs: Annotated[int | None, _output(help="Report each token's logprob and this many alternatives.")] = None
+    prompt_logprobs: Annotated[int | None, _output(help="The same for the prompt's tokens.")] = None
+    json_schema: Annotated[str | None, _output(help="A JSON schema for the answer, or a file that holds it.")] = None
     strict_schema: Annotated[
-        bool | None, Option("--strict-schema", help="Refuse a schema that can be enforced only in part.")
+        bool | None, _output("--strict-schema", help="Refuse a schema that can be enforced only in part.")
     ] = None
-    regex: Annotated[str | None, Option(help="A pattern that the answer must match.")] = None
-    choices: Annotated[list[str] | None, Option(help="One allowed answer. Repeatable.")] = None
-    thinking_budget: Annotated[int | None, Option(help="Most tokens of reasoning.")] = None
+    regex: Annotated[str | None, _output(help="A pattern that the answer must match.")] = None
+    choices: Annotated[list[str] | None, _output(help="One allowed answer. Repeatable.")] = None
+    thinking_budget: Annotated[int | None, _length(help="Most tokens of reasoning.")] = None
 
     def given(self) -> dict[str, Any]:
         values = super().given()
@@ -122,10 +146,10 @@ class SamplingFlags(FlagGroup):
 class PromptFlags(FlagGroup):
     """How plain text becomes a prompt."""
 
-    raw: Annotated[bool, Option("--raw", help="Send the text as it is, without the chat template.")] = False
-    system: Annotated[str | None, Option(help="A system message to put first.")] = None
-    thinking: Annotated[bool | None, Option(help="Let a reasoning model think first. Default: its own.")] = None
-    template_args: Annotated[str | None, Option(help="JSON of variables for the chat template.")] = None
+    raw: Annotated[bool, _prompt("--raw", help="Send the text as it is, without the chat template.")] = False
+    system: Annotated[str | None, _prompt(help="A system message to put first.")] = None
+    thinking: Annotated[bool | None, _prompt(help="Let a reasoning model think first. Default: its own.")] = None
+    template_args: Annotated[str | None, _prompt(help="JSON of variables for the chat template.")] = None
 
     def as_chat(self, has_template: bool) -> bool:
         """Whether text goes in as a user turn. Asking for a chat setting without a template is left to fail."""
