@@ -78,7 +78,7 @@ def tuning_for(capability: int, cores: int, lowering: str = "triton") -> Tuning:
         return Tuning(cores, lowering="mosaic")
     if capability // 10 in (9, 10, 11):
         # Four warps with 16 tokens or more would get these cards' warp-group instructions, which sum in another order.
-        tiles = _DECODE, Tile(64, 16, 2, 3), Tile(64, 32, 2, 2)
+        tiles = _DECODE, Tile(64, 16, 2, 3), Tile(64, 32, 2, 3)
         return Tuning(cores, *tiles, AttentionTile(8, 4, 5), AttentionTile(16, 2, 3), lanes=32)
     if capability == 80:
         return Tuning(cores, lanes=32)
