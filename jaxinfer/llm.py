@@ -238,10 +238,10 @@ class LLM:
     def _run_all(
         self, count: int, build: Callable[[int], T], finish: Callable[[T], Any], failed: Callable[[int, str], Any]
     ) -> list[Any]:
-        """Tasks are built as places come free, so only their outcomes pile up."""
+        """Tasks are built as the queue has room, so only their outcomes pile up."""
         self.engine.check_open()
         outcomes: list[Any] = [None] * count
-        places: dict[T, int] = {}
+        indices: dict[T, int] = {}
         hidden = True if count < 2 or self._progress is False else None if self._progress is None else False
 
         def tasks() -> Iterator[T]:
@@ -252,7 +252,7 @@ class LLM:
                     outcomes[index] = failed(index, str(error))
                     bar.update()
                 else:
-                    places[task] = index
+                    indices[task] = index
                     yield task
 
         with (
@@ -261,7 +261,7 @@ class LLM:
             closing(self.engine.run(tasks())) as ended,
         ):
             for task in ended:
-                outcomes[places.pop(task)] = finish(task)
+                outcomes[indices.pop(task)] = finish(task)
                 bar.update()
         if errors := [(index, outcome.error) for index, outcome in enumerate(outcomes) if outcome.error]:
             which = f"{len(errors)} of {count} prompts failed, first at index {errors[0][0]}" if count > 1 else "Failed"

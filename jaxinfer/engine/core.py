@@ -21,7 +21,7 @@ from jaxinfer.forks import inherited_jax, refuse_if_forked
 from jaxinfer.results import TokenLogprob
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.pages import PageStore
-from jaxinfer.scheduling.plan import Draw, Sequence, Span
+from jaxinfer.scheduling.plan import DrawnToken, Sequence, Span
 from jaxinfer.scheduling.scheduler import Scheduler
 from jaxinfer.scheduling.speculation import Speculator
 
@@ -42,16 +42,16 @@ class StepPlan(NamedTuple):
 class Outcome:
     """What a step yields for one span."""
 
-    draws: list[Draw]
+    draws: list[DrawnToken]
     finite: bool = True  # false if the model gave NaN or infinity, so that its pages must not be shared
     scores: list[TokenLogprob] = field(default_factory=list)
     logits: list[np.ndarray] = field(default_factory=list)
 
 
 class BaseEngine(ABC):
-    """Any thread may `add`, `cancel` and `step`. Steps take turns, and each advances everybody's tasks.
+    """Any thread may `add`, `cancel` and `step`. One step runs at a time, and advances every thread's tasks.
 
-    Whatever holds the turn runs `uninterrupted`, so Ctrl-C neither leaks it nor harms another thread's tasks.
+    Whatever holds the `_turn` lock runs `uninterrupted`, so Ctrl-C neither leaks it nor harms another thread's tasks.
     """
 
     def __init__(self, prompts: Prompts, rows: int) -> None:
@@ -102,7 +102,7 @@ class BaseEngine(ABC):
             caller_waits = False
 
     def run(self, tasks: Iterable[T], queue_length: int = QUEUE_LENGTH) -> Generator[T, None, None]:
-        """Yields tasks as they end, taking new ones only as places come free. Closing it cancels the rest."""
+        """Yields tasks as they end, taking new ones only as the queue has room. Closing it cancels the rest."""
         tasks, live = iter(tasks), dict[T, None]()
         room = self.rows + queue_length
         try:
@@ -329,7 +329,7 @@ class Engine(BaseEngine):
         scores = zip(targets, self.runner.score(hidden, rows, targets), strict=True)
         return [token_logprob(target, *score, task.top) for target, score in scores], []
 
-    def _accept(self, span: Span, draws: list[Draw]) -> None:
+    def _accept(self, span: Span, draws: list[DrawnToken]) -> None:
         answer, sequence = self._answer(span), span.sequence
         for draw, guess in zip_longest(draws, span.draft):
             answer.accept(draw)

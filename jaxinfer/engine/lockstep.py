@@ -30,7 +30,7 @@ class LockstepEngine(Engine):
         ]
         token_cost = self.speculator.token_cost if self.speculator else 0
         digests, seconds, costs = self._peers.exchange(digest(work), self._step_seconds, token_cost).T
-        if len(set(digests)) > 1:  # going on would mix their heads into nonsense, or leave one waiting for ever
+        if len(set(digests)) > 1:  # going on would mix different prompts' attention heads, or deadlock
             raise InputError(
                 "the processes that share this model were asked for different things; make the same calls in each, "
                 "from one thread, with the same prompts and settings"

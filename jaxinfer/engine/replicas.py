@@ -15,9 +15,9 @@ class Replicas(BaseEngine):
         self.engines = engines
         self._threads = ThreadPoolExecutor(len(engines), "jaxinfer-replica")
         self._steps: dict[Engine, Future[list[Task]]] = {}
-        self._homes: dict[Task, tuple[Engine, int]] = {}  # with the most tokens that the task can reach
+        self._assigned: dict[Task, tuple[Engine, int]] = {}  # with the most tokens that the task can reach
         self._loads = dict.fromkeys(engines, 0)
-        self._dealing = threading.Lock()
+        self._assigning = threading.Lock()
 
     @property
     def busy(self) -> bool:
@@ -25,16 +25,16 @@ class Replicas(BaseEngine):
 
     def add(self, task: Task) -> None:
         tokens = sum(max(sequence.limit, len(sequence.tokens)) for sequence in task.sequences)
-        with self._dealing:
+        with self._assigning:
             # A tie goes to the first, so the turns of a lone conversation find their prefix cached.
             engine = min(self.engines, key=self._loads.__getitem__)
-            self._homes[task] = engine, tokens
+            self._assigned[task] = engine, tokens
             self._loads[engine] += tokens
         engine.add(task)
 
     def cancel(self, task: Task, error: str = "cancelled") -> None:
-        if home := self._leave(task):
-            home.cancel(task, error)
+        if engine := self._unassign(task):
+            engine.cancel(task, error)
 
     def _close(self) -> None:
         self.closed = True
@@ -53,14 +53,14 @@ class Replicas(BaseEngine):
         advanced: list[Task] = []
         for engine in [engine for engine, step in self._steps.items() if step in ended]:
             advanced += self._steps.pop(engine).result()
-        for task in [task for task in list(self._homes) if task.done]:
-            self._leave(task)
+        for task in [task for task in list(self._assigned) if task.done]:
+            self._unassign(task)
         return advanced
 
-    def _leave(self, task: Task) -> Engine | None:
-        with self._dealing:
-            if task not in self._homes:
+    def _unassign(self, task: Task) -> Engine | None:
+        with self._assigning:
+            if task not in self._assigned:
                 return None
-            engine, tokens = self._homes.pop(task)
+            engine, tokens = self._assigned.pop(task)
             self._loads[engine] -= tokens
             return engine

@@ -12,7 +12,7 @@ from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.results import Choice, Chunk, FinishReason, Result, Timings, TokenLogprob
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.scheduling.plan import Draw, Sequence
+from jaxinfer.scheduling.plan import DrawnToken, Sequence
 from jaxinfer.text.reply.markup import ReplyFormat
 from jaxinfer.text.reply.output import Delta, Output
 
@@ -132,7 +132,7 @@ class Answer:
         self.logprobs: list[TokenLogprob] | None = None if params.logprobs is None else []
         self.final: Choice | None = None
 
-    def accept(self, draw: Draw) -> None:
+    def accept(self, draw: DrawnToken) -> None:
         """Adds a token, turns it into text, and ends the answer if that is its last."""
         if draw.failed:
             bans = -math.inf in (self.task.params.logit_bias or {}).values()

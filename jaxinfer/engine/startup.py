@@ -89,7 +89,7 @@ def speculation_mode(speculate: Any) -> str:
 
 
 def probe_groups(backend: Backend, memory: int | str | None, groups: list[Group]) -> Machine:
-    """What the tightest of these devices has free, whichever process it belongs to."""
+    """The least memory that any of these devices has free, whichever process it belongs to."""
     first, own = groups[0], own_devices([device for group in groups for device in group])
     machine = probe(backend, memory, *own, devices=len(first)).shared_by(len(first), len(groups))
     if spans_processes(first):
@@ -169,9 +169,9 @@ def _start_speculators(
 ) -> list[Speculator | None]:
     plan, token_cost = target.plan, 0.2 if target.backend.platform == "cpu" else 0.05
     if draft is not None:
-        share = draft.plan.device["weights"] / (plan.device["weights"] + plan.host["weights"])
-        return [DraftModel(runner, token_cost, min(share, 0.25)) for runner in draft.start(progress)]
-    # A guess costs a whole step in the reference, and would take another path than decoding does through a host tier.
+        relative_size = draft.plan.device["weights"] / (plan.device["weights"] + plan.host["weights"])
+        return [DraftModel(runner, token_cost, min(relative_size, 0.25)) for runner in draft.start(progress)]
+    # Verifying a draft saves nothing on the reference kernels, and with offloading it would round differently.
     slow = target.backend.name == "xla" or target.backend.interpreted
     pays = not (slow or plan.sizes.host_pages or plan.sizes.host_layers)
     return [PromptLookup(token_cost) if mode == "lookup" or (mode == "auto" and pays) else None for _ in target.groups]

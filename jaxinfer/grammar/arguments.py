@@ -19,7 +19,6 @@ _TRACKED = 64  # a rule's parameter has as many bits, each of which says that on
 _MAX_DEPTH = 8
 _MAX_VALUES = 1024
 
-_OF_OBJECTS = {"properties", "required", "additionalProperties"}
 _ONLY_IN_ORDER = {"patternProperties", "minProperties", "maxProperties", "allOf", "enum"}
 _OF_STRINGS = {"minLength", "maxLength", "pattern", "format"}
 _GAP = f"/{BLANK}/?"

@@ -16,7 +16,7 @@ from jaxinfer.models.decoder import Decoder
 from jaxinfer.runtime.programs import DECODE, FORWARD, LOGITS, PICK, READ_PAGE, SAMPLE, SCORE, WRITE_PAGE, Programs
 from jaxinfer.runtime.step import DECODE_STEPS, END_TOKENS
 from jaxinfer.sampling.sampler import Sampled
-from jaxinfer.scheduling.plan import Draw, Span
+from jaxinfer.scheduling.plan import DrawnToken, Span
 
 
 def _padded(values: list[int], length: int, filler: int = 0) -> np.ndarray:
@@ -28,9 +28,10 @@ def _to_host(tree: Any) -> Any:
     return jax.tree.map(np.asarray, tree)
 
 
-def _draws(drawn: Sampled, where: slice | tuple[slice, int]) -> list[Draw]:
+def _draws(drawn: Sampled, where: slice | tuple[slice, int]) -> list[DrawnToken]:
     tokens, failed, logprobs, top_tokens, top_logprobs, mu = (field[where] for field in drawn)
-    return list(map(Draw, tokens.tolist(), failed.tolist(), logprobs.tolist(), top_tokens, top_logprobs, mu.tolist()))
+    columns = tokens.tolist(), failed.tolist(), logprobs.tolist(), top_tokens, top_logprobs, mu.tolist()
+    return list(map(DrawnToken, *columns))
 
 
 def _trim_heap() -> None:
@@ -71,7 +72,7 @@ class Runner:
 
     def decode(
         self, spans: list[Span], samplers: list[ChoiceSampler], end_tokens: list[Iterable[int]], steps: int
-    ) -> list[list[Draw]]:
+    ) -> list[list[DrawnToken]]:
         """Up to `steps` tokens for each span of one token, and as many for one as for another."""
         padded_rows = self.programs.padded_rows(len(spans))
         tokens, batch = self._layout(spans, padded_rows)
@@ -86,10 +87,10 @@ class Runner:
 
     def sample(
         self, hidden: jax.Array, rows: list[int], samplers: list[ChoiceSampler], drafts: list[list[int]]
-    ) -> tuple[list[Draw], np.ndarray]:
+    ) -> tuple[list[DrawnToken], np.ndarray]:
         """A token from each of the leading `rows` that has a sampler, and whether each row is finite.
 
-        A row's draft is the tokens that its sampler has not accepted yet.
+        `drafts` has, for each sampler, the draft tokens that come before its row.
         """
         picked, finite = self._pick(hidden, rows)
         if not samplers:
@@ -101,18 +102,16 @@ class Runner:
 
     def logits(self, hidden: jax.Array, rows: range) -> Iterator[np.ndarray]:
         """Float32 [rows, V], a few rows at a time."""
-        for part in self._parts(len(rows)):
-            picked, count = self._pick(hidden, list(rows[part]))[0], len(rows[part])
+        for picked, _, count in self._pick_in_batches(hidden, rows):
             yield np.asarray(self.programs[LOGITS, len(picked)](self.model, picked, np.int32(count)))[:count]
 
     def score(
         self, hidden: jax.Array, rows: range, targets: list[int]
     ) -> Iterator[tuple[float, list[int], list[float]]]:
         """For each row: its target's logprob, its likeliest tokens, and their logprobs."""
-        for part in self._parts(len(rows)):
-            picked, count = self._pick(hidden, list(rows[part]))[0], len(rows[part])
+        for picked, start, count in self._pick_in_batches(hidden, rows):
             program = self.programs[SCORE, len(picked)]
-            scores = program(self.model, picked, np.int32(count), _padded(targets[part], len(picked)))
+            scores = program(self.model, picked, np.int32(count), _padded(targets[start : start + count], len(picked)))
             yield from zip(*(np.asarray(field)[:count].tolist() for field in scores), strict=True)
 
     def read_page(self, page: int) -> list[np.ndarray]:
@@ -162,6 +161,9 @@ class Runner:
         padded_rows = self.programs.padded_rows(len(rows))
         return self.programs[PICK, len(hidden), padded_rows](hidden, _padded(rows, padded_rows))
 
-    def _parts(self, rows: int) -> Iterator[slice]:
+    def _pick_in_batches(self, hidden: jax.Array, rows: range) -> Iterator[tuple[jax.Array, int, int]]:
+        """As many rows at a time as have room for logits: their hidden states, where they start, and how many."""
         most = self.programs.row_counts[-1]
-        return (slice(start, start + most) for start in range(0, rows, most))
+        for start in range(0, len(rows), most):
+            some = list(rows[start : start + most])
+            yield self._pick(hidden, some)[0], start, len(some)

@@ -14,7 +14,7 @@ class PageStore:
     """
 
     def __init__(self, format: CacheFormat, pages: int, preferred: int, idle_limit: int, sharing: bool) -> None:
-        """Ids from `preferred` on are not taken while evicting the oldest idle page would free a lower one."""
+        """Ids below `preferred` are on the device. An idle page there is evicted before a higher id is used."""
         self.format, self.total, self.preferred = format, pages, preferred
         self.idle_limit, self.sharing = idle_limit, sharing
         self.free = list(range(pages))  # a heap

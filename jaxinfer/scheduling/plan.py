@@ -66,7 +66,7 @@ class Span(NamedTuple):
         return self.tokens[len(self.tokens) - self.drafted :]
 
 
-class Draw(NamedTuple):
+class DrawnToken(NamedTuple):
     """One sampled token, on the host. The fields are those of the sampler's `Sampled`."""
 
     token: int

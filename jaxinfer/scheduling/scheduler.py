@@ -14,8 +14,8 @@ MAX_DEFERRED = 256  # sequences that one step passes over because a leader is co
 class Scheduler:
     """Every decoding sequence is in every step, and prompts share the rest of it.
 
-    The oldest prompt is sure of half of that, so it cannot starve. The rest goes to those that are nearest their end,
-    so a short prompt does not wait for a long one.
+    The oldest prompt gets at least half of that, so it cannot starve. The remainder goes to the prompts with the fewest
+    tokens left, so a short prompt does not wait for a long one.
 
     When pages run out the youngest sequence is preempted: it gives up its pages and later computes them again.
     Several sequences together hold at most `store.preferred` pages, and one alone may hold them all.
@@ -25,8 +25,8 @@ class Scheduler:
         self.store, self.chunk = store, chunk
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
-        self.arrived: dict[Sequence, None] = {}  # they queue together once `waiting` is empty
-        # A waiting sequence, the running one that is computing its first pages, and where those end.
+        self.arrived: dict[Sequence, None] = {}  # grouped by prefix and moved to `waiting` once that is empty
+        # A sequence waits if a running one, its leader, is computing a prefix that they share. With that prefix's end.
         self.leaders: dict[Sequence, tuple[Sequence, int]] = {}
         self.free_tails = list(range(rows))  # a heap
         self.preemptions = 0
@@ -81,7 +81,7 @@ class Scheduler:
     def with_draft(self, span: Span, draft: list[int]) -> Span:
         """A decoding span with as much of `draft` as can be verified and taken back."""
         sequence = span.sequence
-        # Tokens past the end of a page would overwrite the f16 rows from which it has to be packed again.
+        # A draft stays within the page: once the next page begins, the f16 values needed to take it back are gone.
         draft = draft[: min(PAGE_TOKENS - span.end % PAGE_TOKENS, sequence.limit - span.end - 1)]
         if not self._grow(sequence, span.end + len(draft)):
             return span
@@ -99,11 +99,11 @@ class Scheduler:
             return chunks
         chunks[prompts[0]] = min(prompts[0].pending, (room + 1) // 2)
         room -= chunks[prompts[0]]
-        distance = {prompt: prompt.pending for prompt in prompts}
-        for follower, (leader, end) in self.leaders.items():  # a long prompt may hold up a short one
-            if leader in distance and leader.computed < end:
-                distance[leader] = min(distance[leader], len(follower.tokens) - leader.computed)
-        for prompt in sorted(prompts, key=distance.__getitem__):
+        tokens_left = {prompt: prompt.pending for prompt in prompts}
+        for follower, (leader, end) in self.leaders.items():  # a leader is as urgent as its nearest follower
+            if leader in tokens_left and leader.computed < end:
+                tokens_left[leader] = min(tokens_left[leader], len(follower.tokens) - leader.computed)
+        for prompt in sorted(prompts, key=tokens_left.__getitem__):
             more = min(prompt.pending - chunks[prompt], room)
             chunks[prompt] += more
             room -= more

@@ -58,11 +58,15 @@ class Speculator:
                 kept *= chance
                 guesses.append((kept, row))
         lengths = [0] * len(chances)
-        gain, cost, price = float(len(chances)), 1 + self.token_cost * (len(chances) - 1), self.token_cost + extra_cost
+        gain, cost, guess_cost = (
+            float(len(chances)),
+            1 + self.token_cost * (len(chances) - 1),
+            self.token_cost + extra_cost,
+        )
         for kept, row in sorted(guesses, reverse=True)[:room]:
-            if kept / price <= 1.1 * gain / cost:  # a margin, for the trip to the host that a scan would save
+            if kept / guess_cost <= 1.1 * gain / cost:  # 1.1: verifying also gives up the decode loop on the device
                 break
-            gain, cost = gain + kept, cost + price
+            gain, cost = gain + kept, cost + guess_cost
             lengths[row] += 1
         return lengths
 
@@ -76,7 +80,7 @@ class _History:
     hits: Counter[int] = field(default_factory=Counter)
 
     def catch_up(self, tokens: list[int]) -> None:
-        """Scores the last guess even if it was not verified, so backing off costs no knowledge."""
+        """Adds the new tokens, counts how far the last guess matched them, verified or not, and guesses again."""
         new = tokens[len(self.text) :]
         self.text += "".join([chr(token % sys.maxunicode) for token in new])
         for offset, (guess, token) in enumerate(zip(self.guess, new, strict=False)):
@@ -92,7 +96,7 @@ class _History:
         return [(self.hits[k] + PRIOR_WEIGHT * PRIORS[k]) / (self.tries[k] + PRIOR_WEIGHT) for k in kinds]
 
     def _look_up(self, tokens: list[int]) -> tuple[list[int], int]:
-        """What followed the latest of the longest earlier copies of the ending, and that copy's length."""
+        """Finds the longest ending that occurred before. Returns what followed it last time, and its length."""
         following, matched = 0, 0
         for length in MATCHES:
             start = self.text.rfind(self.text[-length:], 0, following or -1) if length < len(tokens) else -1

@@ -4,7 +4,7 @@ real pool keeps keys and values, and every read is checked against the sequence'
 import numpy as np
 
 from jaxinfer.config import PAGE_TOKENS
-from jaxinfer.scheduling.plan import Draw
+from jaxinfer.scheduling.plan import DrawnToken
 
 VOCABULARY, END = 50, 49
 
@@ -106,4 +106,4 @@ class FakeRunner:
 
 
 def _draws(tokens):
-    return [Draw(token, False, 0.0, None, None, 0.0) for token in tokens]
+    return [DrawnToken(token, False, 0.0, None, None, 0.0) for token in tokens]

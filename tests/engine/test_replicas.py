@@ -18,7 +18,7 @@ def replicas():
         replicas.step()
     for engine in replicas.engines:
         check_idle(engine)
-    assert not replicas._homes and not any(replicas._loads.values())
+    assert not replicas._assigned and not any(replicas._loads.values())
 
 
 def requests(engine, count):

@@ -22,6 +22,13 @@ needs_compiler = pytest.mark.skipif(
     reason="needs the CUDA compiler, and JAX_PLATFORMS=cpu",
 )
 
+
+def compile_for(card, function, *arguments, donate=()):
+    sharding = jax.sharding.make_single_device_sharding(compiler.described_device(card))
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments)
+    return compiler.compile_traced(card, jax.jit(function, donate_argnums=tuple(donate)).trace(*shapes))
+
+
 LISTING = """
     /*0000*/  LDG.E R1, desc[UR4][R2.64] ;
     /*0010*/  LDGSTS.E.BYPASS.128 [R3], desc[UR4][R2.64] ;
@@ -101,7 +108,7 @@ def test_values_are_counted_by_the_tensor_instructions_that_take_them(opcode, va
 @needs_compiler
 def test_a_sort_that_would_make_the_host_wait_on_a_real_card_is_noticed():
     with pytest.raises(UnsupportedError, match="sorts with CUB"):
-        compiler.compile_for(CARDS["rtx5060"], jax.lax.sort, np.zeros((8, 1 << 17), np.float32))
+        compile_for(CARDS["rtx5060"], jax.lax.sort, np.zeros((8, 1 << 17), np.float32))
 
 
 def test_cards_are_found_by_their_usual_names():
@@ -123,7 +130,7 @@ def test_a_pool_beyond_32_bit_offsets_is_updated_in_place():
     )
     x, batch = np.zeros((1, 8, 64), np.float32), RaggedBatch(*(np.zeros(s, np.int32) for s in (2, 1, (1, 8), 1)))
     attention = partial(triton_attention, window=None, scale=1.0, tuning=Tuning())
-    compiled = compiler.compile_for(CARDS["a100"], attention, x, (x, x), pool, batch, np.int32(0), donate=[2])
+    compiled = compile_for(CARDS["a100"], attention, x, (x, x), pool, batch, np.int32(0), donate=[2])
     assert not step.large_copies(compiled, pool) and compiled.memory.temp_size_in_bytes < 2**20
     page_bytes = 2 * pool.keys.size // pool.pages
     (append,) = (ptx for ptx in compiled.ptx if ".entry prepare" in ptx)

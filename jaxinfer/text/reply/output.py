@@ -61,10 +61,6 @@ class Output:
     def reasoning(self) -> str:
         return "".join(delta.reasoning for delta in self._deltas)
 
-    @property
-    def in_reasoning(self) -> bool:
-        return self._reasoning.state == "reasoning"
-
     def push(self, token: int, *, check_stop: bool = True) -> Delta:
         """What `token` settles. With `check_stop=False` no stop string ends at this token."""
         if self._finished or self._stops.found:

@@ -41,9 +41,7 @@ def peak_memory_gib() -> float:
 
 def machine_limits(threads: int) -> tuple[float, float]:
     """Bytes read and integer multiply-adds per second. Another process measures them, as it takes a GiB to do so."""
-    read, multiply = _first_line(f"from jaxinfer.backends.limits import measure; print(*measure({threads}))", {})[
-        0
-    ].split()
+    read, multiply = _first_line(f"from jaxinfer.cpu.limits import measure; print(*measure({threads}))", {})[0].split()
     return float(read), float(multiply)
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import psutil
 from tqdm import tqdm
 
-from jaxinfer.backends import limits
 from jaxinfer.backends.dispatch import Backend, choose_backend, requested_backend
 from jaxinfer.backends.timing import best_seconds
+from jaxinfer.cpu import limits
 from jaxinfer.errors import InputError, JaxinferWarning, UnsupportedError
 from jaxinfer.runtime.devices import other_card_reason
 from jaxinfer.tools.doctor import cases, comparison, machine, nvidia, recording, tiny_model, workloads

@@ -29,11 +29,6 @@ class Card:
         """The most shared memory that one program can have."""
         return (_SHARED_KIB.get(self.sm, 100) - (self.sm >= 80)) * 1024
 
-    @property
-    def lanes_per_second(self) -> float:
-        """Instructions that it can issue, counted per thread: four warps a core each clock."""
-        return self.cores * 128 * self.clock_ghz * 1e9
-
     def target_config(self) -> str:
         """XLA's `GpuTargetConfigProto`, as text."""
         features = "feature_extension: ACCELERATED_FEATURES" if self.sm >= 90 else ""

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,6 +14,8 @@ from typing import Any
 from unittest.mock import patch
 
 import jax
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
 from jax.experimental import topologies
 
 from jaxinfer.errors import UnsupportedError
@@ -75,30 +77,10 @@ def described_device(card: Card) -> jax.Device:
     return topology.devices[0]
 
 
-def compile_for(card: Card, function: Callable[..., Any], *arguments: Any, donate: Sequence[int] = ()) -> Compiled:
-    """Compiles `function` for pytrees of arrays or shapes. On a host with no GPU, set JAX_PLATFORMS=cpu."""
-    sharding = jax.sharding.make_single_device_sharding(described_device(card))
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments)
-    return compile_traced(card, jax.jit(function, donate_argnums=tuple(donate)).trace(*shapes))
-
-
-def _protobuf_fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """The strings and submessages, by number, of a message whose other fields are all integers."""
-    at = 0
-
-    def integer() -> int:
-        nonlocal at
-        value = shift = 0
-        while True:
-            value, shift, at = value | (message[at] & 127) << shift, shift + 7, at + 1
-            if message[at - 1] < 128:
-                return value
-
-    while at < len(message):
-        tag, size = integer(), integer()
-        if tag & 7 == 2:
-            yield tag >> 3, message[at : at + size]
-            at += size
+def _protobuf_fields(message: bytes) -> list[tuple[int, bytes]]:
+    """The strings and submessages, by number, of a message whose schema is not at hand."""
+    fields: Any = UnknownFieldSet(Empty.FromString(message))
+    return [(each.field_number, each.data) for each in fields if isinstance(each.data, bytes)]
 
 
 def _cached_binaries(path: Path) -> dict[str, bytes]:

@@ -114,8 +114,8 @@ def test_reasoning_streams_as_it_comes():
     tokenizer = real_tokenizer("nanbeige")
     prompt = ChatTemplate(tokenizer).prompt([user("Hi")])
     output = Output(tokenizer, prompt.ids, reply=prompt.reply)
-    assert output.in_reasoning and output.push(17782) == ("", "Hello", False)
-    assert output.push(166104) == ("", "", False) and not output.in_reasoning
+    assert output.push(17782) == ("", "Hello", False)
+    assert output.push(166104) == ("", "", False)
     assert output.push(17782) == ("Hello", "", False)
 
 
