@@ -44,7 +44,7 @@ T = TypeVar("T", bound=Task)
 
 
 class LLM:
-    """A loaded model with its cache and scheduler. docs/guide/python.md describes every option.
+    """A loaded model with its cache and scheduler. docs/reference/llm.md describes every option.
 
     Calls from several threads share one batch. `engine` serves jaxinfer's own commands and may change.
     """

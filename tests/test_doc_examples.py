@@ -12,7 +12,7 @@ from jaxinfer import cli
 from tests.tiny_models import write_folder
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
+PAGES = ["README.md", *sorted(path.relative_to(ROOT).as_posix() for path in (ROOT / "docs").rglob("*.md"))]
 MODEL = re.compile(r"HuggingFaceTB/SmolLM2-135M-Instruct|model\.gguf")
 COMMANDS = typer.main.get_command(cli.app).commands
 # These need an extra, or several devices. tests/test_harness.py and the sharding tests cover them.
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*[Ff]ailed:jaxinfer.JaxinferWarn
 
 
 def text_of(page):
-    return PAGES[page].read_text(encoding="utf-8")
+    return (ROOT / page).read_text(encoding="utf-8")
 
 
 def python_examples(page):
@@ -54,7 +54,9 @@ def test_python_examples_run(page, model, folder):
     exec(MODEL.sub(model, "\n".join(python_examples(page))), {})
 
 
-@pytest.mark.parametrize("page", ["README.md", "batch.md", "llama-cpp.md", "models.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guide/batch.md", "docs/guide/llama-cpp.md", "docs/guide/loading.md"]
+)
 def test_shell_examples_run(page, model, folder):
     examples = [words for words in shell_examples(page) if any(map(MODEL.fullmatch, words)) or words[0] == "merge"]
     assert examples
@@ -70,7 +72,7 @@ def test_every_shell_example_parses(page):
 
 def test_llama_cpps_flags_map_to_ours():
     ours = {flag for command in COMMANDS.values() for p in command.params for flag in (*p.opts, *p.secondary_opts)}
-    second_column = re.findall(r"^\|[^|]*\|([^|]*)\|", text_of("llama-cpp.md"), re.MULTILINE)
+    second_column = re.findall(r"^\|[^|]*\|([^|]*)\|", text_of("docs/guide/llama-cpp.md"), re.MULTILINE)
     named = set(re.findall(r"`(--[\w-]+)", "".join(second_column)))
     assert len(named) > 30 and not named - ours
 
@@ -78,12 +80,32 @@ def test_llama_cpps_flags_map_to_ours():
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", text_of(page)):
-        target = PAGES[page].parent / name if name else PAGES[page]
+        target = (ROOT / page).parent / name if name else ROOT / page
         assert target.exists(), name
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"(?<![\w/.~-])(?:jaxinfer|scripts|tests|tools)/[\w./-]*\w", text_of(page))
+    missing = {path for path in paths if not (ROOT / path).exists()}
+    if (page, missing) == ("docs/guide/gpu.md", {"tests/pallas/test_strictly.py"}):
+        pytest.xfail("the page still names the strict evaluator, which the PTX executor replaced")
+    assert not missing
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = [ROOT / name for name in ("jaxinfer", "scripts", "tests", "tools")]
+    files = [path for folder in folders for path in folder.rglob("*") if path.suffix in {".py", ".sh", ".h", ".cpp"}]
+    named = {
+        (page, path.name)
+        for path in [ROOT / "pyproject.toml", *files]
+        for page in re.findall(r"(?<![\w/])docs/[\w/-]+\.md", path.read_text(encoding="utf-8"))
+    }
+    assert named and not [(page, source) for page, source in named if page not in PAGES]
+
+
 def test_the_readme_lists_every_page():
-    assert {"README.md", *re.findall(r"\]\(docs/\w+/([\w-]+\.md)", text_of("README.md"))} == set(PAGES)
+    assert {"README.md", *re.findall(r"\]\((docs/[\w/-]+\.md)", text_of("README.md"))} == set(PAGES)

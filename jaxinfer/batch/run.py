@@ -55,7 +55,7 @@ def run_batch(
     """Answers every row of `input`, a file or a list, into the JSON Lines file `output`. The same call resumes it.
 
     `options` are those of `LLM`. A row that cannot run gets an error in its own line; a job that cannot run raises.
-    docs/guide/batch.md describes the formats and every argument.
+    docs/guide/batch.md describes the arguments, and docs/reference/batch-files.md the formats.
     """
     source, limit, statuses = (
         arguments.checked_input(input),

@@ -12,7 +12,7 @@ from jaxinfer.models.decoder import Decoder
 from jaxinfer.tools.doctor.recording import DECODE_TOKENS, Recording, Stage, StageRunner, stages, whole_logits
 from jaxinfer.tools.quality import scores
 
-# docs/guide/doctor.md has the differences between sound back ends that these are set from.
+# docs/reference/accuracy.md has the differences between sound back ends that these are set from.
 STAGE_ERROR_LIMIT = 0.1
 MEAN_KL_LIMIT = 0.02
 LEAST_AGREEMENT = 0.8
