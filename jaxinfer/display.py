@@ -18,11 +18,11 @@ def split_names(options: Iterable[str]) -> list[str]:
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Markdown that also lines up in a terminal. Every column but the first is aligned right."""
-    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
-    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    lengths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * lengths[0], *("-" * (length - 1) + ":" for length in lengths[1:])]
 
     def line(cells: Sequence[str]) -> str:
-        return "| " + " | ".join([cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])]) + " |"
+        return "| " + " | ".join([cells[0].ljust(lengths[0]), *map(str.rjust, cells[1:], lengths[1:])]) + " |"
 
     return "\n".join(map(line, [header, rule, *rows]))
 

@@ -75,7 +75,7 @@ class Program(NamedTuple):
 
 def describe(shape: Shape) -> SimpleNamespace:
     frequencies = tuple(shape.rope_base ** (-2 * i / shape.head_dim) for i in range(shape.head_dim // 2))
-    sizes = shape.vocab_size, shape.width, shape.ffn_width, shape.layers, shape.heads, shape.kv_heads, shape.head_dim
+    sizes = shape.vocab_size, shape.bits, shape.ffn_width, shape.layers, shape.heads, shape.kv_heads, shape.head_dim
     config = ModelConfig(shape.architecture, *sizes, shape.context, 1e-5, frequencies, num_loops=shape.num_loops)
     tensors = {name: TensorInfo(FORMATS[kind.name], dims) for name, (dims, kind) in tensor_table(shape).items()}
     return SimpleNamespace(config=config, tensors=tensors)
@@ -104,7 +104,7 @@ def kernel_faults(kernel: Kernel, tokens: int, is_decode: bool, limits: Limits) 
         return
     if not kernel.loops:
         yield "has no loop that feeds the tensor cores"
-    if any(not machine_code.load_widths(loop)[128] for loop in kernel.loops):
+    if any(not machine_code.loads_by_bits(loop)[128] for loop in kernel.loops):
         yield "has a loop without 128-bit loads"
     if any(machine_code.count(loop, *machine_code.WARP_GROUP_OPS) for loop in kernel.loops):
         yield "has warp-group instructions, which sum in another order than a decode step's"
@@ -114,11 +114,11 @@ def kernel_faults(kernel: Kernel, tokens: int, is_decode: bool, limits: Limits) 
 
 
 def kernel_row(kernel: Kernel) -> tuple:
-    widths = sorted({width for loop in kernel.loops for width in machine_code.load_widths(loop)}, reverse=True)
+    load_bits = sorted({bits for loop in kernel.loops for bits in machine_code.loads_by_bits(loop)}, reverse=True)
     tensor_ops = sorted({machine_code.tensor_instructions(loop) for loop in kernel.loops})
     span = "-".join(dict.fromkeys(f"{cost:.2f}" for cost in costs(kernel)[:1] + costs(kernel)[-1:]))
     resources = kernel.blocks, kernel.registers, kernel.spilled_bytes, round(kernel.shared_bytes / 1024)
-    return kernel.name, *resources, *(", ".join(map(str, numbers)) for numbers in (widths, tensor_ops)), span
+    return kernel.name, *resources, *(", ".join(map(str, numbers)) for numbers in (load_bits, tensor_ops)), span
 
 
 class Report:

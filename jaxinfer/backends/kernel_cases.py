@@ -82,7 +82,7 @@ def _project(linear: Callable[..., Any], x: jax.Array, weight: StackedWeight, no
 def compare_matmul(format: Format, kernels: Kernels) -> Agreement:
     """Ragged in rows and tokens, and long enough for its sums to be split. It covers the repacking too."""
     rng, rows, columns = np.random.default_rng(1), 200, 1024
-    x, residual = (0.1 * rng.standard_normal((_MANY, width), np.float32) for width in (columns, rows))
+    x, residual = (0.1 * rng.standard_normal((_MANY, length), np.float32) for length in (columns, rows))
     norm = Norm(rng.uniform(1, 3, (2, columns)).astype(np.float32), 1e-5)  # type: ignore[arg-type]
     plain, packed = (random_weight(format, owner, 2, rows, columns) for owner in (REFERENCE, kernels))
     want = run_reference(_project, REFERENCE.linear, x, plain, norm, residual)

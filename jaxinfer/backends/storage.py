@@ -41,11 +41,11 @@ def fill_bank(
     """Gives an abstract bank its weights. Each matrix comes as chunks of GGUF rows, in whole tiles but for the last."""
     planes = [host_zeros(plane) for plane in bank.planes]
 
-    def fill(slot: int, chunks: Iterable[np.ndarray]) -> None:
+    def fill(index_in_bank: int, chunks: Iterable[np.ndarray]) -> None:
         tile = 0
         for rows in chunks:
             end = tile + -(-len(rows) // bank.tile_rows)
-            backend.kernels.repack(bank.format, rows, [plane[slot, tile:end] for plane in planes])
+            backend.kernels.repack(bank.format, rows, [plane[index_in_bank, tile:end] for plane in planes])
             tile = end
 
     with ThreadPoolExecutor(min(available_threads(), MAX_READERS)) as readers:

@@ -35,12 +35,12 @@ def find_header(lines: Lines, has_wanted: Callable[[list[str]], bool]) -> Header
             (number, text), *more = record.lines
             inside_cells.update(line.number for line in more)
             if has_wanted(names := [cell.strip() for cell in record.cells]):
-                width, below = len(names), start[place + 1 :]
-                narrowest = 2 if delimiter == "\t" else width  # prose has no tabs, and TSV may omit empty last cells
-                regular = width > 1 and bool(below) and all(narrowest <= len(row.cells) <= width for row in below)
-                spaced = text.count(f"{delimiter} ") >= width - 1 > 0
+                n_columns, below = len(names), start[place + 1 :]
+                fewest = 2 if delimiter == "\t" else n_columns  # prose has no tabs, and TSV may omit empty last cells
+                regular = n_columns > 1 and bool(below) and all(fewest <= len(row.cells) <= n_columns for row in below)
+                spaced = text.count(f"{delimiter} ") >= n_columns - 1 > 0
                 if place == 0 or regular or not spaced:  # else it is a sentence that happens to have the name
-                    found.append(Header(number, names, delimiter if width > 1 else _NO_DELIMITER, spaced, regular))
+                    found.append(Header(number, names, delimiter if n_columns > 1 else _NO_DELIMITER, spaced, regular))
     found = sorted((h for h in found if h.line not in inside_cells), key=lambda h: (h.line, -len(h.names)))
     return _below_title(lines, found) if found else None
 
@@ -130,9 +130,9 @@ def _has_text(record: _Record) -> bool:
     return bool(record.lines[0].text.strip())
 
 
-def _report_stray_quote(record: _Record, width: int, name: str) -> None:
+def _report_stray_quote(record: _Record, n_columns: int, name: str) -> None:
     first, *more = record.lines
-    if {line.text.lstrip("\t").count("\t") + 1 for line in more if line.text.strip()} == {width}:
+    if {line.text.lstrip("\t").count("\t") + 1 for line in more if line.text.strip()} == {n_columns}:
         announce(
             f"a quote makes one row of lines {first.number} to {more[-1].number} of {name}, though each looks like a "
             'row; if they are rows, put that cell in quotes and write its own quote as ""'

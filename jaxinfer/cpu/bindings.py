@@ -48,8 +48,8 @@ def linear(
     recipe = [norm is not None, residual is not None, gated, weights[0].layers]
     for weight in weights:
         recipe += [weight.rows, len(weight.banks), weight.bias is not None]
-        for bank, slots in zip(weight.banks, weight.slots, strict=True):
-            recipe += [bank.format.ggml_type, *slots]
+        for bank, indices in zip(weight.banks, weight.indices, strict=True):
+            recipe += [bank.format.ggml_type, *indices]
             operands += bank.planes
         if weight.bias is not None:
             operands.append(weight.bias)

@@ -70,7 +70,7 @@ def matmul(
 def dequantize(weight: StackedWeight, layer: int = 0) -> jax.Array:
     """One layer's matrix as float32 [N, K], exactly."""
     _check_layer(weight, layer)
-    bank, slot = next(
-        (b, slots[layer]) for b, slots in zip(weight.banks, weight.slots, strict=True) if slots[layer] >= 0
+    bank, index_in_bank = next(
+        (b, indices[layer]) for b, indices in zip(weight.banks, weight.indices, strict=True) if indices[layer] >= 0
     )
-    return bank.dequantize_tiles(slot, slice(None))[: bank.rows]
+    return bank.dequantize_tiles(index_in_bank, slice(None))[: bank.rows]

@@ -7,9 +7,9 @@ from jax import lax
 _PEAK_EXPONENT = 14  # a row's largest value is scaled to between 2**14 and 2**15, just inside f16's range
 
 
-def normed(values: jax.Array, weight: jax.Array, width: int, eps: float) -> jax.Array:
-    """`values` is one whole row of `width` entries and any number of zeros, in any shape."""
-    return values * lax.rsqrt((values * values).reshape(-1).sum() * (1 / width) + eps) * weight
+def normed(values: jax.Array, weight: jax.Array, length: int, eps: float) -> jax.Array:
+    """`values` is one whole row of `length` entries and any number of zeros, in any shape."""
+    return values * lax.rsqrt((values * values).reshape(-1).sum() * (1 / length) + eps) * weight
 
 
 def excess_exponent(values: jax.Array) -> jax.Array:

@@ -24,9 +24,9 @@ class QuantArray(struct.PyTreeNode):
     def tiles(self) -> int:
         return -(-self.rows // self.tile_rows)
 
-    def dequantize_tiles(self, slot: jax.Array | int, tiles: jax.Array | slice) -> jax.Array:
+    def dequantize_tiles(self, index_in_bank: jax.Array | int, tiles: jax.Array | slice) -> jax.Array:
         """Some tiles of one matrix, as float32 [tiles * tile_rows, columns]."""
-        planes = [plane[slot, tiles] for plane in self.planes]
+        planes = [plane[index_in_bank, tiles] for plane in self.planes]
         return LAYOUTS[self.layout].dequantize(self.format, planes)[:, : self.columns]
 
 
@@ -42,7 +42,7 @@ class StackedWeight(struct.PyTreeNode):
     """One role's matrix in every layer. Layers may differ in format, so there is one exact-size bank per format."""
 
     banks: tuple[QuantArray, ...]
-    slots: tuple[tuple[int, ...], ...] = struct.field(pytree_node=False)  # [bank][layer]; -1: not in this bank
+    indices: tuple[tuple[int, ...], ...] = struct.field(pytree_node=False)  # [bank][layer]; -1: in another bank
     bias: jax.Array | None = None  # float32 [L, N]
 
     @property
@@ -55,11 +55,11 @@ class StackedWeight(struct.PyTreeNode):
 
     @property
     def layers(self) -> int:
-        return len(self.slots[0])
+        return len(self.indices[0])
 
 
 class Norm(struct.PyTreeNode):
     """An RMS norm in every layer."""
 
-    weight: jax.Array  # float32 [L, width]
+    weight: jax.Array  # float32 [L, K]
     eps: float = struct.field(pytree_node=False)

@@ -79,10 +79,10 @@ class GpuTiles:
         if not format.quantized:
             order = np.argsort(in_dot_order(np.arange(STEP)))  # type: ignore[arg-type]
             return rows[0].reshape(-1, STEP)[:, order].reshape(rows[0].shape).astype(jnp.float32)
-        widths = CODE_BITS[format]
-        codes = sum(unpack_words(rows[i][..., None], bits)[..., 0] << 4 * i for i, bits in enumerate(widths))
+        plane_bits = CODE_BITS[format]
+        codes = sum(unpack_words(rows[i][..., None], bits)[..., 0] << 4 * i for i, bits in enumerate(plane_bits))
         values = jnp.asarray(codes - OFFSETS[format], jnp.float32)
-        scales = rows[len(widths) :]
+        scales = rows[len(plane_bits) :]
 
         def parts(words: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
             return lax.bitcast_convert_type(words, dtype).reshape(len(words), -1)
@@ -137,13 +137,13 @@ def repack(format: Format, rows: np.ndarray, planes: Sequence[np.ndarray]) -> No
     def fill(tile: int) -> None:
         some = rows[tile * TILE_ROWS : (tile + 1) * TILE_ROWS]
         for plane, part in zip(planes, _row_planes(format, some) if format.quantized else [some], strict=True):
-            count, _, width = plane.shape[1:]
+            count, _, run_length = plane.shape[1:]
             data = np.ascontiguousarray(part).reshape(len(some), -1).view(np.uint8)
-            padded = np.zeros((TILE_ROWS, count * width * plane.itemsize), np.uint8)
+            padded = np.zeros((TILE_ROWS, count * run_length * plane.itemsize), np.uint8)
             padded[: len(some), : data.shape[1]] = data
             values = padded.view(plane.dtype)
             ordered = values if format.quantized else in_dot_order(values.reshape(-1, STEP))  # type: ignore[arg-type]
-            plane[tile] = ordered.reshape(TILE_ROWS, count, width).swapaxes(0, 1)
+            plane[tile] = ordered.reshape(TILE_ROWS, count, run_length).swapaxes(0, 1)
 
     with ThreadPoolExecutor(_REPACK_THREADS) as pool:  # NumPy releases the GIL, and a tile stays in the cache
         list(pool.map(fill, range(len(planes[0]))))

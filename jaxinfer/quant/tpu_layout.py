@@ -84,12 +84,12 @@ def unpack_step(format: Format, planes: Sequence[jax.Array]) -> jax.Array:
     """One step of each plane, int32 [..., words, N], to the exact weights, float32 [..., 256, N]."""
     if format == F32:
         return as_float(planes[0])
-    widths, scales = _CODE_BITS[format], planes[-1]
-    codes = _fields(planes[0], widths[0], signed=format == Q8_0)
+    plane_bits, scales = _CODE_BITS[format], planes[-1]
+    codes = _fields(planes[0], plane_bits[0], signed=format == Q8_0)
     if not format.quantized:
         return widen_half(codes) if format == F16 else as_float(codes << 16)
-    if len(widths) == 2:
-        codes |= _fields(planes[1], widths[1]) << 4
+    if len(plane_bits) == 2:
+        codes |= _fields(planes[1], plane_bits[1]) << 4
     values = (codes - CODE_OFFSETS[format] if CODE_OFFSETS[format] else codes).astype(jnp.float32)
     if format in (Q4_K, Q5_K):
         scales, minimums = _scales_and_minimums(scales)
@@ -143,12 +143,16 @@ def _pack(entries: np.ndarray, bits: int) -> np.ndarray:
 
 def _row_words(format: Format, rows: np.ndarray) -> list[np.ndarray]:
     """GGUF rows cut into steps, uint8 [R, steps, bytes], to each plane's words [R, steps, W]."""
-    widths, lead = _CODE_BITS[format], rows.shape[:2]
+    plane_bits, lead = _CODE_BITS[format], rows.shape[:2]
     if not format.quantized:
-        return [_pack(rows.view(f"<u{format.block_bytes}"), widths[0])]
+        return [_pack(rows.view(f"<u{format.block_bytes}"), plane_bits[0])]
     blocks = split_gguf(format, rows.reshape(*lead, -1, format.block_bytes))  # type: ignore[arg-type]
     codes = np.asarray(blocks.codes).view(np.uint8).reshape(*lead, STEP)
-    words = [_pack(codes, widths[0])] if len(widths) == 1 else [_pack(codes & 15, 4), _pack(codes >> 4, widths[1])]
+    words = (
+        [_pack(codes, plane_bits[0])]
+        if len(plane_bits) == 1
+        else [_pack(codes & 15, 4), _pack(codes >> 4, plane_bits[1])]
+    )
     if format in (Q4_K, Q5_K):
         return [*words, np.ascontiguousarray(rows[..., :16]).view("<u4")]
     halves = np.ascontiguousarray(blocks.halves).view("<u2").reshape(*lead, -1)

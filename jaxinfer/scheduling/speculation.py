@@ -58,11 +58,8 @@ class Speculator:
                 kept *= chance
                 guesses.append((kept, row))
         lengths = [0] * len(chances)
-        gain, cost, guess_cost = (
-            float(len(chances)),
-            1 + self.token_cost * (len(chances) - 1),
-            self.token_cost + extra_cost,
-        )
+        gain, cost = float(len(chances)), 1 + self.token_cost * (len(chances) - 1)  # of the step without drafts
+        guess_cost = self.token_cost + extra_cost
         for kept, row in sorted(guesses, reverse=True)[:room]:
             if kept / guess_cost <= 1.1 * gain / cost:  # 1.1: verifying also gives up the decode loop on the device
                 break

@@ -34,14 +34,14 @@ class Job:
     environment: Mapping[str, str] = field(default_factory=dict)
     card_gib: float = 0  # a job that asks for more than the card has gets the card to itself
     needs: tuple[str, ...] = ()  # jobs that must have succeeded before this one starts
-    is_build: bool = False  # it takes no slot, may be silent for long, and no timing waits for it
+    is_build: bool = False  # it counts as no job, may be silent for long, and no timing waits for it
 
 
 @dataclass(frozen=True)
 class Limits:
     seconds: float
     silent_seconds: float  # a job that runs this long without a result has hung
-    slots: int  # jobs at once
+    max_jobs: int  # at once
     card_gib: float
 
 
@@ -89,7 +89,7 @@ class Process:
 
 
 class Supervisor:
-    """Starts jobs in the order given, as slots, the card's memory and their needs allow."""
+    """Starts jobs in the order given, as `max_jobs`, the card's memory and their needs allow."""
 
     def __init__(self, jobs: Sequence[Job], limits: Limits, report: Report, logs: Path) -> None:
         self.pending, self.limits, self.report, self.logs = list(jobs), limits, report, logs
@@ -136,7 +136,7 @@ class Supervisor:
     def _has_room_for(self, job: Job) -> bool:
         if job.is_build:
             return True
-        if len(self._working()) >= self.limits.slots:
+        if len(self._working()) >= self.limits.max_jobs:
             return False
         held = sum(process.job.card_gib for process in self.running)
         if job.card_gib > self.limits.card_gib:

@@ -67,12 +67,12 @@ condition:
 def test_only_the_innermost_loop_is_counted():
     (loop,) = machine_code.inner_loops(LISTING)
     assert (loop.total(), machine_code.tensor_instructions(loop)) == (4, 1)
-    assert machine_code.load_widths(loop) == {128: 1, 16: 1}
+    assert machine_code.loads_by_bits(loop) == {128: 1, 16: 1}
 
 
 def test_a_loop_that_does_not_prefetch_is_found_too():
     (loop,) = machine_code.streaming_loops(LISTING.replace("LDGSTS.E.BYPASS", "LDG.E"))
-    assert machine_code.load_widths(loop) == {128: 1, 16: 1}
+    assert machine_code.loads_by_bits(loop) == {128: 1, 16: 1}
 
 
 def test_copies_and_trips_to_the_host_are_found():

@@ -17,7 +17,7 @@ TILE_ROWS = 256
 Matmul = Callable[[jax.Array, StackedWeight, jax.Array, jax.Array], jax.Array]
 
 
-def _bank_matmul(bank: QuantArray, slot: jax.Array, x: jax.Array, count: jax.Array) -> jax.Array:
+def _bank_matmul(bank: QuantArray, index_in_bank: jax.Array, x: jax.Array, count: jax.Array) -> jax.Array:
     tokens = len(x)
     token_tiles = jnp.pad(x, ((0, -tokens % TILE_TOKENS), (0, 0))).reshape(-1, TILE_TOKENS, bank.columns)
     live = jnp.arange(len(token_tiles)) * TILE_TOKENS < count
@@ -25,7 +25,9 @@ def _bank_matmul(bank: QuantArray, slot: jax.Array, x: jax.Array, count: jax.Arr
 
     @jax.checkpoint  # or a gradient would keep every expanded tile
     def some_rows(first_tile: jax.Array) -> jax.Array:
-        weights = bank.dequantize_tiles(slot, jnp.minimum(first_tile + jnp.arange(tiles_per_step), bank.tiles - 1))
+        weights = bank.dequantize_tiles(
+            index_in_bank, jnp.minimum(first_tile + jnp.arange(tiles_per_step), bank.tiles - 1)
+        )
 
         def product(tile: jax.Array) -> jax.Array:
             return jnp.einsum("tk,nk->tn", tile, weights, precision="highest")
@@ -41,9 +43,9 @@ def _bank_matmul(bank: QuantArray, slot: jax.Array, x: jax.Array, count: jax.Arr
 
 def matmul(x: jax.Array, weight: StackedWeight, layer: jax.Array, count: jax.Array) -> jax.Array:
     """Float32 x [T, K] times one layer's matrix, transposed: float32 [T, N]. No bias is added."""
-    slots = jnp.asarray(weight.slots)[:, layer]
+    indices = jnp.asarray(weight.indices)[:, layer]
     branches = [partial(_bank_matmul, bank) for bank in weight.banks]
-    return lax.switch(jnp.argmax(slots), branches, slots.max(), x, count)
+    return lax.switch(jnp.argmax(indices), branches, indices.max(), x, count)
 
 
 def linear(

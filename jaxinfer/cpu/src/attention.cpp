@@ -70,7 +70,7 @@ class Attention {
   int group() const { return call_.heads / call_.kv_heads; }
   int64_t plane_bytes() const { return int64_t{2} * call_.kv_heads * call_.shape.dim * kPageTokens; }
   const int32_t* table(const Run& run) const {
-    return call_.tables + int64_t{run.sequence} * call_.table_width + quantized_;
+    return call_.tables + int64_t{run.sequence} * call_.table_pages + quantized_;
   }
   Page pool_page(int32_t id, int head) const {
     return page_after(call_.pool, call_.shape, id * call_.page_stride + head);

@@ -13,7 +13,7 @@ struct AttentionCall {
   float *out, *log_totals;
   Page pool, tails;     // at this call's slot, in page 0 and tail 0
   int64_t page_stride;  // heads from one page, or tail, to the next
-  int sequences, table_width;
+  int sequences, table_pages;
   const int32_t *starts, *past, *tables, *tail_ids;
 };
 

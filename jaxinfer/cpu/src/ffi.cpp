@@ -66,7 +66,7 @@ ffi::AnyBuffer result(ffi::RemainingRets results, size_t index) {
 }
 
 // The recipe is: norm?, residual?, gated?, layers, then for each weight: rows, banks, bias?, and for each bank its
-// format and its slot in every layer. The operands come in the same order.
+// format and each layer's index in it. The operands come in the same order.
 ffi::Error linear(ffi::BufferR2<ffi::F32> x, Scalar layer_index, Scalar count, ffi::RemainingArgs operands,
                   ffi::RemainingRets results, ffi::Span<const int32_t> recipe, float eps, int32_t threads) {
   return guarded([&] {
@@ -115,9 +115,9 @@ void check_batch(const AttentionCall& call, int64_t tokens, int64_t pages, int64
     const int64_t count = call.starts[s + 1] - call.starts[s], past = call.past[s];
     if (count == 0) continue;
     const int64_t entries = quantized + (past + count + kPageTokens - 1) / kPageTokens - !call.k;
-    require(past >= 0 && past + count < 1 << 30 && entries <= call.table_width,
+    require(past >= 0 && past + count < 1 << 30 && entries <= call.table_pages,
             "a sequence is longer than its page table");
-    const int32_t* table = call.tables + int64_t{s} * call.table_width;
+    const int32_t* table = call.tables + int64_t{s} * call.table_pages;
     require(std::all_of(table, table + entries, [&](int32_t id) { return id < pages; }), "a page is outside the pool");
     if (!call.k) continue;
     if (quantized)
@@ -173,7 +173,7 @@ ffi::Error attention(ffi::BufferR3<ffi::F32> q, Scalar slot_index, Ints starts, 
     require(starts.element_count() == sequences + 1 && past.element_count() == sequences &&
                 tail_ids.element_count() == sequences,
             "the batch's arrays differ in length");
-    call.table_width = tables.dimensions()[1], call.tables = tables.typed_data();
+    call.table_pages = tables.dimensions()[1], call.tables = tables.typed_data();
     call.starts = starts.typed_data(), call.past = past.typed_data(), call.tail_ids = tail_ids.typed_data();
     check_batch(call, tokens, pages, tails);
     run_attention(call, threads);

@@ -21,10 +21,10 @@ using IntRows = ffi::BufferR2<ffi::S32>;
 using MaskRows = ffi::BufferR2<ffi::U32>;
 
 template <class Buffer>
-int64_t width(const Buffer& buffer) { return buffer.dimensions()[1]; }
+int64_t columns(const Buffer& buffer) { return buffer.dimensions()[1]; }
 
 template <class Buffer>
-auto* row_start(const Buffer& buffer, int64_t row) { return buffer.typed_data() + row * width(buffer); }
+auto* row_start(const Buffer& buffer, int64_t row) { return buffer.typed_data() + row * columns(buffer); }
 
 template <class... Buffers>
 bool same_rows(const Flags& active, const Buffers&... buffers) {
@@ -58,20 +58,20 @@ ffi::Error draw(FloatRows logits, Flags active, IntRows integers, FloatRows real
                 ffi::Result<Flags> failed, ffi::Result<Floats> next_mu, int32_t threads) {
   if (!same_rows(active, logits, integers, reals, allowed, bias_tokens, bias_values, history, steps, recent, mu, *tokens,
                  *failed, *next_mu) ||
-      width(integers) * 4 != sizeof(SamplingIntegers) || width(reals) * 4 != sizeof(SamplingReals) ||
-      width(allowed) * 32 < width(logits) || width(bias_tokens) != width(bias_values))
+      columns(integers) * 4 != sizeof(SamplingIntegers) || columns(reals) * 4 != sizeof(SamplingReals) ||
+      columns(allowed) * 32 < columns(logits) || columns(bias_tokens) != columns(bias_values))
     return mismatch();
   clear(*tokens, *failed);
   std::copy_n(mu.typed_data(), mu.element_count(), next_mu->typed_data());
   return for_active_rows(active, threads, [&](int64_t r) {
     SamplingRow row{};
-    row.logits = {row_start(logits, r), width(logits)};
+    row.logits = {row_start(logits, r), columns(logits)};
     std::memcpy(&row.integers, row_start(integers, r), sizeof row.integers);
     std::memcpy(&row.reals, row_start(reals, r), sizeof row.reals);
     row.reals.mu = mu.typed_data()[r];
     row.allowed = row_start(allowed, r);
-    row.bias_tokens = {row_start(bias_tokens, r), width(bias_tokens)}, row.bias_values = row_start(bias_values, r);
-    row.history = {row_start(history, r), width(history)}, row.recent = {row_start(recent, r), width(recent)};
+    row.bias_tokens = {row_start(bias_tokens, r), columns(bias_tokens)}, row.bias_values = row_start(bias_values, r);
+    row.history = {row_start(history, r), columns(history)}, row.recent = {row_start(recent, r), columns(recent)};
     row.steps = steps.typed_data()[r];
     const Drawn drawn = draw_token(row);
     tokens->typed_data()[r] = drawn.token, failed->typed_data()[r] = drawn.failed, next_mu->typed_data()[r] = drawn.mu;
@@ -80,13 +80,14 @@ ffi::Error draw(FloatRows logits, Flags active, IntRows integers, FloatRows real
 
 ffi::Error logprobs(FloatRows logits, Flags active, Ints tokens, ffi::Result<Floats> logprob, ffi::Result<IntRows> top_tokens,
                     ffi::Result<FloatRows> top_logprobs, int32_t threads) {
-  if (!same_rows(active, logits, tokens, *logprob, *top_tokens, *top_logprobs) || width(logits) < 1 ||
-      width(*top_tokens) < 1 || width(*top_tokens) != width(*top_logprobs))
+  if (!same_rows(active, logits, tokens, *logprob, *top_tokens, *top_logprobs) || columns(logits) < 1 ||
+      columns(*top_tokens) < 1 || columns(*top_tokens) != columns(*top_logprobs))
     return mismatch();
   clear(*logprob, *top_tokens, *top_logprobs);
   return for_active_rows(active, threads, [&](int64_t r) {
-    logprob->typed_data()[r] = report_logprobs({row_start(logits, r), width(logits)}, tokens.typed_data()[r],
-                                               {row_start(*top_tokens, r), width(*top_tokens)}, row_start(*top_logprobs, r));
+    logprob->typed_data()[r] = report_logprobs({row_start(logits, r), columns(logits)}, tokens.typed_data()[r],
+                                               {row_start(*top_tokens, r), columns(*top_tokens)},
+                                               row_start(*top_logprobs, r));
   });
 }
 

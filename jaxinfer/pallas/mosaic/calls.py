@@ -107,8 +107,8 @@ class _Warps(Warps):
     def as_words(self, halves: jax.Array) -> jax.Array:
         return _inline(np.ravel, halves, shape=halves.shape[:-1])
 
-    def load(self, ref: Ref, index: Index, offset: Any, steps: Any, width: int, mask: Any = None) -> jax.Array:
-        run = min(width, 4)
+    def load(self, ref: Ref, index: Index, offset: Any, steps: Any, length: int, mask: Any = None) -> jax.Array:
+        run = min(length, 4)
         targets = ", ".join(f"${i}" for i in range(run))
         instruction = f"ld.global.nc.b32 {targets}" if run == 1 else f"ld.global.nc.v{run}.b32 {{{targets}}}"
         if mask is not None:
@@ -118,13 +118,13 @@ class _Warps(Warps):
             address, pieces = _address(memref, ref, list(at)), []
             for step, wanted in zip(np.ravel(steps), masks.flat, strict=True):
                 operands = (address,) if mask is None else (address, wanted)
-                for start in range(step, step + width, run):
+                for start in range(step, step + length, run):
                     pieces += _ptx(f"{instruction}, [${run}+{4 * start}];", "r" * run, *operands)
             return pieces
 
         arguments = _everywhere(True if mask is None else mask, steps), *map(_everywhere, (*index, offset))
         dtype = jnp.float32 if ref.dtype == jnp.float32 else jnp.int32
-        return _inline(build, *arguments, ref=ref, shape=(*np.shape(steps), width, THREADS), dtype=dtype)
+        return _inline(build, *arguments, ref=ref, shape=(*np.shape(steps), length, THREADS), dtype=dtype)
 
     def store(self, ref: Ref, index: Index, offset: Any, steps: Any, values: jax.Array, mask: Any = True) -> None:
         def build(memref: Any, pieces: np.ndarray, masks: np.ndarray, *at: np.ndarray) -> None:

@@ -31,7 +31,7 @@ class _Inputs(NamedTuple):
     x: Ref  # from `mosaic_rows.operands`
     unscale: Ref
     banks: tuple[tuple[QuantArray, ...], ...]  # by weight
-    slots: tuple[Ref, ...]  # int32 [banks, L] for each weight
+    indices: tuple[Ref, ...]  # int32 [banks, L] for each weight
     layer: Ref  # int32 [1]
     count: Ref  # int32 [1]
 
@@ -42,18 +42,20 @@ class _Plan(NamedTuple):
     spread: bool  # each part has its own program, and the caller adds them
 
 
-def _read_step(warps: Warps, bank: QuantArray, slot: jax.Array, tile: jax.Array, step: jax.Array) -> list[jax.Array]:
+def _read_step(
+    warps: Warps, bank: QuantArray, index_in_bank: jax.Array, tile: jax.Array, step: jax.Array
+) -> list[jax.Array]:
     """A thread's share of each plane: [4 rows, n]."""
     row, planes = warps.warp * 32 + warps.octet, []
     if not bank.format.quantized:  # `in_dot_order`, so a quarter comes in runs of four columns
         run = bank.planes[0].dtype.itemsize
         starts = (_ROWS[:, None] * 32 + np.arange(0, 32, 4)) * run
-        pieces = warps.load(bank.planes[0], (slot, tile, step), (row * 32 + warps.quarter) * run, starts, run)
+        pieces = warps.load(bank.planes[0], (index_in_bank, tile, step), (row * 32 + warps.quarter) * run, starts, run)
         return [warps.move(lambda pieces: pieces.reshape(len(_ROWS), -1), pieces)]
     for plane, entry in zip(bank.planes, unpack.scale_rows(bank.format, step), strict=True):
         words = plane.shape[-1]
         offset = row * words + (warps.quarter * words >> 2)
-        planes.append(warps.load(plane, (slot, tile, entry), offset, _ROWS * words, max(words // 4, 1)))
+        planes.append(warps.load(plane, (index_in_bank, tile, entry), offset, _ROWS * words, max(words // 4, 1)))
     return planes
 
 
@@ -77,10 +79,10 @@ def _weights(warps: Warps, format: Format, planes: list[jax.Array], step: jax.Ar
     """Words [4 rows, 16]."""
     if not format.quantized:
         return _float_words(warps, format, planes[0])
-    widths, groups = CODE_BITS[format], 2 if format == Q6_K else 1
-    pairs = code_pairs(warps, planes[0], widths[0])
-    if len(widths) == 2:
-        pairs |= code_pairs(warps, planes[1], widths[1], at=4)
+    plane_bits, groups = CODE_BITS[format], 2 if format == Q6_K else 1
+    pairs = code_pairs(warps, planes[0], plane_bits[0])
+    if len(plane_bits) == 2:
+        pairs |= code_pairs(warps, planes[1], plane_bits[1], at=4)
 
     def repeat(x: jax.Array, columns: int) -> jax.Array:
         return warps.move(lambda x: x.repeat(columns // x.shape[1], 1), x)
@@ -89,18 +91,18 @@ def _weights(warps: Warps, format: Format, planes: list[jax.Array], step: jax.Ar
         return warps.as_halves(repeat(zip_halves(half_bits(factors), half_bits(factors))[0], _PAIRS))
 
     numbers = warps.constants(np.arange(groups)) + (unpack.scale_numbers(format, step).start + warps.quarter * groups)
-    scale_planes = [repeat(plane, groups) for plane in planes[len(widths) :]]
+    scale_planes = [repeat(plane, groups) for plane in planes[len(plane_bits) :]]
     scales, minimums = unpack.scales(format, scale_planes, numbers, lambda words: words)
     values = unpack.centered(format, warps.as_halves(unpack.marked(pairs, unpack.WEIGHT_BASE))) * doubled(scales)
     return warps.as_words(values if minimums is None else values - doubled(minimums))
 
 
 def _bank_product(
-    warps: Warps, plan: _Plan, refs: _Inputs, bank: QuantArray, slot: jax.Array, program: tuple[jax.Array, ...]
+    warps: Warps, plan: _Plan, refs: _Inputs, bank: QuantArray, index_in_bank: jax.Array, program: tuple[jax.Array, ...]
 ) -> jax.Array:
     """float32 [tokens / 8, 4 rows, 2 tokens]."""
     (token_tile, tile, split), steps, octets = program, refs.x.shape[1] // plan.splits, plan.tokens // 8
-    read, zeros = partial(_read_step, warps, bank, slot, tile), warps.zeros(octets, len(_ROWS), 2)
+    read, zeros = partial(_read_step, warps, bank, index_in_bank, tile), warps.zeros(octets, len(_ROWS), 2)
     starts = np.arange(octets)[:, None] * refs.x.shape[1] * mosaic_rows.STEP_WORDS + np.arange(0, 512, 128)
 
     def add_step(step: jax.Array, total: jax.Array, planes: list[jax.Array]) -> jax.Array:
@@ -128,21 +130,23 @@ def _bank_product(
 def _kernel(plan: _Plan, warps: Warps, program: tuple[jax.Array, ...], refs: _Inputs, outputs: list[Ref]) -> None:
     token = program[0] * plan.tokens
     tokens = np.arange(0, plan.tokens, 8)[:, None, None] + np.zeros((len(_ROWS), 1), int) + np.arange(2)
-    layer = jnp.clip(refs.layer[0], 0, refs.slots[0].shape[1] - 1)
+    layer = jnp.clip(refs.layer[0], 0, refs.indices[0].shape[1] - 1)
 
-    def write(output: Ref, bank: QuantArray, slot: jax.Array, tile: jax.Array) -> None:
-        sums = _bank_product(warps, plan, refs, bank, slot, (program[0], tile, program[2]))
+    def write(output: Ref, bank: QuantArray, index_in_bank: jax.Array, tile: jax.Array) -> None:
+        sums = _bank_product(warps, plan, refs, bank, index_in_bank, (program[0], tile, program[2]))
         first = token + 2 * warps.quarter
         factors = warps.load(refs.unscale, (), first, tokens[:, :, 0], 2)
         row = tile * TILE_ROWS + warps.warp * 32 + warps.octet
         warps.store(output, (program[2], first), row, tokens * output.shape[2] + _ROWS[:, None], sums * factors)
 
     edges = [0, *accumulate(banks[0].tiles for banks in refs.banks)]
-    for index, (banks, table, output) in enumerate(zip(refs.banks, refs.slots, outputs, strict=True)):
+    for index, (banks, table, output) in enumerate(zip(refs.banks, refs.indices, outputs, strict=True)):
         is_mine = (program[1] >= edges[index]) & (program[1] < edges[index + 1]) & (token < refs.count[0])
         for number, bank in enumerate(banks):
-            slot = table[number, layer]
-            pl.when(is_mine & (slot >= 0))(partial(write, output, bank, slot, program[1] - edges[index]))
+            index_in_bank = table[number, layer]
+            pl.when(is_mine & (index_in_bank >= 0))(
+                partial(write, output, bank, index_in_bank, program[1] - edges[index])
+            )
 
 
 def products(
@@ -167,7 +171,7 @@ def products(
         partial(_kernel, plan),
         # Token tiles vary fastest, so that programs which run together find the same weights in the L2 cache.
         (token_tiles, sum(tiles), parts),
-        _Inputs(*operands, banks, tuple(jnp.asarray(weight.slots, jnp.int32) for weight in weights), layers, counts),
+        _Inputs(*operands, banks, tuple(jnp.asarray(weight.indices, jnp.int32) for weight in weights), layers, counts),
         [jax.ShapeDtypeStruct((parts, token_tiles * plan.tokens, n * TILE_ROWS), jnp.float32) for n in tiles],
     )
     return [reduce(jnp.add, result[:, :tokens, : weight.rows]) for result, weight in zip(results, weights, strict=True)]

@@ -19,26 +19,26 @@ STEP_WORDS = 512  # 128 columns of 8 tokens
 _TURN = 4 * THREADS  # columns, when each thread has four
 
 
-def _columns(width: int) -> np.ndarray:
+def _columns(length: int) -> np.ndarray:
     """A thread's columns [turns, 4], less four times its number."""
-    return np.arange(0, width, _TURN)[:, None] + np.arange(4)
+    return np.arange(0, length, _TURN)[:, None] + np.arange(4)
 
 
 def _read_row(warps: Warps, x: Ref, norm: Norm | None, layer: Ref, row: jax.Array, live: Any) -> jax.Array:
     """One row, normed if asked, as float32 [turns, 4] with zeros after its end."""
-    width = x.shape[1]
-    run = 1 if width % 4 else 4
-    starts = _columns(width)[:, ::run]
+    length = x.shape[1]
+    run = 1 if length % 4 else 4
+    starts = _columns(length)[:, ::run]
 
     def read(ref: Ref, row: jax.Array) -> jax.Array:
-        inside = (warps.constants(starts) + 4 * warps.thread < width) & live if width % _TURN else live
+        inside = (warps.constants(starts) + 4 * warps.thread < length) & live if length % _TURN else live
         pieces = warps.load(ref, (row,), 4 * warps.thread, starts, run, inside)
         return warps.move(lambda pieces: pieces.reshape(-1, 4), pieces)
 
     if norm is None:
         return read(x, row)
     weight = read(norm.weight, jnp.clip(layer[0], 0, norm.weight.shape[0] - 1))
-    return row_scaling.normed(read(x, row), weight, width, norm.eps)
+    return row_scaling.normed(read(x, row), weight, length, norm.eps)
 
 
 def operands(

@@ -43,10 +43,10 @@ class Warps(ABC):
     def as_words(self, halves: jax.Array) -> jax.Array: ...
 
     @abstractmethod
-    def load(self, ref: Ref, index: Index, offset: Any, steps: Any, width: int, mask: Any = None) -> jax.Array:
-        """[*steps.shape, width] 32-bit pieces of `ref[index]`, from piece `offset + steps` on; 0 where not `mask`.
+    def load(self, ref: Ref, index: Index, offset: Any, steps: Any, length: int, mask: Any = None) -> jax.Array:
+        """[*steps.shape, length] 32-bit pieces of `ref[index]`, from piece `offset + steps` on; 0 where not `mask`.
 
-        `steps` is a NumPy constant. `width` is 1, 2 or a multiple of 4, and each run is aligned to it, or to 4.
+        `steps` is a NumPy constant. `length` is 1, 2 or a multiple of 4, and each run is aligned to it, or to 4.
         """
 
     @abstractmethod

@@ -42,11 +42,11 @@ class InterpretedWarps(Warps):
     def as_words(self, halves: jax.Array) -> jax.Array:
         return lax.bitcast_convert_type(halves, jnp.int32)
 
-    def load(self, ref: Ref, index: Index, offset: Any, steps: Any, width: int, mask: Any = None) -> jax.Array:
+    def load(self, ref: Ref, index: Index, offset: Any, steps: Any, length: int, mask: Any = None) -> jax.Array:
         per_piece = 4 // ref.dtype.itemsize
         pieces = ref.reshape(*ref.shape[: len(index)], -1, per_piece)
         starts = jnp.broadcast_to(offset, THREADS) + np.asarray(steps, np.int32)[..., None, None]
-        places = jnp.where(starts % min(width, 4) == 0, starts + np.arange(width, dtype=np.int32)[:, None], -1)
+        places = jnp.where(starts % min(length, 4) == 0, starts + np.arange(length, dtype=np.int32)[:, None], -1)
         poison = -1 if ref.dtype == jnp.int32 else np.nan
         got = pieces.at[(*index, places)].get(mode="fill", fill_value=poison, wrap_negative_indices=False)
         got = got[..., 0] if per_piece == 1 else self.as_words(got)

@@ -54,7 +54,9 @@ def _even_part(total: int, most: int) -> int:
     return pl.cdiv(total, pl.cdiv(total, max(most, 1)))
 
 
-def _bank_matmul(tuning: Tuning, bank: QuantArray, slot: jax.Array, x: jax.Array, count: jax.Array) -> jax.Array:
+def _bank_matmul(
+    tuning: Tuning, bank: QuantArray, index_in_bank: jax.Array, x: jax.Array, count: jax.Array
+) -> jax.Array:
     codes, scales = (bank.planes[:-1], bank.planes[-1:]) if bank.format.quantized else (bank.planes, ())
     operand = jnp.dtype(jnp.float32 if bank.format == F32 else jnp.bfloat16)
     steps, tokens = codes[0].shape[2], round_up(_even_part(len(x), _TOKENS), OPERAND_ROWS)
@@ -65,8 +67,8 @@ def _bank_matmul(tuning: Tuning, bank: QuantArray, slot: jax.Array, x: jax.Array
     padded = jnp.pad(x.astype(operand), ((0, -len(x) % tokens), (0, round_up(steps, chunk) * STEP - bank.columns)))
     inputs = (
         Block(padded, (tokens, chunk * STEP), lambda _, n, t, k: (t, k)),
-        [Block(p, (1, tiles, chunk, *p.shape[3:]), lambda slot, n, t, k: (slot[0], n, k, 0, 0)) for p in codes],
-        [Block(p, (1, tiles, *p.shape[2:]), lambda slot, n, t, k: (slot[0], n, 0, 0)) for p in scales],
+        [Block(p, (1, tiles, chunk, *p.shape[3:]), lambda index, n, t, k: (index[0], n, k, 0, 0)) for p in codes],
+        [Block(p, (1, tiles, *p.shape[2:]), lambda index, n, t, k: (index[0], n, 0, 0)) for p in scales],
     )
     result = jax.ShapeDtypeStruct((len(padded), round_up(bank.tiles, tiles) * LANES), jnp.float32)
     live = pl.cdiv(jnp.clip(count, 1, len(x)), tokens) if len(x) > tokens else 1
@@ -74,7 +76,7 @@ def _bank_matmul(tuning: Tuning, bank: QuantArray, slot: jax.Array, x: jax.Array
         f"matmul_{bank.format.name.lower()}",
         partial(_kernel, _Plan(bank.format, steps, tuning)),
         (pl.cdiv(bank.tiles, tiles), live, pl.cdiv(steps, chunk)),
-        jnp.clip(slot, 0, codes[0].shape[0] - 1).reshape(1),
+        jnp.clip(index_in_bank, 0, codes[0].shape[0] - 1).reshape(1),
         inputs,
         Block(result, (tokens, tiles * LANES), lambda _, n, t, k: (t, n)),
         tuning,
@@ -84,7 +86,7 @@ def _bank_matmul(tuning: Tuning, bank: QuantArray, slot: jax.Array, x: jax.Array
 @partial(jax.jit, static_argnames="tuning")  # roles of one shape are traced and lowered once
 def matmul(x: jax.Array, weight: StackedWeight, layer: jax.Array, count: jax.Array, *, tuning: Tuning) -> jax.Array:
     """`reference.matmul.matmul`. A TPU takes the branch to a layer's bank without asking the host."""
-    slots = jnp.asarray(weight.slots, jnp.int32)[:, layer]
+    indices = jnp.asarray(weight.indices, jnp.int32)[:, layer]
     return lax.switch(
-        slots.argmax(), [partial(_bank_matmul, tuning, bank) for bank in weight.banks], slots.max(), x, count
+        indices.argmax(), [partial(_bank_matmul, tuning, bank) for bank in weight.banks], indices.max(), x, count
     )

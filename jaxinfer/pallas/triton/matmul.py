@@ -32,7 +32,7 @@ from jaxinfer.quant.gpu_layout import STEP, TILE_ROWS, steps_for
 class _Inputs(NamedTuple):
     x: Operand  # without its arrivals
     weights: tuple[StackedWeight, ...]
-    tables: tuple[Ref | None, ...]  # each weight's `slots`, int32 [banks, L]; None for one bank in the layers' order
+    tables: tuple[Ref | None, ...]  # each weight's `indices`, int32 [banks, L]; None for one bank in the layers' order
     residual: Ref | None
     counter: Ref  # `unpack.COUNTER`
     layer: Ref  # int32 [1]
@@ -161,8 +161,8 @@ def _kernel(plan: _Plan, ids: tuple[jax.Array, ...], refs: _Inputs, outputs: _Ou
             result.reset_arrivals(ids)
 
 
-def _slot_table(weight: StackedWeight) -> jax.Array | None:
-    return None if weight.slots == (tuple(range(weight.layers)),) else jnp.asarray(weight.slots, jnp.int32)
+def _index_table(weight: StackedWeight) -> jax.Array | None:
+    return None if weight.indices == (tuple(range(weight.layers)),) else jnp.asarray(weight.indices, jnp.int32)
 
 
 def linear(
@@ -196,7 +196,7 @@ def linear(
     if programs > 1:
         parts = jax.ShapeDtypeStruct((programs, tokens, row_tiles * tile.rows), jnp.float32)
         outputs = outputs._replace(parts=parts, arrivals=x.arrivals)
-    tables, scalars = tuple(map(_slot_table, weights)), (layer.reshape(1), count.reshape(1))
+    tables, scalars = tuple(map(_index_table, weights)), (layer.reshape(1), count.reshape(1))
     outputs = launch(
         "_".join(["matmul", *dict.fromkeys(bank.format.name.lower() for bank in banks)]),
         partial(_kernel, plan),

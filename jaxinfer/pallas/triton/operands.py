@@ -63,24 +63,24 @@ def operand_type(bank: QuantArray) -> str:
     return np.dtype(FLOAT_TYPES.get(bank.format, np.float16)).name
 
 
-def _columns(width: int) -> jax.Array:
-    shape = power_of_two(steps_for(width)), STEP
+def _columns(length: int) -> jax.Array:
+    shape = power_of_two(steps_for(length)), STEP
     return iota(shape, 0) * STEP + iota(shape, 1)
 
 
-def _warps(width: int) -> int:
-    return min(max(power_of_two(width) // 512, 1), 16)
+def _warps(length: int) -> int:
+    return min(max(power_of_two(length) // 512, 1), 16)
 
 
 def _read_row(x: Ref, norm: Norm | None, layer: Ref, row: jax.Array, is_live: jax.Array) -> jax.Array:
     """One row, normed if asked, as float32 [steps, 128] with zeros after its end."""
-    width = x.shape[1]
-    columns = _columns(width)
-    values = load(x, (row, columns), (columns < width) & is_live)
+    length = x.shape[1]
+    columns = _columns(length)
+    values = load(x, (row, columns), (columns < length) & is_live)
     if norm is None:
         return values
-    weight = load(norm.weight, (jnp.clip(layer[0], 0, norm.weight.shape[0] - 1), columns), columns < width)
-    return row_scaling.normed(values, weight, width, norm.eps)
+    weight = load(norm.weight, (jnp.clip(layer[0], 0, norm.weight.shape[0] - 1), columns), columns < length)
+    return row_scaling.normed(values, weight, length, norm.eps)
 
 
 def from_rows(

@@ -109,14 +109,14 @@ class _Packer:
 
     def keys(self, piece: jax.Array) -> None:
         first, offsets = piece * _PIECE_CHANNELS, iota((1, PAGE_TOKENS), 1)
-        outputs, width = first + iota((_PIECE_CHANNELS, 1), 0), min(power_of_two(self.dim), _PIECE_CHANNELS)
+        outputs, at_once = first + iota((_PIECE_CHANNELS, 1), 0), min(power_of_two(self.dim), _PIECE_CHANNELS)
 
         def rotate(channel: jax.Array) -> jax.Array:
-            signs = page_codec.hadamard_signs(outputs, channel + iota((1, width), 1), self.dim)
-            rows = self._rows(KEYS, offsets, channel + iota((width, 1), 0))
+            signs = page_codec.hadamard_signs(outputs, channel + iota((1, at_once), 1), self.dim)
+            rows = self._rows(KEYS, offsets, channel + iota((at_once, 1), 0))
             return jnp.dot(signs, rows, preferred_element_type=jnp.float32)
 
-        sums = add_up((_PIECE_CHANNELS, PAGE_TOKENS), width, self.dim, rotate)
+        sums = add_up((_PIECE_CHANNELS, PAGE_TOKENS), at_once, self.dim, rotate)
         counted = (self.run.page > 0) | (offsets >= SINK_TOKENS)
         self._quantize(KEYS, first, sums * (self.dim & -self.dim) ** -0.5, counted, self.plan.format.key_bits)
 

@@ -24,10 +24,10 @@ _MANTISSA_BITS = 10
 
 
 def _levels(
-    planes: Sequence[jax.Array], widths: Sequence[int], middle: float, unit: float, interpret: bool
+    planes: Sequence[jax.Array], plane_bits: Sequence[int], middle: float, unit: float, interpret: bool
 ) -> jax.Array:
     """`unit * (code - middle)` as f16 `in_dot_order`, from words [R, n] of the codes' low and any high bits."""
-    bits = widths[0]
+    bits = plane_bits[0]
     lowest = int(middle % 1 > 0)  # a middle between two codes needs one mantissa bit below them
     places = [(lowest + bits * field, byte) for field in range(8 // bits) for byte in range(2)]
     pairs = []
@@ -37,9 +37,11 @@ def _levels(
         base = unit * 2 ** (_MANTISSA_BITS - at)  # the f16 number whose mantissa counts in units at bit `at`
         exponents = int(np.float16(base).view(np.uint16)) * 0x10001
         pair = mask_and_merge(words, pair_mask(bits, at), exponents, interpret=interpret)
-        if len(widths) == 2:
-            high = join(*unpack.shifted_pairs(planes[1], widths[1], at + bits)[number :: len(places)])
-            pair = mask_and_merge(high.reshape(pair.shape), pair_mask(widths[1], at + bits), pair, interpret=interpret)
+        if len(plane_bits) == 2:
+            high = join(*unpack.shifted_pairs(planes[1], plane_bits[1], at + bits)[number :: len(places)])
+            pair = mask_and_merge(
+                high.reshape(pair.shape), pair_mask(plane_bits[1], at + bits), pair, interpret=interpret
+            )
         pairs.append(subtract_from_halves(pair, base + unit * middle, interpret=interpret))
     words = join(*pairs).reshape(len(planes[0]), -1)
     return deal(join(low_half(words), low_half(words >> 16)).reshape(len(words), -1))
@@ -49,9 +51,9 @@ def weights(format: Format, planes: Sequence[jax.Array], numbers: jax.Array, *, 
     """One step of `gpu_layout.GpuTiles`, each plane [R, words], to [R, 128] `in_dot_order`."""
     if not format.quantized:
         return planes[0]
-    widths = CODE_BITS[format]
-    levels = _levels(planes, widths, OFFSETS[format], 1, interpret)
-    scales, minimums = unpack.scales(format, planes[len(widths) :], numbers, lambda x: repeat(x, numbers.shape[1]))
+    plane_bits = CODE_BITS[format]
+    levels = _levels(planes, plane_bits, OFFSETS[format], 1, interpret)
+    scales, minimums = unpack.scales(format, planes[len(plane_bits) :], numbers, lambda x: repeat(x, numbers.shape[1]))
     offsets = None if minimums is None else deal(repeat(-minimums, STEP))
     return multiply_add(levels, deal(repeat(scales, STEP)), offsets, interpret=interpret)
 

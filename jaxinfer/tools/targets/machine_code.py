@@ -76,15 +76,15 @@ def instructions_per_value(loop: Counter[str]) -> float:
     return 32 * loop.total() / values
 
 
-def load_widths(opcodes: Counter[str]) -> Counter[int]:
-    """How many loads from device memory there are of each width, in bits."""
-    widths: Counter[int] = Counter()
+def loads_by_bits(opcodes: Counter[str]) -> Counter[int]:
+    """How many loads from device memory there are of each size, in bits."""
+    loads: Counter[int] = Counter()
     for opcode, number in opcodes.items():
         name, *modifiers = opcode.split(".")
         if name in ("LDG", "LDGSTS"):
             sizes = [int(size) for part in modifiers if (size := part.lstrip("US")).isdigit()]
-            widths[sizes[0] if sizes else 32] += number
-    return widths
+            loads[sizes[0] if sizes else 32] += number
+    return loads
 
 
 def inner_loops(listing: str, load: str = "LDGSTS") -> tuple[Counter[str], ...]:

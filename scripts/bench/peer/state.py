@@ -34,8 +34,8 @@ def _stretch(one_token: bytes, depth: int) -> Iterator[bytes]:
     for index in range(2 * layers):
         yield (description := source.read(12))
         if transposed and index >= layers:
-            kind, value_bytes, width = struct.unpack("<i2I", description)
-            row_bytes = value_bytes * width
+            kind, value_bytes, row_values = struct.unpack("<i2I", description)
+            row_bytes = value_bytes * row_values
         else:
             kind, row_bytes = struct.unpack("<iQ", description)
         source.seek(row_bytes, io.SEEK_CUR)
