@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxinfer.backends.reference.quantize import quantize_reference
 from jaxinfer.cpu import library
-from jaxinfer.cpu.quantize import quantize_into
+from jaxinfer.cpu.bindings import quantize_into
 from jaxinfer.cpu.threads import available_threads
 from jaxinfer.errors import warn_once
 from jaxinfer.quant.formats import F16, FORMATS, Format

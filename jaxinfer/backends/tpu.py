@@ -20,8 +20,6 @@ from jaxinfer.errors import warn_once
 from jaxinfer.pallas.tpu import attention as tpu_attention
 from jaxinfer.pallas.tpu import matmul as tpu_matmul
 from jaxinfer.pallas.tpu import pages as tpu_pages
-from jaxinfer.pallas.tpu.calls import SMEM_BUDGET as SMEM_BUDGET
-from jaxinfer.pallas.tpu.calls import VMEM_BUDGET as VMEM_BUDGET
 from jaxinfer.pallas.tpu.calls import Tuning
 from jaxinfer.quant import tpu_layout
 from jaxinfer.quant.array import QuantArray, StackedWeight

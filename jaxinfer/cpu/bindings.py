@@ -1,4 +1,4 @@
-"""The C++ kernels as JAX calls. `src/ffi.cpp` is the other side, and checks every size again."""
+"""Calls the C++ kernels. `src/ffi.cpp` and `src/sampler_ffi.cpp` are the other side, and check every size again."""
 
 import ctypes
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.cpu import library
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
 from jaxinfer.quant.formats import Format
@@ -19,7 +20,7 @@ TILE_ROWS = 16
 
 @cache
 def register() -> None:
-    for name in ("linear", "attention", "rms_norm", "rope", "embed", "zeros"):
+    for name in ("linear", "attention", "rms_norm", "rope", "embed", "zeros", "draw", "logprobs"):
         handler = jax.ffi.pycapsule(getattr(library.require(), f"jaxinfer_{name}"))
         jax.ffi.register_ffi_target(f"jaxinfer_{name}", handler, platform="cpu")
 
@@ -65,7 +66,7 @@ def attention(
     q: jax.Array,
     new: tuple[jax.Array, jax.Array] | None,
     pool: PagePool,
-    batch: Any,
+    batch: RaggedBatch,
     slot: jax.Array,
     window: int | None,
     scale: float,
@@ -105,6 +106,19 @@ def embed(tokens: jax.Array, table: QuantArray, count: jax.Array, *, threads: in
     return call(tokens, table.planes[0], count, format=format, rows=rows, threads=np.int32(threads))
 
 
+def draw(logits: jax.Array, active: jax.Array, *settings: jax.Array, threads: int) -> Sequence[jax.Array]:
+    """Tokens, failures and mirostat thresholds, each [R]. `settings` are the batch's arrays, then the state's."""
+    results = [jax.ShapeDtypeStruct(active.shape, dtype) for dtype in (np.int32, np.bool_, np.float32)]
+    return _call("draw", results, vmap_method="sequential")(logits, active, *settings, threads=np.int32(threads))
+
+
+def logprobs(logits: jax.Array, active: jax.Array, tokens: jax.Array, top: int, *, threads: int) -> Sequence[jax.Array]:
+    """Each token's logprob [R], and the `top` likeliest tokens and their logprobs [R, top]."""
+    rows = len(logits)
+    results = [_floats(rows), jax.ShapeDtypeStruct((rows, top), np.int32), _floats(rows, top)]
+    return _call("logprobs", results, vmap_method="sequential")(logits, active, tokens, threads=np.int32(threads))
+
+
 def untouched_zeros(shape: tuple[int, ...], dtype: jax.typing.DTypeLike) -> jax.Array:
     """Zeros that XLA owns, so they can be donated, and that take no memory until they are written."""
     return _call("zeros", jax.ShapeDtypeStruct(shape, dtype), has_side_effect=True)()
@@ -121,4 +135,23 @@ def repack(format: Format, rows: np.ndarray, planes: Sequence[np.ndarray]) -> No
         ctypes.c_int64(len(rows)),
         ctypes.c_int64(rows.shape[1] // format.block_bytes),
         ctypes.c_void_p(tiles.ctypes.data),
+    )
+
+
+def quantize_into(out: np.ndarray, values: np.ndarray, source: Format, target: Format) -> bool:
+    """Contiguous `values` [B, block values] into `out`, uint8 [B, block bytes]; False if one is out of range.
+
+    The call releases the GIL. Every instruction set gives the same bytes.
+    """
+    assert values.flags.c_contiguous and values.shape == (len(out), target.block_values)
+    assert out.flags.c_contiguous and out.nbytes == target.row_bytes(values.size)
+    return bool(
+        library.require().jaxinfer_quantize(
+            ctypes.c_void_p(values.ctypes.data),
+            source.ggml_type,
+            ctypes.c_int64(values.size),
+            ctypes.c_void_p(out.ctypes.data),
+            target.ggml_type,
+            library.instruction_set() == "portable",
+        )
     )

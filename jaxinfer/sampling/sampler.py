@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxinfer.backends.dispatch import Backend
-from jaxinfer.backends.sampler import kernel, kernel_threads
+from jaxinfer.cpu import bindings, library
+from jaxinfer.cpu.threads import available_threads
 from jaxinfer.errors import InputError, UnsupportedError
 from jaxinfer.grammar.choice import MAX_STEPS, check_token_ids, random_key
 from jaxinfer.grammar.masks import mask_words
@@ -54,8 +55,8 @@ def sample_step(
     """Draws a token for each row of float32 [R, V] logits that is live in `batch` and in `live`, bool [R]."""
     settings = Integers(*batch.integers.T)
     active = settings.live != 0 if live is None else (settings.live != 0) & live
-    if threads := kernel_threads(backend):
-        tokens, failed, mu = kernel.draw(logits, active, *batch, *state, threads=threads)
+    if threads := _kernel_threads(backend):
+        tokens, failed, mu = bindings.draw(logits, active, *batch, *state, threads=threads)
     else:
         tokens, failed, mu = sampling_reference.draw(logits, active, batch, state)
     logprob, top_tokens, top_logprobs = _logprobs(logits, active & (settings.wants_logprobs != 0), tokens, backend)
@@ -73,11 +74,18 @@ def token_logprobs(
     return _logprobs(logits, lax.iota(jnp.int32, len(logits)) < count, targets, backend)
 
 
+def _kernel_threads(backend: Backend | None) -> int | None:
+    """The threads for the C++ sampler, or None if XLA is to sample. Without a back end, the default device decides."""
+    if backend is not None:
+        return backend.threads if backend.name == "cpu" else None
+    return available_threads() if jax.default_backend() == "cpu" and library.load() else None
+
+
 def _logprobs(
     logits: jax.Array, active: jax.Array, tokens: jax.Array, backend: Backend | None
 ) -> tuple[jax.Array, ...]:
-    if threads := kernel_threads(backend):
-        return tuple(kernel.logprobs(logits, active, tokens, MAX_TOP_LOGPROBS, threads=threads))
+    if threads := _kernel_threads(backend):
+        return tuple(bindings.logprobs(logits, active, tokens, MAX_TOP_LOGPROBS, threads=threads))
     return sampling_reference.logprobs(logits, active, tokens, MAX_TOP_LOGPROBS)
 
 

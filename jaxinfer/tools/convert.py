@@ -6,7 +6,6 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from jaxinfer import text
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.loaders.gguf_writer import tensor_bytes, write_gguf
 from jaxinfer.loaders.open import describe, open_checkpoint
@@ -16,6 +15,7 @@ from jaxinfer.models.rope_scaling import Yarn
 from jaxinfer.models.spec import ModelSpec
 from jaxinfer.sources.resolve import Source
 from jaxinfer.sources.sampling_defaults import sampling_metadata
+from jaxinfer.text.tokenizer.gguf_vocabulary import gguf_metadata
 
 _FLOAT_FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32}
 
@@ -69,7 +69,7 @@ def _carried_metadata(source: Source) -> dict[str, Any]:
             key: value for key, value in carried.items() if key not in ("general.architecture", "general.alignment")
         }
     name = source.repo or source.folder.resolve().name
-    return {"general.name": name} | sampling_metadata(source) | text.gguf_metadata(source)
+    return {"general.name": name} | sampling_metadata(source) | gguf_metadata(source)
 
 
 def _file_type(checkpoint: StreamingCheckpoint) -> dict[str, int]:

@@ -58,12 +58,7 @@ def _packed(own: tuple[jax.Array, jax.Array], is_first: jax.Array, whole: jax.Ar
         nothing = partial(jax.tree.map, jnp.zeros_like, jax.eval_shape(pack, *group[:3]))
         return lax.cond(group[3].any(), lambda: pack(*group[:3]), nothing)
 
-    def in_groups(x: jax.Array) -> jax.Array:
-        padding = [(0, -len(x) % _PACKED_TOGETHER)] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, padding).reshape(-1, _PACKED_TOGETHER, *x.shape[1:])
-
-    groups = lax.map(pack_group, tuple(map(in_groups, (*own, is_first, whole))))
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(whole)], groups)
+    return mosaic_attention.map_in_groups(pack_group, (*own, is_first, whole), _PACKED_TOGETHER)
 
 
 def _store(

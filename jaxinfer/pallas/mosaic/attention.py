@@ -259,9 +259,16 @@ def attend(
         grid = -(-dim // THREADS), heads, size
         return launch("merge_parts", _merge_kernel, grid, (parts, inputs[1].end), (floats(dim), floats()))
 
-    def in_groups(x: jax.Array) -> jax.Array:
-        padding = [(0, -count % size)] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, padding, constant_values=-1).reshape(-1, size, *x.shape[1:])
+    return map_in_groups(some, (q, tokens), size, padding=-1)
 
-    out, log_total = lax.map(some, jax.tree.map(in_groups, (q, tokens)))
-    return out.reshape(-1, heads, dim)[:count], log_total.reshape(-1, heads)[:count]
+
+def map_in_groups(function: Callable[[Any], Any], arrays: Any, size: int, padding: int = 0) -> Any:
+    """Calls `function` on `size` rows of a pytree at a time, and joins the results. The last group is padded."""
+    count = len(jax.tree.leaves(arrays)[0])
+
+    def in_groups(x: jax.Array) -> jax.Array:
+        widths = [(0, -count % size)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, widths, constant_values=padding).reshape(-1, size, *x.shape[1:])
+
+    groups = lax.map(function, jax.tree.map(in_groups, arrays))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], groups)

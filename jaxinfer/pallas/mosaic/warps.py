@@ -22,7 +22,7 @@ Index = tuple[Any, ...]  # along an array's leading axes; each entry is a scalar
 
 
 class Warps(ABC):
-    """Four warps. `mosaic` has the real ones, and `warps_interpreter` an imitation."""
+    """Four warps. `calls` has the real ones, and `warps_interpreter` an imitation."""
 
     def __init__(self, thread: jax.Array) -> None:
         self.thread, self.warp, self.octet, self.quarter = thread, thread >> 5, thread >> 2 & 7, thread & 3

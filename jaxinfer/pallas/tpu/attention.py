@@ -22,12 +22,13 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jaxinfer.cache import codec as kv_codec
 from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.ragged import Segments
 from jaxinfer.config import PAGE_TOKENS, SINK_TOKENS, CacheFormat
 from jaxinfer.pallas import softmax
 from jaxinfer.pallas.softmax import Softmax
 from jaxinfer.pallas.tpu import schedule as tpu_schedule
 from jaxinfer.pallas.tpu.calls import OPERAND_ROWS, Block, Ref, Tuning, dot, launch, load_bits, round_up, row_sums
-from jaxinfer.pallas.tpu.schedule import TURN_PAGES, Bounds, Pieces, Runs, Schedule
+from jaxinfer.pallas.tpu.schedule import TURN_PAGES, Bounds, Pieces, Schedule
 from jaxinfer.quant.tpu_layout import LANES, as_float, repeat_rows, widen_half
 
 MAX_HEAD_DIM, MAX_GROUP = 256, 256  # beyond them a program's blocks pass the budget of vector memory
@@ -198,7 +199,7 @@ def attend(
     q: jax.Array,
     own: tuple[jax.Array, jax.Array] | None,
     pool: PagePool,
-    runs: Runs,
+    runs: Segments,
     table: jax.Array,
     slot: jax.Array,
     window: int | None,

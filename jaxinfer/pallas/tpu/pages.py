@@ -9,9 +9,9 @@ from jax.experimental import pallas as pl
 
 from jaxinfer.cache import codec as kv_codec
 from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.ragged import Segments
 from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.pallas.tpu.calls import Block, Ref, Tuning, copy_bits, launch
-from jaxinfer.pallas.tpu.schedule import Runs
 
 Pair = tuple[jax.Array, jax.Array]  # keys and values
 
@@ -60,7 +60,7 @@ def _append(pages: Pair, planes: Pair, places: jax.Array, wanted: jax.Array, slo
     )
 
 
-def _pack_whole(pages: Pair, pool: PagePool, runs: Runs, table: jax.Array, slot: jax.Array) -> PagePool:
+def _pack_whole(pages: Pair, pool: PagePool, runs: Segments, table: jax.Array, slot: jax.Array) -> PagePool:
     """Quantizes the pages that are now full. That is one token in 64, so plain XLA does it, a page at a time."""
     order, count = _wanted_first((runs.end > runs.begin) & (runs.end % PAGE_TOKENS == 0))
     rotate = partial(jnp.dot, b=kv_codec.hadamard_matrix(pool.head_dim), precision="highest")
@@ -84,7 +84,7 @@ def _pack_whole(pages: Pair, pool: PagePool, runs: Runs, table: jax.Array, slot:
 
 
 def store(
-    pages: Pair, pool: PagePool, runs: Runs, table: jax.Array, tails: jax.Array, slot: jax.Array, tuning: Tuning
+    pages: Pair, pool: PagePool, runs: Segments, table: jax.Array, tails: jax.Array, slot: jax.Array, tuning: Tuning
 ) -> PagePool:
     """`reference.attention.store_pages`, at no cost for runs that are not used."""
     used, slot = runs.end > runs.begin, jnp.clip(slot, 0, pool.keys.shape[1] - 1)

@@ -4,32 +4,18 @@ A run is a sequence's new tokens in one page. A piece is the part of a run in on
 takes one or more turns, each with the next few of its earlier pages.
 """
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.ragged import Segments
 from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.pallas.tpu.calls import SMEM_BUDGET, Ref, round_up
 
 TURN_PAGES = 2
 _MOST_OWNERS = 1 << 14  # beyond this, turns are dealt several at a time to keep their list short
-
-
-class Runs(Protocol):
-    """`cache.ragged.Segments` of one page each."""
-
-    @property
-    def sequence(self) -> jax.Array: ...
-    @property
-    def block(self) -> jax.Array: ...
-    @property
-    def begin(self) -> jax.Array: ...
-    @property
-    def end(self) -> jax.Array: ...
-    @property
-    def shift(self) -> jax.Array: ...
 
 
 class Pieces(NamedTuple):
@@ -81,7 +67,7 @@ def _owners(counts: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
 
 
 def schedule(
-    runs: Runs, table: jax.Array, pool: PagePool, slot: jax.Array, window: int | None, bounds: Bounds
+    runs: Segments, table: jax.Array, pool: PagePool, slot: jax.Array, window: int | None, bounds: Bounds
 ) -> tuple[Schedule, jax.Array]:
     """The tables, and the number of turns, which is at least one."""
     size, skipped = bounds.block_tokens, pool.format.sink_pages

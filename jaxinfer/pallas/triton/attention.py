@@ -6,12 +6,13 @@ from typing import Any
 import jax
 
 from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.pallas.tiles import Tuning
 from jaxinfer.pallas.triton.attend import attend
 from jaxinfer.pallas.triton.merge import merge
 from jaxinfer.pallas.triton.operands import Operand
 from jaxinfer.pallas.triton.prepare import prepare
-from jaxinfer.pallas.triton.schedule import Batch, schedule
+from jaxinfer.pallas.triton.schedule import schedule
 from jaxinfer.quant.array import StackedWeight
 
 
@@ -19,7 +20,7 @@ def attention(
     q: jax.Array,
     new: tuple[jax.Array, jax.Array] | None,
     pool: PagePool,
-    batch: Batch,
+    batch: RaggedBatch,
     slot: Any,
     window: int | None,
     scale: float,

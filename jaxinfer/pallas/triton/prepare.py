@@ -53,7 +53,7 @@ class _Plan(NamedTuple):
 def _read_heads(
     plan: _Plan, x: Ref, angles: tuple[Ref, Ref] | None, index: tuple[jax.Array, ...], wanted: jax.Array
 ) -> jax.Array:
-    """`x[tokens, heads, channels]`, turned as in `rowwise_reference.rope` if there are angles."""
+    """`x[tokens, heads, channels]`, turned as in `reference.rowwise.rope` if there are angles."""
     tokens, heads, channels = index
     values = load(x, index, wanted & (channels < x.shape[2]))
     if angles is None:

@@ -5,32 +5,19 @@ merge in order, followed by the exact tokens: the sinks and the query's own page
 a task; in prefill one task walks through them all. The bits are the same either way.
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.pallas.tiles import DECODE_TOKENS, Tuning
 from jaxinfer.pallas.triton.calls import Ref, power_of_two
 
 DEAL = 2  # consecutive pages of a lane
 _MOST_SUMS = 8192  # queries times channels in a program's registers
-
-
-class Batch(Protocol):
-    """`cache.ragged.RaggedBatch`."""
-
-    @property
-    def past(self) -> jax.Array: ...
-    @property
-    def pages(self) -> jax.Array: ...
-    @property
-    def tails(self) -> jax.Array: ...
-    @property
-    def count(self) -> jax.Array: ...
-    def segments(self, tokens: int, size: int) -> Any: ...
 
 
 class Run(NamedTuple):
@@ -108,7 +95,7 @@ def _lay_out(sizes: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
     return owners, places - (ends - sizes)[owners]
 
 
-def _runs(batch: Batch, tokens: int, pool: PagePool, window: int | None) -> Run:
+def _runs(batch: RaggedBatch, tokens: int, pool: PagePool, window: int | None) -> Run:
     sequence, page, begin, end, shift = batch.segments(tokens, PAGE_TOKENS)
     table = jnp.asarray(batch.pages)[:, pool.format.sink_pages :]
     numbers = jnp.arange(table.shape[1], dtype=jnp.int32)
@@ -124,7 +111,9 @@ def _runs(batch: Batch, tokens: int, pool: PagePool, window: int | None) -> Run:
     return Run(sequence, page, begin, end, shift, open_page, jnp.minimum(first_page, end_page), end_page)
 
 
-def schedule(batch: Batch, tokens: int, group: int, pool: PagePool, window: int | None, tuning: Tuning) -> Schedule:
+def schedule(
+    batch: RaggedBatch, tokens: int, group: int, pool: PagePool, window: int | None, tuning: Tuning
+) -> Schedule:
     """For a step of up to `tokens` tokens, with `group` query heads for each KV head."""
     cut, runs = Cut.of(tokens, len(batch.past), group, pool.head_dim, tuning), _runs(batch, tokens, pool, window)
     lengths, run_table = runs.end - runs.begin, _table(runs)

@@ -20,6 +20,7 @@ from jaxinfer.loaders.assemble import abstract_model
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.ops.linear import linear
 from jaxinfer.ops.paged_attention import partial_attention
+from jaxinfer.pallas.tpu.calls import SMEM_BUDGET, VMEM_BUDGET
 from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.quant.array import StackedWeight, abstract_array
 from jaxinfer.quant.formats import FORMATS
@@ -73,7 +74,7 @@ def _footprint(call: Any) -> Kernel:
 def _kernel_faults(call: Any) -> Iterator[str]:
     """What Pallas lets through, and a TPU's compiler is known to refuse."""
     name, vmem, smem = _footprint(call)
-    for memory, size, budget in ("vector", vmem, tpu.VMEM_BUDGET), ("scalar", smem, tpu.SMEM_BUDGET):
+    for memory, size, budget in ("vector", vmem, VMEM_BUDGET), ("scalar", smem, SMEM_BUDGET):
         if size > budget:
             yield f"{name} takes {size:,} bytes of {memory} memory, and its budget is {budget:,}"
     for equation in _equations(call.params["jaxpr"]):

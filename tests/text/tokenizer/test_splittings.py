@@ -6,9 +6,9 @@ import pytest
 
 from jaxinfer.errors import JaxinferWarning
 from jaxinfer.sources.resolve import resolve
-from jaxinfer.text import gguf_metadata
 from jaxinfer.text.tokenizer import Tokenizer, gguf_vocabulary
 from jaxinfer.text.tokenizer.bpe import BYTE_OF_SYMBOL
+from jaxinfer.text.tokenizer.gguf_vocabulary import gguf_metadata
 from jaxinfer.text.tokenizer.splittings import SPLITTINGS
 from tests.text.vocabularies import DATA
 

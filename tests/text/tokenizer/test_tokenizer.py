@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelError, UnsupportedError
 from jaxinfer.sources.resolve import resolve
-from jaxinfer.text import gguf_metadata
 from jaxinfer.text.tokenizer import Tokenizer, gguf_vocabulary, sentencepiece
 from jaxinfer.text.tokenizer.bpe import BYTE_OF_SYMBOL
+from jaxinfer.text.tokenizer.gguf_vocabulary import gguf_metadata
 from jaxinfer.text.tokenizer.vocabulary import Vocabulary
 from tests.text.vocabularies import DATA, real_tokenizer, vectors, write_keys, write_nanbeige_folder
 

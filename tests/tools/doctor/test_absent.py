@@ -3,9 +3,8 @@
 import jax
 import pytest
 
-from jaxinfer.backends import tpu
 from jaxinfer.tools.doctor import absent
-from jaxinfer.tools.targets import compiler
+from jaxinfer.tools.targets import compiler, tpu
 from tests.ops.backends import slow
 from tests.tiny_models import GOLDEN
 from tests.tools.test_targets import needs_compiler
