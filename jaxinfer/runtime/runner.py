@@ -3,8 +3,8 @@
 import contextlib
 import ctypes
 import gc
-from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain, islice
+from collections.abc import Iterator
+from itertools import accumulate, chain
 from typing import Any
 
 import jax
@@ -71,14 +71,14 @@ class Runner:
         return True
 
     def decode(
-        self, spans: list[Span], samplers: list[ChoiceSampler], end_tokens: list[Iterable[int]], steps: int
+        self, spans: list[Span], samplers: list[ChoiceSampler], end_tokens: list[list[int]], steps: int
     ) -> list[list[DrawnToken]]:
         """Up to `steps` tokens for each span of one token, and as many for one as for another."""
         padded_rows = self.programs.padded_rows(len(spans))
         tokens, batch = self._layout(spans, padded_rows)
         ends = np.full((padded_rows, END_TOKENS), -1, np.int32)
         for row, ids in enumerate(end_tokens):
-            ends[row] = _padded(list(islice(ids, END_TOKENS)), END_TOKENS, -1)
+            ends[row] = _padded(ids[:END_TOKENS], END_TOKENS, -1)
         batch, settings = self.locate(batch, steps), self.programs.packer.pack(samplers, padded_rows)
         program = self.programs[DECODE, padded_rows]
         drawn, done, self.pool = program(self.model, self.pool, tokens, batch, settings, ends, np.int32(steps))

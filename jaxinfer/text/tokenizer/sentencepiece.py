@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jaxinfer.errors import ModelError, UnsupportedError, warn_once
 from jaxinfer.sources.files import read_bytes
@@ -21,11 +22,17 @@ class Pieces:
     dummy_prefix: bool
 
 
+def _schema() -> Any:
+    from sentencepiece import sentencepiece_model_pb2  # only these tokenizers pay for the import
+
+    return sentencepiece_model_pb2
+
+
 def read_model(path: Path) -> Pieces:
     """Read as a protobuf, because the library's processor does not tell which pieces are user-defined."""
     from google.protobuf.message import DecodeError
-    from sentencepiece import sentencepiece_model_pb2 as proto
 
+    proto = _schema()
     damaged = ModelError(
         f"{path} is not a whole SentencePiece model; download it again, or add the model's tokenizer.json"
     )
@@ -47,7 +54,6 @@ def read_model(path: Path) -> Pieces:
 def build_encoder(vocabulary: Vocabulary, name: str) -> Callable[[str], list[int]]:
     """An encoder of text that holds no added token. It adds no space prefix."""
     import sentencepiece
-    from sentencepiece import sentencepiece_model_pb2 as proto
 
     tokens, scores = vocabulary.tokens, vocabulary.scores or [0.0] * len(vocabulary.tokens)
     byte_ids, normal = {}, {}
@@ -60,7 +66,7 @@ def build_encoder(vocabulary: Vocabulary, name: str) -> Callable[[str], list[int
     # The library insists on an unknown piece, all 256 bytes and no duplicates, so it gets a numbering of its own.
     reserved = {"<unk>": TokenType.UNKNOWN} | {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
     normal = {text: id for text, id in normal.items() if text and text not in reserved and not _UNUSABLE.search(text)}
-    model = proto.ModelProto(
+    model = _schema().ModelProto(
         trainer_spec={"model_type": "BPE", "byte_fallback": True},
         normalizer_spec={"add_dummy_prefix": False, "remove_extra_whitespaces": False},
     )
