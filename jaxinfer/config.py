@@ -1,8 +1,13 @@
 """A model's hyperparameters, and the geometry of its cache."""
 
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
 
 from jaxinfer.errors import InputError
+from jaxinfer.layer_spec import Geometry, LayerSpec, PageGeometry, Part, RowGeometry
 
 PAGE_TOKENS = 64
 SINK_TOKENS = 4  # the first tokens draw much of the attention, so a quantized cache keeps them in f16
@@ -10,7 +15,11 @@ SINK_TOKENS = 4  # the first tokens draw much of the attention, so a quantized c
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Everything that decides the maths, whichever file format it came from."""
+    """Everything that decides the maths, whichever file format it came from.
+
+    `ffn_width`, the heads, RoPE and the window are as the file states them for the whole model. What runs is
+    `layer_specs`, which a family builds from them and may vary from layer to layer.
+    """
 
     architecture: str
     vocab_size: int
@@ -27,11 +36,39 @@ class ModelConfig:
     sliding_window: int | None = None  # a query sees this many positions, its own included
     num_loops: int = 1
     norm_between_loops: bool = True
+    embedding_scale: float = 1.0
+    logit_divisor: float = 1.0
+    layer_specs: tuple[LayerSpec, ...] = field(kw_only=True, repr=False)
+
+    @cached_property
+    def parts(self) -> tuple[Part, ...]:
+        """The distinct parts of all layers."""
+        return tuple(dict.fromkeys(part for spec in self.layer_specs for part in spec))
+
+    @cached_property
+    def slots_per_pass(self) -> Counter[Geometry]:
+        """A slot is the state of one part in one pass."""
+        return Counter(geometry for spec in self.layer_specs for part in spec if (geometry := part.state()))
+
+    @cached_property
+    def slots(self) -> list[list[int]]:
+        """[layer][part]: its slot in the first pass, counting the parts whose state has the same geometry."""
+        counters: defaultdict[Geometry | None, Iterator[int]] = defaultdict(count)
+        return [[next(counters[part.state()]) for part in spec] for spec in self.layer_specs]
+
+    @cached_property
+    def pools(self) -> dict[PageGeometry, int]:
+        """Each page pool's geometry, and its slots over all passes."""
+        return {key: n * self.num_loops for key, n in self.slots_per_pass.items() if isinstance(key, PageGeometry)}
+
+    @cached_property
+    def rows(self) -> dict[RowGeometry, int]:
+        """The same for the state of a fixed size."""
+        return {key: n * self.num_loops for key, n in self.slots_per_pass.items() if isinstance(key, RowGeometry)}
 
     @property
     def kv_slots(self) -> int:
-        """Every pass of every layer has a cache of its own."""
-        return self.layers * self.num_loops
+        return sum(self.pools.values())
 
 
 @dataclass(frozen=True)
@@ -55,12 +92,16 @@ class CacheFormat:
         """Page-table entries that a sequence of `tokens` tokens needs."""
         return self.sink_pages + -(-tokens // PAGE_TOKENS)
 
-    def page_bytes(self, config: ModelConfig) -> int:
-        """One page over all slots and heads, scales included."""
-        dim = stored_head_dim(config.head_dim)
+    def slot_bytes(self, geometry: PageGeometry) -> int:
+        """One page in one slot, scales included."""
+        dim = stored_head_dim(geometry.head_dim)
         codes = PAGE_TOKENS * dim * (self.key_bits + self.value_bits) // 8
         ranges = 4 * (dim + PAGE_TOKENS) if self.quantized else 0
-        return config.kv_slots * config.kv_heads * (codes + ranges)
+        return geometry.kv_heads * (codes + ranges)
+
+    def page_bytes(self, config: ModelConfig) -> int:
+        """One page over all pools and slots."""
+        return sum(slots * self.slot_bytes(geometry) for geometry, slots in config.pools.items())
 
     def bytes_per_token(self, config: ModelConfig) -> int:
         return self.page_bytes(config) // PAGE_TOKENS

@@ -72,7 +72,7 @@ model = jaxinfer.load_model('$root/tests/data/golden/qwen2-q4_0.gguf')
 print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       grep -q "kernels were not built" "$work/said"
       ;;
-    interpret) JAXINFER_SLOW_TESTS=1 pytest -q -n 2 -k "interpret or gpu_check" "$root/tests" ;;
+    interpret) JAXINFER_SLOW_TESTS=1 pytest -q -n 2 -k "interpret or gpu_check or test_families" "$root/tests" ;;
     cards) python "$root/scripts/gpu_compile_report.py" ;;
     ptx)
       for card in ${CARDS:-rtx5060 rtx3060 h100 t4}; do

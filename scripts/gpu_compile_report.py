@@ -21,9 +21,11 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import jax
 from build_random_model import SHAPES, Shape, tensor_table
 
-from jaxinfer.config import CACHE_FORMATS, ModelConfig
+from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.errors import JaxinferError
+from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.models.hf_config import spec_from_hf
 from jaxinfer.planner.planning import Options
 from jaxinfer.quant.formats import FORMATS
 from jaxinfer.runtime.programs import DECODE, FORWARD, SAMPLE
@@ -74,9 +76,19 @@ class Program(NamedTuple):
 
 
 def describe(shape: Shape) -> SimpleNamespace:
-    frequencies = tuple(shape.rope_base ** (-2 * i / shape.head_dim) for i in range(shape.head_dim // 2))
-    sizes = shape.vocab_size, shape.bits, shape.ffn_width, shape.layers, shape.heads, shape.kv_heads, shape.head_dim
-    config = ModelConfig(shape.architecture, *sizes, shape.context, 1e-5, frequencies, num_loops=shape.num_loops)
+    settings = {
+        "model_type": shape.architecture,
+        "vocab_size": shape.vocab_size,
+        "hidden_size": shape.width,
+        "intermediate_size": shape.ffn_width,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "max_position_embeddings": shape.context,
+        "rope_theta": shape.rope_base,
+    }
+    config = replace(spec_from_hf(settings, shape.title).config, num_loops=shape.num_loops)
     tensors = {name: TensorInfo(FORMATS[kind.name], dims) for name, (dims, kind) in tensor_table(shape).items()}
     return SimpleNamespace(config=config, tensors=tensors)
 
@@ -140,11 +152,12 @@ class Report:
         if name == "spilled":
             yield from self._spilled_programs()
         elif name == "formats":
-            yield from self._attention(config, [other for other in CACHE_FORMATS if other != sizes.format.name])
+            others = [other for other in CACHE_FORMATS if other != sizes.format.name]
+            for geometry, slots in config.pools.items():
+                yield from self._attention(config.heads, geometry, slots, others)
         elif name == "heads":
             for size in self.limits.wide_heads:
-                wide = replace(config, layers=1, num_loops=1, heads=8, kv_heads=2, head_dim=size)
-                yield from self._attention(wide, self.args.wide_caches)
+                yield from self._attention(8, PageGeometry(2, size), 1, self.args.wide_caches)
         elif sizes.always_uses_host:  # the embedding is on the host, so each token is a call and a sample
             _, traced, _ = next(offload_programs(self.programs, self.model, tokens))
             yield Program(name, traced, tokens, has_layers=True)
@@ -162,14 +175,14 @@ class Report:
                 if name != "run_resident" and (label, name) != ("decode", "attend_to_older"):
                     yield Program(f"spilled {label}: {name}", traced, tokens, has_attention="attend" in name)
 
-    def _attention(self, config: ModelConfig, formats: list[str]) -> Iterator[Program]:
+    def _attention(self, heads: int, geometry: PageGeometry, slots: int, formats: list[str]) -> Iterator[Program]:
         own = self.plan.sizes
         for format in map(CACHE_FORMATS.get, formats):
-            pages = own.device_pages * own.format.page_bytes(config) // format.page_bytes(config)  # in the same memory
+            pages = own.device_pages * own.format.slot_bytes(geometry) // format.slot_bytes(geometry)  # as much memory
             sizes = replace(own, format=format, device_pages=pages)
             for label, tokens in {"decode": self.programs.row_counts[0], "prefill": sizes.chunk}.items():
-                traced = attention_program(self.card, config, sizes, tokens, self.args.backend)
-                yield Program(f"{format.name} heads of {config.head_dim}, {label}", traced, tokens)
+                traced = attention_program(self.card, heads, geometry, slots, sizes, tokens, self.args.backend)
+                yield Program(f"{format.name} heads of {geometry.head_dim}, {label}", traced, tokens)
 
     def add(self, program: Program) -> None:
         where = f"{self.card.name}, {self.shape.title}, {program.name}:"
@@ -193,7 +206,7 @@ class Report:
     def _program_faults(self, compiled: Compiled) -> Iterator[str]:
         yield from (f"the host waits at {trip}" for trip in step.host_round_trips(compiled))
         yield from (
-            f"{copy} is a copy" for copy in step.large_copies(compiled, self.programs.model, self.programs.pool)
+            f"{copy} is a copy" for copy in step.large_copies(compiled, self.programs.model, self.programs.state)
         )
         yield from (f"XLA computes {name} twice to save memory" for name in step.rematerialized(compiled))
         if (excess := compiled.device_bytes - self.plan.memory + self.plan.device["reserve"]) > 0:

@@ -216,9 +216,9 @@ def test_nothing_compiles_after_loading(tiny_folder):
 
 
 def test_the_cache_is_updated_in_place(tiny_llm):
-    before = tiny_llm.engine.runner.pool.keys.unsafe_buffer_pointer()
+    before = tiny_llm.engine.runner.state.pools[0].keys.unsafe_buffer_pointer()
     tiny_llm.generate([[1] * 100, [2]], GREEDY)
-    assert tiny_llm.engine.runner.pool.keys.unsafe_buffer_pointer() == before
+    assert tiny_llm.engine.runner.state.pools[0].keys.unsafe_buffer_pointer() == before
 
 
 @pytest.mark.parametrize("loses_pool", [False, True])
@@ -227,9 +227,9 @@ def test_ctrl_c_leaves_the_llm_usable(tiny_llm, monkeypatch, loses_pool):
     (expected,) = tiny_llm.generate(prompt, long)
 
     def interrupted(*arguments, decode=runner.decode):
-        donated = runner.pool
+        donated = runner.state
         decode(*arguments)
-        runner.pool = donated if loses_pool else runner.pool
+        runner.state = donated if loses_pool else runner.state
         raise KeyboardInterrupt
 
     with scheduling(tiny_llm):

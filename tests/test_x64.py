@@ -8,7 +8,8 @@ import pytest
 
 from jaxinfer import LLM, SamplingParams, decode, load_model, ops
 from jaxinfer.cache.pool import abstract_pool
-from jaxinfer.config import CACHE_FORMATS, ModelConfig
+from jaxinfer.config import CACHE_FORMATS
+from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.ops.paged_attention import partial_attention
 from jaxinfer.tools.targets import tpu
 from tests.tiny_models import GOLDEN
@@ -48,9 +49,8 @@ def test_the_functional_layer_keeps_its_types(turn_on, backend):
 
 def test_a_pallas_kernel_still_lowers(turn_on):
     turn_on()
-    config = ModelConfig("test", 1, 1, 1, 2, 4, 2, 128, 1, 0, ())
     q, k = (jax.ShapeDtypeStruct((8, heads, 128), np.float32) for heads in (4, 2))
     batch = ops.RaggedBatch(*(np.zeros(shape, np.int32) for shape in (5, 4, (4, 3), 4)))
     attend = jax.jit(partial(partial_attention, slot=1, window=None, backend=tpu.chip_backend("v5e")))
-    trace = partial(attend.trace, q, (k, k), abstract_pool(config, CACHE_FORMATS["f16"], 9, 4), batch)
+    trace = partial(attend.trace, q, (k, k), abstract_pool(PageGeometry(2, 128), 2, CACHE_FORMATS["f16"], 9, 4), batch)
     assert tpu.lower("attention", trace, {"attend_f16", "append"}).faults == ()

@@ -14,7 +14,6 @@ from safetensors.numpy import save_file
 
 from jaxinfer.loaders.gguf_writer import add_keys
 from jaxinfer.models.hf_config import spec_from_hf
-from jaxinfer.models.spec import hf_name
 from jaxinfer.sources.gguf_header import read_header
 
 GOLDEN = Path(__file__).parent / "data" / "golden"
@@ -53,13 +52,13 @@ def hf_config(family="llama", **overrides):
 def hf_weights(config, seed=0, dtype=ml_dtypes.bfloat16):
     """Every tensor that the config implies, by its Hugging Face name, scaled so that activations stay near 1."""
     weights = {}
-    for name, shape in spec_from_hf(config, "the test's config").shapes().items():
+    for name, (hf_name, shape, *_) in spec_from_hf(config, "the test's config").tensors.items():
         values = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)
         if name.endswith("norm.weight"):
             values = 1 + 0.2 * values
         else:
             values *= 0.2 if name.endswith(".bias") else shape[-1] ** -0.5
-        weights[hf_name(name)] = values.astype(dtype)
+        weights[hf_name] = values.astype(dtype)
     return weights
 
 

@@ -14,7 +14,8 @@ from jaxinfer.backends.kernels import REFERENCE, Kernels
 from jaxinfer.cache import codec as kv_codec
 from jaxinfer.cache.pool import PagePool, abstract_pool
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.config import PAGE_TOKENS, CacheFormat, ModelConfig
+from jaxinfer.config import PAGE_TOKENS, CacheFormat
+from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.quant.array import Norm, StackedWeight, abstract_array
 from jaxinfer.quant.blocks import FLOAT_TYPES
 from jaxinfer.quant.formats import Q4_K, Q5_K, Q6_K, Format
@@ -144,9 +145,8 @@ def compare_attention(format: CacheFormat, group: int, dim: int, kernels: Kernel
     most = PAGE_TOKENS - format.quantized
     pieces = [_Run(s, begin, min(begin + most, _LENGTHS[s]), i) for i, (s, begin) in enumerate(edges)]
 
-    config = ModelConfig("check", 1, 1, 1, 2, heads * group, heads, dim, first, 0.0, ())
     tables = rng.permutation(2 * format.pages_for(first)).reshape(2, -1)
-    shapes = abstract_pool(config, format, tables.size, len(pieces))
+    shapes = abstract_pool(PageGeometry(heads, dim), 2, format, tables.size, len(pieces))
     *unturned, v = (rng.standard_normal((first + second, n, dim), np.float32) for n in (heads * group, heads, heads))
     turns = rng.uniform(0, 2 * np.pi, (first + second, dim // 2)).astype(np.float32)
     cos, sin = np.cos(turns), np.sin(turns)

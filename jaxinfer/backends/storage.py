@@ -5,19 +5,20 @@ import itertools
 import mmap
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.backends.dispatch import Backend, choose_backend
-from jaxinfer.cache.pool import PagePool
 from jaxinfer.cpu import bindings, library
 from jaxinfer.cpu.threads import available_threads
 from jaxinfer.errors import InputError
 from jaxinfer.quant.array import QuantArray, StackedWeight, abstract_array
 from jaxinfer.quant.formats import FORMATS
 
+Tree = TypeVar("Tree")
 MAX_READERS = 4  # enough to keep up with a fast disk, and few enough that its reads stay sequential
 
 
@@ -74,14 +75,14 @@ def commits_lazily(platform: str) -> bool:
     return platform == "cpu" and library.load() is not None
 
 
-def pool_zeros(pool: PagePool, platform: str) -> PagePool:
+def pool_zeros(state: Tree, platform: str) -> Tree:
     """`allocate_pool`, for use inside a program."""
     zeros = bindings.untouched_zeros if commits_lazily(platform) else jnp.zeros
-    return jax.tree.map(lambda plane: zeros(plane.shape, plane.dtype), pool)
+    return jax.tree.map(lambda plane: zeros(plane.shape, plane.dtype), state)
 
 
-def allocate_pool(pool: PagePool, device: jax.Device) -> PagePool:
-    """Gives an abstract pool memory, which reads as zeros."""
-    shapes = jax.tree.map(lambda plane: jax.ShapeDtypeStruct(plane.shape, plane.dtype), pool)
+def allocate_pool(state: Tree, device: jax.Device) -> Tree:
+    """Gives an abstract pool or `State` memory, which reads as zeros."""
+    shapes = jax.tree.map(lambda plane: jax.ShapeDtypeStruct(plane.shape, plane.dtype), state)
     sharding = jax.sharding.make_single_device_sharding(device)
     return jax.jit(lambda: pool_zeros(shapes, device.platform), out_shardings=sharding)()

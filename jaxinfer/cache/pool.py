@@ -4,7 +4,8 @@ import jax
 import numpy as np
 from flax import struct
 
-from jaxinfer.config import PAGE_TOKENS, CacheFormat, ModelConfig, stored_head_dim
+from jaxinfer.config import PAGE_TOKENS, CacheFormat, stored_head_dim
+from jaxinfer.layer_spec import PageGeometry
 
 
 class PagePool(struct.PyTreeNode):
@@ -40,13 +41,18 @@ class PagePool(struct.PyTreeNode):
     def head_dim(self) -> int:
         return self.values.shape[-1]
 
+    def page_planes(self) -> dict[str, jax.Array]:
+        """The arrays whose first axis is the page, by field."""
+        names = ("keys", "values", "key_ranges", "value_ranges")
+        return {name: plane for name in names if (plane := getattr(self, name)) is not None}
 
-def abstract_pool(config: ModelConfig, format: CacheFormat, pages: int, tails: int) -> PagePool:
+
+def abstract_pool(geometry: PageGeometry, slots: int, format: CacheFormat, pages: int, tails: int) -> PagePool:
     """A pool whose arrays are shapes without memory. `tails` is the number of sequences that can run at once."""
-    dim = stored_head_dim(config.head_dim)
+    dim = stored_head_dim(geometry.head_dim)
 
     def plane(count: int, rows: int, columns: int, dtype: type = np.float16) -> jax.Array:
-        shape = (count, config.kv_slots, config.kv_heads, rows, columns)
+        shape = (count, slots, geometry.kv_heads, rows, columns)
         return jax.ShapeDtypeStruct(shape, dtype)  # type: ignore[return-value]
 
     if not format.quantized:

@@ -1,6 +1,6 @@
 """From a checkpoint to a model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +12,9 @@ from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.storage import default_device, fill_bank
 from jaxinfer.config import ModelConfig
 from jaxinfer.errors import InputError
+from jaxinfer.layer_spec import Part
 from jaxinfer.loaders.checkpoint import Checkpoint, TensorInfo
-from jaxinfer.models.block import Block
+from jaxinfer.models.block import Block, Place
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.family import MAX_LOOPS
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight, abstract_array
@@ -27,7 +28,10 @@ def _build(
     bank: Callable[[QuantArray, Sequence[str]], QuantArray],
     vectors: Callable[[Sequence[str]], Any],
 ) -> Decoder:
-    """`bank` fills an abstract bank with the named matrices, and `vectors` stacks the named vectors."""
+    """`bank` fills an abstract bank with the named matrices, and `vectors` stacks the named vectors.
+
+    The model holds the parts whose tensors are among `tensors`.
+    """
 
     def role(stems: list[str]) -> Any:
         names = [f"{stem}.weight" for stem in stems]
@@ -42,11 +46,28 @@ def _build(
         biases = [f"{stem}.bias" for stem in stems]
         return StackedWeight(tuple(banks), tuple(slots), vectors(biases) if biases[0] in tensors else None)
 
-    stems = [name.removesuffix(".weight") for name in tensors if name.endswith(".weight")]
-    outer = {stem: role([stem]) for stem in stems if not stem.startswith("blk.")}
-    roles = [stem.removeprefix("blk.0.") for stem in stems if stem.startswith("blk.0.")]
-    layers = {name: role([f"blk.{layer}.{name}" for layer in range(config.layers)]) for name in roles}
-    return Decoder(block=Block(config=config, backend=backend, shares=shares, **layers), **outer)
+    # Parts that declare the same tensors share a stack, whatever their other settings.
+    layers_of: dict[tuple[Any, ...], list[int]] = {}
+
+    def place(layer: int, part: Part) -> Place | None:
+        declared = part.tensors(config.width)
+        if not any(f"blk.{layer}.{name}" in tensors for name in declared):
+            return None
+        kind = tuple(declared.items())
+        layers_of.setdefault(kind, []).append(layer)
+        return list(layers_of).index(kind), len(layers_of[kind]) - 1
+
+    places = tuple(tuple(place(layer, part) for part in spec) for layer, spec in enumerate(config.layer_specs))
+    stacks = tuple(
+        {name: role([f"blk.{layer}.{name}" for layer in layers]) for name in _stems(dict(kind))}
+        for kind, layers in layers_of.items()
+    )
+    outer = {stem: role([stem]) for stem in _stems(tensors) if not stem.startswith("blk.")}
+    return Decoder(block=Block(stacks, places, config, backend, shares), **outer)
+
+
+def _stems(names: Collection[str]) -> list[str]:
+    return [name.removesuffix(".weight") for name in names if name.endswith(".weight")]
 
 
 def abstract_model(
@@ -68,12 +89,14 @@ def assemble(
     progress: bool | None = None,
     device: jax.Device | None = None,
     shares: int = 1,
+    only: Collection[str] | None = None,
 ) -> Decoder:
     """Reads every tensor straight into its place, one bank at a time. `progress=None` shows a bar on a terminal.
 
-    With `shares` above 1, the checkpoint is one of that many `Share`s.
+    With `shares` above 1, the checkpoint is one of that many `Share`s. `only` names the tensors to load, if not all.
     """
-    config, tensors = checkpoint.config, checkpoint.tensors
+    config = checkpoint.config
+    tensors = {name: info for name, info in checkpoint.tensors.items() if only is None or name in only}
     if num_loops is not None:
         if type(num_loops) is not int or not 1 <= num_loops <= MAX_LOOPS:
             raise InputError(f"num_loops={num_loops!r} must be a whole number from 1 to {MAX_LOOPS}")

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxinfer.config import ModelConfig
 from jaxinfer.errors import ModelError, UnsupportedError
 from jaxinfer.loaders.stored import Located, StoredModel, check_tensors
 from jaxinfer.models.gguf_config import spec_from_gguf
@@ -27,7 +26,7 @@ def open_gguf(source: Source) -> StoredModel:
     }
     shapes = {part: located.tensor.shape for name, located in tensors.items() for part in _unfused_names(name)}
     spec = spec_from_gguf(source.metadata, shapes, _rope_divisors(source), source.name)
-    tensors = _unfused(tensors, spec.config, source.name)
+    tensors = _unfused(tensors, spec.shapes(), source.name)
     check_tensors(tensors, spec.shapes(), source.name)
     tokens = source.metadata.get("tokenizer.ggml.tokens")
     if isinstance(tokens, list) and len(tokens) > spec.config.vocab_size:
@@ -48,14 +47,14 @@ def _unfused_names(name: str) -> list[str]:
     return [name.replace(FUSED_QKV, f".attn_{part}.") for part in "qkv"] if FUSED_QKV in name else [name]
 
 
-def _unfused(tensors: dict[str, Located], config: ModelConfig, where: str) -> dict[str, Located]:
+def _unfused(tensors: dict[str, Located], shapes: dict[str, tuple[int, ...]], where: str) -> dict[str, Located]:
     """A fused tensor is the query, key and value rows one after another, so each part can be read where it lies."""
-    row_counts = [heads * config.head_dim for heads in (config.heads, config.kv_heads, config.kv_heads)]
     separate = {}
     for name, located in tensors.items():
-        if FUSED_QKV not in name:
+        if FUSED_QKV not in name or not all(part in shapes for part in _unfused_names(name)):
             separate[name] = located
             continue
+        row_counts = [shapes[part][0] for part in _unfused_names(name)]
         rows, *columns = located.tensor.shape
         if rows != sum(row_counts):
             raise ModelError(

@@ -92,7 +92,7 @@ def _chunks(checkpoint: StreamingCheckpoint, name: str) -> Iterator[np.ndarray]:
     for chunk in checkpoint.read(name):
         if len(checkpoint.tensors[name].shape) == 1:
             chunk = chunk.view(np.float32)[0]
-        yield interleave_heads(chunk, spec.config.head_dim) if spec.interleaved_in_gguf(name) else chunk
+        yield interleave_heads(chunk, head_dim) if (head_dim := spec.interleaved_head(name)) else chunk
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def _is_sensitive(name: str, spec: ModelSpec) -> bool:
         case ["blk", index, "attn_v", "weight"]:
             layers = spec.config.layers
         case ["blk", index, "ffn_down", "weight"]:
-            layers = spec.config.kv_slots  # llama.cpp counts every pass here
+            layers = spec.config.layers * spec.config.num_loops  # llama.cpp counts every pass here
         case _:
             return False
     layer = int(index)

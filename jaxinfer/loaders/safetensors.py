@@ -10,7 +10,6 @@ from jaxinfer.errors import ModelError, warn_once
 from jaxinfer.loaders.stored import Located, StoredModel, check_tensors
 from jaxinfer.loaders.widen import to_float32
 from jaxinfer.models.hf_config import spec_from_hf
-from jaxinfer.models.spec import hf_name
 from jaxinfer.sources import layout
 from jaxinfer.sources.files import read_json
 from jaxinfer.sources.ggml_types import GGML_TYPES_BY_NAME
@@ -50,9 +49,8 @@ def open_folder(name: str, folder: Path, shards: Sequence[Path]) -> StoredModel:
             spec = replace(spec, tied=False)
     unused = (".rotary_emb.inv_freq", *spec.family.unused_tensors)  # older checkpoints store RoPE's frequencies
     found = {key: located for key, located in found.items() if not key.endswith(unused)}
-    shapes = spec.shapes()
-    gguf_names = {hf_name(key): key for key in shapes}
-    check_tensors(found, {key: shapes[gguf_name] for key, gguf_name in gguf_names.items()}, name)
+    gguf_names = {tensor.hf_name: key for key, tensor in spec.tensors.items()}
+    check_tensors(found, {tensor.hf_name: tensor.shape for tensor in spec.tensors.values()}, name)
     return StoredModel(name, spec, {gguf_names[key]: located for key, located in found.items()}, is_gguf=False)
 
 

@@ -1,5 +1,6 @@
 """Cuts a checkpoint into a share for each device. It cuts GGUF blocks, before repacking, so any layout can follow."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,10 +9,10 @@ import numpy as np
 
 from jaxinfer.config import ModelConfig
 from jaxinfer.errors import InputError
+from jaxinfer.layer_spec import COLUMNS, ROWS, LayerSpec, Part
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.loaders.streaming import StreamingCheckpoint
-
-ROWS, COLUMNS = 0, 1
+from jaxinfer.models.spec import declared_tensors
 
 
 class Cut(NamedTuple):
@@ -29,7 +30,8 @@ class Cut(NamedTuple):
 
 def device_counts(config: ModelConfig) -> list[int]:
     """The numbers of devices that this model can be split over."""
-    return [count for count in range(1, config.kv_heads + 1) if config.kv_heads % count == 0]
+    heads = math.gcd(*(geometry.kv_heads for geometry in config.pools))
+    return [count for count in range(1, heads + 1) if heads % count == 0]
 
 
 def check_count(config: ModelConfig, devices: int) -> None:
@@ -41,33 +43,36 @@ def check_count(config: ModelConfig, devices: int) -> None:
 
 
 class Split:
-    """Where a model is cut. `config` and `tensors` have the sizes of one share."""
+    """Where a model is cut. The `tensors` and the parts in `config` have the sizes of one share."""
 
     def __init__(self, config: ModelConfig, tensors: Mapping[str, TensorInfo], devices: int) -> None:
         check_count(config, devices)
 
-        def block(role: str) -> int:
-            return max(info.format.block_values for name, info in tensors.items() if name.endswith(f".{role}.weight"))
+        whole = declared_tensors(config)
+        # Layers may differ in format, so a role's columns are cut to suit the longest block that any of them has.
+        blocks: dict[str, int] = {}
+        for name, info in tensors.items():
+            if whole[name].split == COLUMNS:
+                blocks[_role(name)] = max(blocks.get(_role(name), 1), info.format.block_values)
 
-        queries, keys = (heads // devices * config.head_dim for heads in (config.heads, config.kv_heads))
-        inner = _round_up(-(-config.ffn_width // devices), block("ffn_down"))
-        words = -(-config.vocab_size // devices)
-        # Heads cannot move to suit the blocks, so a block in which two devices' heads meet is on both.
-        mixed = block("attn_output")
-        covered = max(_round_up(device * queries % mixed + queries, mixed) for device in range(devices))
-        rows = {"attn_q": queries, "attn_k": keys, "attn_v": keys, "ffn_gate": inner, "ffn_up": inner}
-        rows |= {"token_embd": words, "output": words}
-        self._cuts = {role: Cut(ROWS, size, size) for role, size in rows.items()}
-        self._cuts |= {"attn_output": Cut(COLUMNS, queries, covered, mixed), "ffn_down": Cut(COLUMNS, inner, inner)}
-        self.devices = devices
-        self.config = replace(
-            config, heads=config.heads // devices, kv_heads=config.kv_heads // devices, ffn_width=inner
-        )
+        def share(part: Part) -> Part:
+            return part.share(devices, max(blocks.get(_role(name), 1) for name in part.tensors(config.width)))
+
+        layers = tuple(LayerSpec(*map(share, spec)) for spec in config.layer_specs)
+        self.config, self.devices = replace(config, layer_specs=layers), devices
+        own = declared_tensors(replace(self.config, vocab_size=-(-config.vocab_size // devices)))
+        self._cuts: dict[str, Cut] = {}
+        for name in tensors:
+            if (axis := own[name].split) is not None:
+                stride, block = own[name.replace(".bias", ".weight")].shape[axis], blocks.get(_role(name), 1)
+                # Heads cannot move to suit the blocks, so a block in which two devices' heads meet is on both.
+                size = max(_round_up(device * stride % block + stride, block) for device in range(devices))
+                self._cuts[name] = Cut(axis, stride, size, block)
         self.tensors = {name: self._shared(info, self.cut(name)) for name, info in tensors.items()}
 
     def cut(self, name: str) -> Cut | None:
         """A bias has its matrix's cut. None: every device has the whole tensor."""
-        return self._cuts.get(name.split(".")[-2])
+        return self._cuts.get(name)
 
     @staticmethod
     def _shared(info: TensorInfo, cut: Cut | None) -> TensorInfo:
@@ -107,6 +112,10 @@ class Share:
         for chunk in self._whole.read(name, rows, columns):
             left -= len(chunk)
             yield _padded(chunk, len(chunk) + (0 if left else blank), row_bytes)
+
+
+def _role(name: str) -> str:
+    return name.split(".")[-2]
 
 
 def _round_up(count: int, multiple: int) -> int:

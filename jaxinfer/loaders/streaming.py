@@ -30,9 +30,9 @@ class StreamingCheckpoint:
     def read(self, name: str, part: slice = ALL, columns: slice = ALL) -> Iterator[np.ndarray]:
         """Of a matrix, only the rows in `part`, which are whole heads, and the `columns`, which are whole blocks."""
         located, info = self.stored.tensors[name], self.tensors[name]
-        kind, head_dim = located.tensor.type, self.config.head_dim
-        by_head = self.stored.spec.interleaved_in_gguf(name)  # reordering, here or in a writer, needs whole heads
-        interleaved = by_head and self.stored.is_gguf
+        kind = located.tensor.type
+        head_dim = self.stored.spec.interleaved_head(name) or 1  # reordering, here or in a writer, needs whole heads
+        interleaved = head_dim > 1 and self.stored.is_gguf
         if len(info.shape) == 1:
             (row,) = located.read_rows(1)
             values = to_float32(row, kind)[0]
@@ -41,7 +41,7 @@ class StreamingCheckpoint:
 
         # Widening passes through float32, so its chunks are sized by that.
         row_bytes = (kind if kind.name in FORMATS else F32).row_bytes(info.shape[1])
-        step = math.lcm(CHUNK_ROW_MULTIPLE, head_dim if by_head else 1)
+        step = math.lcm(CHUNK_ROW_MULTIPLE, head_dim)
         kept, as_read = range(info.shape[1])[columns], FORMATS.get(kind.name, info.format)
         for rows in located.read_rows(step * max(1, CHUNK_BYTES // (step * row_bytes)), part):
             if interleaved:

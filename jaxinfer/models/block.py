@@ -1,106 +1,111 @@
-"""One pre-norm transformer layer, as three pure steps over the weights of every layer."""
+"""A model's layers: their stacked weights, the one place where a layer is composed, and the scan over them."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from flax import nnx
+import numpy as np
+from flax import struct
 from jax import lax
 
-from jaxinfer import sharding
 from jaxinfer.backends.dispatch import Backend
-from jaxinfer.cache.pool import PagePool
-from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.cache.state import State
 from jaxinfer.config import ModelConfig
-from jaxinfer.ops.linear import linear
-from jaxinfer.ops.paged_attention import Slot, partial_attention, scheduled
-from jaxinfer.quant.array import Norm, StackedWeight
+from jaxinfer.layer_spec import LayerSpec, Part
+from jaxinfer.models.executor import Executor
+from jaxinfer.models.weights import Stack, Weights
 
-Angles = tuple[jax.Array, jax.Array]  # RoPE's cos and sin, [T, head / 2]
+Place = tuple[int, int]  # a stack's number, and an index into it
 
 
-@nnx.dataclass
-class Block(nnx.Module):
-    """Fields carry GGUF's tensor names. `layer` picks the weights, `slot` the cache, and `count` is the live tokens."""
+class BoundPart(struct.PyTreeNode):
+    """A part with what it needs in one layer."""
 
-    config: ModelConfig = nnx.static()
-    backend: Backend = nnx.static()
-    attn_norm: Norm = nnx.data()
-    attn_q: StackedWeight = nnx.data()
-    attn_k: StackedWeight = nnx.data()
-    attn_v: StackedWeight = nnx.data()
-    attn_output: StackedWeight = nnx.data()
-    ffn_norm: Norm = nnx.data()
-    ffn_gate: StackedWeight = nnx.data()
-    ffn_up: StackedWeight = nnx.data()
-    ffn_down: StackedWeight = nnx.data()
-    attn_q_norm: Norm | None = nnx.data(default=None)
-    attn_k_norm: Norm | None = nnx.data(default=None)
-    post_attention_norm: Norm | None = nnx.data(default=None)
-    post_ffw_norm: Norm | None = nnx.data(default=None)
-    shares: int = nnx.static(default=1)  # above 1, the weights are one device's share, for use under `shard_map`
+    part: Part = struct.field(pytree_node=False)
+    weights: Weights
+    slot: jax.Array  # among its geometry's slots in one pass
 
-    def __call__(
-        self, x: jax.Array, angles: Angles, pool: PagePool, batch: RaggedBatch, layer: jax.Array, slot: Slot
-    ) -> tuple[jax.Array, PagePool]:
-        """The three steps at once, which lets a back end fuse across them. The bits are the same."""
-        q, k, v = self.project(x, None, layer, batch.count)
-        feeds = self.attn_output if self.attn_output.columns == self.attn_q.rows else None
-        with jax.named_scope("attend"):
-            attended, _, pool = partial_attention(
-                q, (k, v), pool, batch, slot, self.config.sliding_window, self.backend, angles=angles, feeds=feeds
-            )
-        return self.finish(x, attended, layer, batch.count), pool
 
-    def schedule(self, tokens: int, pool: PagePool, batch: RaggedBatch) -> RaggedBatch:
-        """The batch to give every layer of a step."""
-        group = self.attn_q.rows // self.attn_k.rows
-        return scheduled(batch, tokens, group, pool, self.config.sliding_window, self.backend)
+def run_layer(parts: Sequence[BoundPart], x: jax.Array, run: Executor) -> jax.Array:
+    """The stream [T, D] after a layer's mixer and its feed-forward part."""
+    for bound in parts:
+        x = bound.part(x, bound.weights, bound.slot, run)
+    return x
 
-    @jax.named_scope("project")
-    def project(
-        self, x: jax.Array, angles: Angles | None, layer: jax.Array, count: jax.Array
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """x [T, D] to queries [T, H, head] and keys and values [T, Hkv, head], turned by RoPE if there are angles."""
-        kernels = self.backend.kernels
-        projected = linear(x, (self.attn_q, self.attn_k, self.attn_v), layer, count, self.backend, norm=self.attn_norm)
-        q, k, v = (heads.reshape(len(x), -1, self.config.head_dim) for heads in projected)
 
-        def positioned(heads: jax.Array, norm: Norm | None) -> jax.Array:
-            heads = heads if norm is None else kernels.rms_norm(heads, norm, layer, count)
-            return heads if angles is None else kernels.rope(heads, *angles, count)
+class Pattern(NamedTuple):
+    """`period` layers from `first` on, which come `repeats` times in a row."""
 
-        return positioned(q, self.attn_q_norm), positioned(k, self.attn_k_norm), v
+    first: int
+    period: int
+    repeats: int
 
-    @jax.named_scope("attend")
-    def attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, pool: PagePool, batch: RaggedBatch, slot: jax.Array
-    ) -> tuple[jax.Array, jax.Array, PagePool]:
-        """The attention's result [T, H, head], the log of its softmax sum [T, H], and the pool with k and v in it."""
-        return partial_attention(q, (k, v), pool, batch, slot, self.config.sliding_window, self.backend)
 
-    @jax.named_scope("finish")
-    def finish(self, x: jax.Array, attended: Any, layer: jax.Array, count: jax.Array) -> jax.Array:
-        """Adds the attention's and the feed-forward network's outputs to the residual stream x [T, D]."""
+def patterns(layers: tuple[LayerSpec, ...]) -> Iterator[Pattern]:
+    """Covers the layers from the front, each time with the repetition that reaches furthest."""
+    first = 0
+    while first < len(layers):
+        best = Pattern(first, 1, 1)
+        for period in range(1, (len(layers) - first) // 2 + 1):
+            end = first + period
+            while layers[end : end + period] == layers[first : first + period]:
+                end += period
+            if end - first > max(period, best.period * best.repeats):
+                best = Pattern(first, period, (end - first) // period)
+        yield best
+        first += best.period * best.repeats
 
-        def added(stream: jax.Array, inputs: Any, weight: StackedWeight, norm: Norm | None) -> jax.Array:
-            if norm is None and self.shares == 1:
-                return linear(inputs, (weight,), layer, count, self.backend, residual=stream)[0]
-            (output,) = linear(inputs, (weight,), layer, count, self.backend)
-            output = output if self.shares == 1 else sharding.add_up(output)
-            return stream + (output if norm is None else self.backend.kernels.rms_norm(output, norm, layer, count))
 
-        if len(attended.shape) == 3:  # or else attention has already made it the matmul's operand
-            attended = self._in_whole_blocks(attended.reshape(len(x), -1))
-        x = added(x, attended, self.attn_output, self.post_attention_norm)
-        pair = self.ffn_gate, self.ffn_up
-        (gated,) = linear(x, pair, layer, count, self.backend, norm=self.ffn_norm, gated=True, feeds=self.ffn_down)
-        return added(x, gated, self.ffn_down, self.post_ffw_norm)
+class Block(struct.PyTreeNode):
+    """The weights of the layers. Parts that have the same tensors share a stack, and `block.ffn_up` finds a role."""
 
-    def _in_whole_blocks(self, heads: jax.Array) -> jax.Array:
-        """Where a device's heads begin or end inside a block of `attn_output`, zeros stand for its neighbours'."""
-        weight, width = self.attn_output, heads.shape[1]
-        if self.shares == 1 or width == weight.columns:
-            return heads
-        offset = sharding.own_index() * width % max(bank.format.block_values for bank in weight.banks)
-        return lax.dynamic_update_slice_in_dim(jnp.zeros((len(heads), weight.columns), heads.dtype), heads, offset, 1)
+    stacks: tuple[Stack, ...]
+    # [layer][part]. None: this block does not hold that part, as when some layers are kept on the host.
+    places: tuple[tuple[Place | None, ...], ...] = struct.field(pytree_node=False)
+    config: ModelConfig = struct.field(pytree_node=False)
+    backend: Backend = struct.field(pytree_node=False)
+    shares: int = struct.field(pytree_node=False)  # above 1, the weights are one device's share, under `shard_map`
+
+    def __getattr__(self, role: str) -> Any:
+        found = [stack[role] for stack in vars(self).get("stacks", ()) if role in stack]
+        if len(found) != 1:
+            raise AttributeError(f"{len(found)} of the stacks in `block.stacks` have a weight named {role!r}")
+        return found[0]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *{role for stack in self.stacks for role in stack}]
+
+    def bind(self, layer: int, count: Any) -> dict[int, BoundPart]:
+        """The parts of a layer that this block holds, by their position in it, for a step of `count` tokens."""
+        parts, slots, bound = self.config.layer_specs[layer], self.config.slots[layer], {}
+        for position, place in enumerate(self.places[layer]):
+            if place is not None:
+                index, slot = np.array([place[1], slots[position]], np.int32)
+                weights = Weights(self.stacks[place[0]], index, count, self.backend, self.shares)
+                bound[position] = BoundPart(parts[position], weights, slot)
+        return bound
+
+    def run_pass(self, x: jax.Array, run: Executor, count: jax.Array) -> jax.Array:
+        """Every layer once. A pattern is unrolled and its repeats are scanned, so that each part's sizes are static."""
+        for pattern in patterns(self.config.layer_specs):
+            body = partial(self._run_repeat, pattern, run, count)
+            x, run.state = lax.fori_loop(np.int32(0), np.int32(pattern.repeats), body, (x, run.state))
+        return x
+
+    def _run_repeat(
+        self, pattern: Pattern, run: Executor, count: jax.Array, repeat: jax.Array, carry: tuple[jax.Array, State]
+    ) -> tuple[jax.Array, State]:
+        x, run = carry[0], run.carrying(carry[1])
+        period = pattern.period if pattern.repeats > 1 else 0
+        for layer in range(pattern.first, pattern.first + pattern.period):
+            first, second = (self.bind(number, count).values() for number in (layer, layer + period))
+            x = run_layer([_in_repeat(repeat, *pair) for pair in zip(first, second, strict=True)], x, run)
+        return x, run.state
+
+
+def _in_repeat(repeat: jax.Array, first: BoundPart, second: BoundPart) -> BoundPart:
+    """A part in any repeat, given it in the first two. If all layers are alike, XLA reduces this to the counter."""
+    index = first.weights.index + repeat * (second.weights.index - first.weights.index)
+    slot = first.slot + repeat * (second.slot - first.slot)
+    return first.replace(weights=first.weights.replace(index=index), slot=slot)

@@ -6,15 +6,24 @@ from flax import struct
 
 from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.cache.state import State
 
 
 class Cache(struct.PyTreeNode):
     """Keys and values for B sequences of up to `context` tokens. Donate it to have it updated in place."""
 
-    pool: PagePool
+    pool: PagePool  # the first pool, and in most models the only one
     lengths: jax.Array  # int32 [B]: tokens held
     overflowed: jax.Array  # bool [B]: a call brought more tokens than there was room for
     context: int = struct.field(pytree_node=False)
+    rest: State = State(())  # any further pools, and the rows
+
+    @property
+    def state(self) -> State:
+        return self.rest.replace(pools=(self.pool, *self.rest.pools))
+
+    def with_state(self, state: State) -> "Cache":
+        return self.replace(pool=state.pools[0], rest=state.replace(pools=state.pools[1:]))
 
     def batch(self, counts: jax.Array) -> RaggedBatch:
         """The layout of `counts` [B] new tokens per row."""

@@ -12,23 +12,28 @@ from jax import lax
 from jaxinfer import sharding
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.storage import allocate_pool, default_device
-from jaxinfer.cache.pool import PagePool, abstract_pool
 from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.cache.state import State, abstract_state
 from jaxinfer.config import ModelConfig, cache_format
 from jaxinfer.errors import InputError
 from jaxinfer.models.block import Block
 from jaxinfer.models.cache import Cache
+from jaxinfer.models.executor import Executor
+from jaxinfer.models.weights import scaled
 from jaxinfer.ops.linear import linear
 from jaxinfer.quant.array import Norm, StackedWeight
 
 
 @nnx.dataclass
 class Decoder(nnx.Module):
-    """A language model as an immutable pytree whose leaves are its packed weights."""
+    """A language model as an immutable pytree whose leaves are its packed weights.
+
+    Under offloading each memory has a decoder of its own, in which the weights that are elsewhere are None.
+    """
 
     block: Block = nnx.data()
-    token_embd: StackedWeight = nnx.data()
-    output_norm: Norm = nnx.data()
+    token_embd: StackedWeight = nnx.data(default=None)
+    output_norm: Norm = nnx.data(default=None)
     output: StackedWeight | None = nnx.data(default=None)  # None: tied to the embedding
 
     @property
@@ -47,10 +52,11 @@ class Decoder(nnx.Module):
         if context > self.config.context:
             raise InputError(f"context={context} is beyond this model's limit of {self.config.context} tokens")
         format = cache_format(kv_cache)
-        shapes = abstract_pool(self.config, format, batch * format.pages_for(context), batch)
+        shapes = abstract_state(self.config, format, batch * format.pages_for(context), batch)
         device = default_device(self.backend)
         lengths, overflowed = jax.device_put((np.zeros(batch, np.int32), np.zeros(batch, bool)), device)
-        return Cache(allocate_pool(shapes, device), lengths, overflowed, int(context))
+        state = allocate_pool(shapes, device)
+        return Cache(state.pools[0], lengths, overflowed, int(context)).with_state(state)
 
     def __call__(
         self, tokens: jax.Array, cache: Cache, lengths: jax.Array | None = None, *, return_hidden: bool = False
@@ -63,55 +69,48 @@ class Decoder(nnx.Module):
         """
         return _every_position(self, *checked_rows(tokens, cache, lengths), cache, bool(return_hidden))
 
-    def forward(self, tokens: jax.Array, pool: PagePool, batch: RaggedBatch) -> tuple[jax.Array, PagePool]:
+    def forward(self, tokens: jax.Array, state: State, batch: RaggedBatch) -> tuple[jax.Array, State]:
         """Ragged tokens [T] to the final, normed stream [T, D], which `logits` takes."""
-        passes, pool = self.run_passes(self.embed(tokens, batch.count), pool, batch)
-        return passes[-1], pool
+        passes, state = self.run_passes(self.embed(tokens, batch.count), state, batch)
+        return passes[-1], state
 
     def embed(self, tokens: jax.Array, count: jax.Array) -> jax.Array:
         ids, table = tokens.astype(jnp.int32), self.token_embd.banks[0]
         if self.block.shares == 1:
-            return self.backend.kernels.embed(ids, table, jnp.int32(count))
-        rows = self.backend.kernels.embed(ids % table.rows, table, jnp.int32(count))
-        own = ids // table.rows == sharding.own_index()
-        known = (ids >= 0) & (ids < self.config.vocab_size)
-        return jnp.where(known[:, None], sharding.add_up(jnp.where(own[:, None], rows, 0)), jnp.nan)
-
-    def angles(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """RoPE's cos and sin, float32 [T, head / 2]. Half precision would lose the slow frequencies."""
-        turns = positions.astype(jnp.float32)[:, None] * np.array(self.config.rope_frequencies, np.float32)
-        return jnp.cos(turns) * self.config.rope_magnitude, jnp.sin(turns) * self.config.rope_magnitude
+            rows = self.backend.kernels.embed(ids, table, jnp.int32(count))
+        else:
+            rows = self.backend.kernels.embed(ids % table.rows, table, jnp.int32(count))
+            own = ids // table.rows == sharding.own_index()
+            known = (ids >= 0) & (ids < self.config.vocab_size)
+            rows = jnp.where(known[:, None], sharding.add_up(jnp.where(own[:, None], rows, 0)), jnp.nan)
+        return scaled(rows, self.config.embedding_scale)
 
     def end_pass(self, x: jax.Array, index: jax.Array, count: jax.Array) -> jax.Array:
         """The final norm follows every pass, unless the model keeps it for the last."""
         normed = self.backend.kernels.rms_norm(x, self.output_norm, jnp.int32(0), count)
         return normed if self.config.norm_between_loops else jnp.where(index == self.config.num_loops - 1, normed, x)
 
-    def run_passes(self, x: jax.Array, pool: PagePool, batch: RaggedBatch) -> tuple[jax.Array, PagePool]:
+    def run_passes(self, x: jax.Array, state: State, batch: RaggedBatch) -> tuple[jax.Array, State]:
         """Embeddings [T, D] to the stream after each pass, [passes, T, D]."""
-        config, block, count = self.config, self.block, batch.count
-        if pool.keys.shape[1] != config.kv_slots:
-            raise InputError(f"the cache has {pool.keys.shape[1]} slots and this model needs {config.kv_slots}")
-        angles, batch = self.angles(batch.positions(len(x))), block.schedule(len(x), pool, batch)
-        Carry = tuple[jax.Array, PagePool]
+        config, count = self.config, batch.count
+        found, needed = [pool.keys.shape[1] for pool in state.pools], list(config.pools.values())
+        if found != needed:
+            raise InputError(f"the cache has {found} slots and this model needs {needed}")
+        run = Executor(config, self.backend, len(x), state, batch)
+        Carry = tuple[jax.Array, State]
 
-        # The scans run over indices: scanning over the weights would copy a layer before each kernel.
-        def run_pass(carry: Carry, index: jax.Array) -> tuple[Carry, jax.Array]:
-            first_slot = index * config.layers
+        def run_pass(carry: Carry, loop: jax.Array) -> tuple[Carry, jax.Array]:
+            inner = run.carrying(carry[1])
+            inner.start_pass(loop)
+            x = self.end_pass(self.block.run_pass(carry[0], inner, count), loop, count)
+            return (x, inner.state), x
 
-            def run_layer(layer: jax.Array, carry: Carry) -> Carry:
-                x, pool = carry
-                return block(x, angles, pool, batch, layer, (first_slot, layer))
-
-            x, pool = lax.fori_loop(np.int32(0), np.int32(config.layers), run_layer, carry)
-            x = self.end_pass(x, index, count)
-            return (x, pool), x
-
-        (_, pool), passes = lax.scan(run_pass, (x, pool), jnp.arange(config.num_loops, dtype=jnp.int32))
-        return passes, pool
+        (_, state), passes = lax.scan(run_pass, (x, state), jnp.arange(config.num_loops, dtype=jnp.int32))
+        return passes, state
 
     def logits(self, hidden: jax.Array, count: jax.Array | int) -> jax.Array:
         """The first `count` rows of the final stream [R, D] to float32 [R, V]; the other rows are unspecified."""
+        hidden = scaled(hidden, 1 / self.config.logit_divisor)
         (logits,) = linear(hidden, (self.token_embd if self.output is None else self.output,), 0, count, self.backend)
         return logits if self.block.shares == 1 else sharding.join_columns(logits)[:, : self.config.vocab_size]
 
@@ -147,9 +146,9 @@ def _append(model: Decoder, tokens: jax.Array, wanted: jax.Array, cache: Cache) 
     batch = cache.batch(counts)
     sequences = batch.sequences(ids.size)
     flat = ids[sequences, jnp.minimum(jnp.arange(ids.size) - batch.starts[sequences], steps - 1)]
-    passes, pool = model.run_passes(model.embed(flat, batch.count), cache.pool, batch)
+    passes, state = model.run_passes(model.embed(flat, batch.count), cache.state, batch)
     overflowed = cache.overflowed | (counts < usable)
-    return passes, batch, cache.replace(pool=pool, lengths=cache.lengths + counts, overflowed=overflowed)
+    return passes, batch, cache.with_state(state).replace(lengths=cache.lengths + counts, overflowed=overflowed)
 
 
 @partial(jax.jit, static_argnums=4)  # or a call outside `jax.jit` would compile its scans every time

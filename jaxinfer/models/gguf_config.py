@@ -48,10 +48,12 @@ def spec_from_gguf(
     vocab_size = keys.integer("vocab_size", shapes["token_embd.weight"][0], maximum=LIMITS["vocab_size"])
     context = keys.integer("context_length")
     rope = rope_from_gguf(keys, context, rope_divisors)
+    biases = [role for roles in family.biases_by_flag.values() for role in roles if f"blk.0.{role}.bias" in shapes]
     config = build_config(
         family,
         rope,
         keys.integer("attention.sliding_window", 0, minimum=0),
+        biases,
         where,
         vocab_size=vocab_size,
         kv_heads=keys.integer("attention.head_count_kv", sizes["heads"], maximum=LIMITS["kv_heads"]),
@@ -59,12 +61,11 @@ def spec_from_gguf(
         context=context,
         norm_eps=keys.number(_EPS_KEY, maximum=1),
         **sizes,
-        **family.from_gguf(keys),
     )
+    config = family.from_gguf(config, keys)
     keys.ignore(_HARMLESS)
     keys.refuse_unread()
-    present = [role for roles in family.roles_by_flag.values() for role in roles if f"blk.0.{role}" in shapes]
-    return ModelSpec(family, config, rope, (*family.roles, *present), tied="output.weight" not in shapes)
+    return ModelSpec(family, config, rope, tied="output.weight" not in shapes)
 
 
 def spec_to_gguf(spec: ModelSpec) -> dict[str, Any]:

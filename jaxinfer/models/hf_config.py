@@ -39,6 +39,7 @@ def spec_from_hf(values: Mapping[str, Any], where: str) -> ModelSpec:
         family,
         rope,
         _sliding_window(config, layers),
+        [role for flag, roles in family.biases_by_flag.items() if config.flag(flag) for role in roles],
         where,
         vocab_size=config.integer("vocab_size", maximum=LIMITS["vocab_size"]),
         width=width,
@@ -49,10 +50,8 @@ def spec_from_hf(values: Mapping[str, Any], where: str) -> ModelSpec:
         head_dim=head_dim,
         context=context,
         norm_eps=config.number("rms_norm_eps", 1e-6, maximum=1),
-        **family.from_hf(config),
     )
-    flagged = [role for flag, roles in family.roles_by_flag.items() if config.flag(flag) for role in roles]
-    spec = ModelSpec(family, model_config, rope, (*family.roles, *flagged), config.flag("tie_word_embeddings"))
+    spec = ModelSpec(family, family.from_hf(model_config, config), rope, config.flag("tie_word_embeddings"))
     config.ignore(_HARMLESS)
     config.refuse_unread()
     return spec

@@ -1,14 +1,16 @@
 """The families that jaxinfer runs, found by the name a checkpoint gives."""
 
 from jaxinfer.errors import UnsupportedError
+from jaxinfer.models.families.granite import GRANITE
 from jaxinfer.models.families.llama import LLAMA
 from jaxinfer.models.families.nanbeige import NANBEIGE
 from jaxinfer.models.families.ouro import OURO
 from jaxinfer.models.families.qwen2 import QWEN2
 from jaxinfer.models.families.qwen3 import QWEN3
+from jaxinfer.models.families.smollm3 import SMOLLM3
 from jaxinfer.models.family import Family
 
-FAMILIES = (LLAMA, NANBEIGE, OURO, QWEN2, QWEN3)
+FAMILIES = (GRANITE, LLAMA, NANBEIGE, OURO, QWEN2, QWEN3, SMOLLM3)
 
 
 def family_of_architecture(architecture: object, where: str) -> Family:

@@ -37,6 +37,7 @@ def partial_attention(
     backend: Backend,
     *,
     angles: tuple[jax.Array, jax.Array] | None = None,
+    scale: float | None = None,
     feeds: StackedWeight | None = None,
 ) -> tuple[Any, jax.Array, PagePool]:
     """Attention over the pages that this pool holds: the result [T, H, D], the log of its softmax sum [T, H], the pool.
@@ -45,7 +46,8 @@ def partial_attention(
     whole pages before their own. A query that sees nothing gives zeros and -inf. Results over disjoint pages merge with
     the weights `softmax(log sums)`.
 
-    Queries and keys are first turned by RoPE's `angles`, if given. `feeds` is as for `linear`.
+    Queries and keys are first turned by RoPE's `angles`, if given. `scale` multiplies the scores, and is 1 / sqrt(D)
+    by default. `feeds` is as for `linear`.
     """
     if q.ndim != 3 or stored_head_dim(q.shape[2]) != pool.head_dim or q.shape[1] % pool.kv_heads:
         raise InputError(
@@ -64,7 +66,7 @@ def partial_attention(
     q, new = jax.tree.map(lambda x: jnp.pad(x.astype(jnp.float32), padding), (q, new))
     batch = jax.tree.map(jnp.int32, batch)  # with jax_enable_x64, a caller's own has 64 bits
     slot = jax.tree.map(jnp.int32, slot) if kernels.fuses_neighbours else jnp.int32(sum(jax.tree.leaves(slot)))
-    out, log_total, pool = kernels.attention(q, new, pool, batch, slot, window, dim**-0.5, *fused)
+    out, log_total, pool = kernels.attention(q, new, pool, batch, slot, window, scale or dim**-0.5, *fused)
     return out if dim == pool.head_dim else out[..., :dim], log_total, pool
 
 

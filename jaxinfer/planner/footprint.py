@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from functools import cache
 
 from jaxinfer.backends.dispatch import Backend
-from jaxinfer.config import ModelConfig
+from jaxinfer.config import CACHE_FORMATS, ModelConfig
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.loaders.shares import Split
+from jaxinfer.models.parts.attention import Attention
 from jaxinfer.planner.budget import reserve_for
 from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.quant.array import abstract_array
@@ -43,6 +44,8 @@ class Footprint:
             split = Split(config, tensors, devices)
             config, tensors = split.config, split.tensors
         self.config, self.on_cpu, self.devices = config, on_cpu, devices
+        self._attention = [part for part in config.parts if isinstance(part, Attention)]
+        self._row_bytes = sum(4 * slots * math.prod(geometry.shape) for geometry, slots in config.rows.items())
         layout = backend.kernels.layout
         by_layer: Counter[int | None] = Counter()
         for name, info in tensors.items():
@@ -56,9 +59,10 @@ class Footprint:
 
     def device(self, sizes: Sizes) -> dict[str, int]:
         config, format = self.config, sizes.format
+        per_sequence = format.tail_bytes(config) + self._row_bytes
         return {
             "weights": self.weights - sum(self.layers[: sizes.host_layers]) - self.embedding * sizes.host_embedding,
-            "cache": sizes.device_pages * format.page_bytes(config) + sizes.rows * format.tail_bytes(config),
+            "cache": sizes.device_pages * format.page_bytes(config) + sizes.rows * per_sequence,
             "scratch": self._scratch(sizes),
             "logits": self._logits(sizes),
             "reserve": 0 if self.on_cpu else reserve_for(self.devices),
@@ -77,13 +81,14 @@ class Footprint:
         return sum(self.layers) * self.config.num_loops - on_host + self.head - self.embedding, on_host
 
     def _activations(self, sizes: Sizes, tokens: int) -> int:
-        """The stream's copies, and the larger of a layer's attention and its feed-forward network."""
+        """The stream's copies, and what the largest part holds."""
         config = self.config
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        attention = (3 if self.on_cpu else 5) * queries + 2 * keys  # a GPU keeps two partial results as well
-        floats = (3 + config.num_loops) * config.width + max(attention, 2 * config.ffn_width)
-        if sizes.host_pages or sizes.host_layers:  # separate programs cannot reuse each other's buffers
-            floats += queries + 2 * keys
+        largest = max(part.activations() for part in config.parts)
+        if not self.on_cpu:  # attention keeps two partial results as well
+            largest = max(largest, *(part.activations() + 2 * part.heads * part.head_dim for part in self._attention))
+        floats = (3 + config.num_loops) * config.width + largest
+        if sizes.host_pages or sizes.host_layers:  # separate programs cannot reuse the buffers of q, k and v
+            floats += max((part.heads + 2 * part.kv_heads) * part.head_dim for part in self._attention)
         if self.devices > 1:  # the partial sums that `add_up` gathers
             floats += config.width * (2 if tokens > SHORT_STEP and tokens % self.devices == 0 else self.devices)
         return 4 * tokens * floats
@@ -92,7 +97,7 @@ class Footprint:
         """Prefill and sampling take turns, so this is what the larger of them needs beside the logits' account."""
         config = self.config
         split_tokens = 0 if self.on_cpu else min(sizes.logit_rows, DECODE_TOKENS)
-        splits = 4 * DECODE_SPLITS * split_tokens * config.heads * config.head_dim
+        splits = 4 * DECODE_SPLITS * split_tokens * max(part.heads * part.head_dim for part in self._attention)
         decode = self._activations(sizes, sizes.logit_rows) + splits + 4 * sizes.chunk * config.width
         prefill = self._activations(sizes, sizes.chunk) + self._staging(sizes)
         tables = 4 * sizes.logit_rows * sizes.table_pages * (1 + -(-sizes.host_pages // STREAM_PAGES))
@@ -101,8 +106,9 @@ class Footprint:
     def _staging(self, sizes: Sizes) -> int:
         """Two blocks of pages and two layers: one in use while the next arrives."""
         format, pages = sizes.format, min(STREAM_PAGES, sizes.host_pages)
-        block = pages and (pages * format.page_bytes(self.config) + format.tail_bytes(self.config))
-        return 2 * (block // self.config.kv_slots + max(self.layers[: sizes.host_layers], default=0))
+        tail = CACHE_FORMATS["f16"].slot_bytes if pages and format.quantized else lambda geometry: 0
+        block = max(pages * format.slot_bytes(geometry) + tail(geometry) for geometry in self.config.pools)
+        return 2 * (block + max(self.layers[: sizes.host_layers], default=0))
 
     def _logits(self, sizes: Sizes) -> int:
         return 4 * sizes.logit_rows * self.config.vocab_size * (CPU_LOGIT_COPIES if self.on_cpu else LOGIT_COPIES)

@@ -23,6 +23,8 @@ def make_plan(
     machine: Machine | None = None,
 ) -> Plan:
     """Plans for `machine`, by default this one, or refuses with the settings that would fit."""
+    if config.rows:  # the prefix cache and rejected drafts take tokens back, which such state cannot follow
+        raise UnsupportedError("LLM does not run layers with recurrent state; `load_model` does")
     options = options.checked(config)
     machine = machine or probe(backend, options.memory)
     footprint = Footprint(config, tensors, backend, machine.on_cpu, machine.devices)

@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.storage import pool_zeros
-from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.state import State
 from jaxinfer.loaders.assemble import assemble
 from jaxinfer.loaders.shares import Share, Split
 from jaxinfer.loaders.streaming import StreamingCheckpoint
@@ -20,7 +20,7 @@ from jaxinfer.runtime.programs import READ_PAGE, Program, Programs
 from jaxinfer.sharding import PAGE_HEADS, POOL_HEADS, SHARES, WHOLE, make_mesh
 
 # How the devices hold a program's arguments, by type; a list is a page. All of them sample, and draw the same tokens.
-_SPLIT = {Decoder: SHARES, PagePool: POOL_HEADS, list: PAGE_HEADS}
+_SPLIT = {Decoder: SHARES, State: POOL_HEADS, list: PAGE_HEADS}
 
 
 def load_shares(
@@ -56,11 +56,11 @@ class MeshPrograms(Programs):
         self.model = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct(_end_to_end(leaf, len(group)), leaf.dtype, sharding=shares), share
         )
-        self.pool = self._placed(self.pool, NamedSharding(self.mesh, POOL_HEADS))
+        self.state = self._placed(self.state, NamedSharding(self.mesh, POOL_HEADS))
 
-    def new_pool(self) -> PagePool:
+    def new_state(self) -> State:
         share = jax.tree.map(
-            lambda plane: jax.ShapeDtypeStruct(plane.sharding.shard_shape(plane.shape), plane.dtype), self.pool
+            lambda plane: jax.ShapeDtypeStruct(plane.sharding.shard_shape(plane.shape), plane.dtype), self.state
         )
         zeros = partial(pool_zeros, share, self.platform)
         return jax.jit(jax.shard_map(zeros, mesh=self.mesh, in_specs=(), out_specs=POOL_HEADS, check_vma=False))()

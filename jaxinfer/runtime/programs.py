@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxinfer.backends.storage import allocate_pool
-from jaxinfer.cache.pool import PagePool, abstract_pool
 from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.cache.state import State, abstract_state
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.runtime import step
@@ -28,7 +28,7 @@ class Program:
     function: Callable[..., Any]
     arguments: Callable[..., tuple[Any, ...]]  # abstract ones, from the `Programs` and the sizes in a key
     results: Any = WHOLE  # how several devices hold them
-    donates: int | None = None  # the position of the pool, if it is updated in place
+    donates: int | None = None  # the position of the state, if it is updated in place
 
     @property
     def name(self) -> str:
@@ -45,7 +45,7 @@ def _ints(*shape: int) -> Any:
 def _step_arguments(of: "Programs", tokens: int) -> tuple[Any, ...]:
     rows = of.rows_beside(tokens)
     batch = RaggedBatch(_ints(rows + 1), _ints(rows), _ints(rows, of.sizes.table_pages), _ints(rows))
-    return of.model, of.pool, _ints(tokens), batch
+    return of.model, of.state, _ints(tokens), batch
 
 
 def _decode_arguments(of: "Programs", rows: int) -> tuple[Any, ...]:
@@ -58,8 +58,8 @@ PICK = Program(step.pick, lambda of, tokens, rows: (of.hidden(tokens), _ints(row
 SAMPLE = Program(step.sample, lambda of, rows: (of.model, of.hidden(rows), _ints(), of.packer.abstract(rows)))
 LOGITS = Program(step.logits, lambda of, rows: (of.model, of.hidden(rows), _ints()))
 SCORE = Program(step.score, lambda of, rows: (of.model, of.hidden(rows), _ints(), _ints(rows)))
-READ_PAGE = Program(step.read_page, lambda of: (of.pool, _ints()), PAGE_HEADS)
-WRITE_PAGE = Program(step.write_page, lambda of: (of.pool, _ints(), of.page_shapes()), POOL_HEADS, donates=0)
+READ_PAGE = Program(step.read_page, lambda of: (of.state, _ints()), PAGE_HEADS)
+WRITE_PAGE = Program(step.write_page, lambda of: (of.state, _ints(), of.page_shapes()), POOL_HEADS, donates=0)
 
 
 class Programs:
@@ -73,11 +73,11 @@ class Programs:
         self.lengths = sorted({*self.row_counts, sizes.chunk})
         self.packer = SamplingPacker(model.config.vocab_size, sizes.tokens_in(sizes.table_pages), device)
         self.model = self._placed(model)
-        self.pool = self._placed(abstract_pool(model.config, sizes.format, sizes.device_pages, sizes.rows))
+        self.state = self._placed(abstract_state(model.config, sizes.format, sizes.device_pages, sizes.rows))
         self._compiled: dict[Key, Callable[..., Any]] = {}
 
-    def new_pool(self) -> PagePool:
-        return allocate_pool(self.pool, self.device)
+    def new_state(self) -> State:
+        return allocate_pool(self.state, self.device)
 
     def padded_rows(self, rows: int) -> int:
         return next(count for count in self.row_counts if count >= rows)
@@ -103,7 +103,7 @@ class Programs:
         return self._placed(jax.ShapeDtypeStruct((tokens, self.config.width), np.float32))
 
     def page_shapes(self) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(plane.shape[1:], plane.dtype) for plane in step.page_planes(self.pool).values()]
+        return [jax.ShapeDtypeStruct(plane.shape[1:], plane.dtype) for plane in self.state.page_planes()]
 
     def compile(self, keys: list[Key]) -> None:
         """Tracing holds the GIL and compiling does not, so each program compiles while the next is traced."""

@@ -48,7 +48,7 @@ class Runner:
     def __init__(self, programs: Programs, model: Decoder) -> None:
         self.programs, self.model = programs, model
         self.config, self.sizes = programs.config, programs.sizes
-        self.pool = programs.new_pool()
+        self.state = programs.new_state()
         _trim_heap()
 
     def forward(self, spans: list[Span]) -> jax.Array:
@@ -59,7 +59,7 @@ class Runner:
     def run_forward(self, tokens: np.ndarray, batch: RaggedBatch) -> jax.Array:
         """`forward` on padded NumPy arrays with the scheduler's page ids."""
         batch = self.locate(batch, 1)
-        hidden, self.pool = self.programs[FORWARD, len(tokens)](self.model, self.pool, tokens, batch)
+        hidden, self.state = self.programs[FORWARD, len(tokens)](self.model, self.state, tokens, batch)
         return hidden
 
     def locate(self, batch: RaggedBatch, steps: int) -> RaggedBatch:
@@ -81,7 +81,7 @@ class Runner:
             ends[row] = _padded(ids[:END_TOKENS], END_TOKENS, -1)
         batch, settings = self.locate(batch, steps), self.programs.packer.pack(samplers, padded_rows)
         program = self.programs[DECODE, padded_rows]
-        drawn, done, self.pool = program(self.model, self.pool, tokens, batch, settings, ends, np.int32(steps))
+        drawn, done, self.state = program(self.model, self.state, tokens, batch, settings, ends, np.int32(steps))
         count, drawn = _to_host((done, drawn))
         return [_draws(drawn, np.s_[:count, row]) for row in range(len(spans))]
 
@@ -116,30 +116,30 @@ class Runner:
 
     def read_page(self, page: int) -> list[np.ndarray]:
         """A page's part of each plane of the pool."""
-        return _to_host(self.programs[READ_PAGE,](self.pool, np.int32(page)))
+        return _to_host(self.programs[READ_PAGE,](self.state, np.int32(page)))
 
     def write_page(self, page: int, contents: list[np.ndarray]) -> None:
-        self.pool = self.programs[WRITE_PAGE,](self.pool, np.int32(page), contents)
+        self.state = self.programs[WRITE_PAGE,](self.state, np.int32(page), contents)
 
     def recover(self) -> bool:
         """After an exception: whether the pages survived it. If they did not, the pool is replaced by an empty one."""
-        keys: Any = self.pool.keys
+        keys: Any = self.state.pools[0].keys
         try:
             if keys.is_deleted() or keys.is_ready():  # Ctrl-C does not wait for a running step
-                jax.block_until_ready(self.pool)
+                jax.block_until_ready(self.state)
         except RuntimeError:  # it was donated to a step whose result was lost, or the step failed
-            del self.pool
-            self.pool = self.programs.new_pool()
+            del self.state
+            self.state = self.programs.new_state()
             return False
         return True
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):
-            jax.block_until_ready(self.pool)  # an interrupted step may still be using the memory
-        for array in jax.tree.leaves((self.model, self.pool)):
+            jax.block_until_ready(self.state)  # an interrupted step may still be using the memory
+        for array in jax.tree.leaves((self.model, self.state)):
             if isinstance(array, jax.Array):
                 array.delete()
-        del self.model, self.pool, self.programs
+        del self.model, self.state, self.programs
         gc.collect(0)  # JAX lets go of the host memory under a deleted array only when the collector runs
         _trim_heap()
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.cache.state import State
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.sampling import sampler as sampling
 from jaxinfer.sampling.batch import SamplingBatch
@@ -19,9 +19,9 @@ TOKEN_LOOP = "tokens"  # its name in a compiled program
 
 
 @jax.jit  # so that it is traced once for all the programs that call it with the same shapes
-def forward(model: Decoder, pool: PagePool, tokens: jax.Array, batch: RaggedBatch) -> tuple[jax.Array, PagePool]:
+def forward(model: Decoder, state: State, tokens: jax.Array, batch: RaggedBatch) -> tuple[jax.Array, State]:
     """Tokens [T] to the final stream [T, D]."""
-    return model.forward(tokens, pool, batch)
+    return model.forward(tokens, state, batch)
 
 
 def pick(hidden: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -50,64 +50,52 @@ class _Loop(NamedTuple):
     done: jax.Array  # steps so far
     going: jax.Array
     tokens: jax.Array  # int32 [R]
-    pool: PagePool
-    state: sampling.SamplerState
+    state: State
+    sampler: sampling.SamplerState
     drawn: Sampled  # every field has a leading axis of steps
 
 
 def decode(
     model: Decoder,
-    pool: PagePool,
+    state: State,
     tokens: jax.Array,
     batch: RaggedBatch,
     settings: SamplingBatch,
     end_tokens: jax.Array,
     steps: jax.Array,
-) -> tuple[Sampled, jax.Array, PagePool]:
+) -> tuple[Sampled, jax.Array, State]:
     """Samples up to `steps` tokens for each row, and returns them with their number.
 
     `batch` has one of `tokens` [R] for each of its leading rows. The loop ends once any row fails or draws one of its
     `end_tokens` [R, END_TOKENS], so rows never move and a waiting prompt gets the place at once. On an
     accelerator the host reads that one flag after each token, which costs far less than launching empty steps.
     """
-    state = sampling.start_state(settings)
+    sampler = sampling.start_state(settings)
     rows = jnp.arange(len(tokens))
 
     def step(loop: _Loop) -> _Loop:
         now = batch.replace(past=batch.past + loop.done)
-        hidden, pool = forward(model, loop.pool, loop.tokens, now)
+        hidden, state = forward(model, loop.state, loop.tokens, now)
         live = rows < now.count
         scores = model.logits(hidden, now.count)
-        out, state = sampling.sample_step(scores, settings, loop.state, live, backend=model.backend)
+        out, sampler = sampling.sample_step(scores, settings, loop.sampler, live, backend=model.backend)
         ended = (live & (out.failed | (out.tokens[:, None] == end_tokens).any(-1))).any()
         drawn = jax.tree.map(lambda all, new: all.at[loop.done].set(new), loop.drawn, out)
         done = loop.done + 1
-        return _Loop(done, ~ended & (done < steps), out.tokens, pool, state, drawn)
+        return _Loop(done, ~ended & (done < steps), out.tokens, state, sampler, drawn)
 
     scores = jax.ShapeDtypeStruct((len(tokens), model.config.vocab_size), jnp.float32)
-    one = sampling.sample_step.eval_shape(scores, settings, state, rows < 0, backend=model.backend)[0]
+    one = sampling.sample_step.eval_shape(scores, settings, sampler, rows < 0, backend=model.backend)[0]
     drawn = jax.tree.map(lambda like: jnp.zeros((DECODE_STEPS, *like.shape), like.dtype), one)
-    loop = _Loop(jnp.int32(0), jnp.bool_(True), tokens, pool, state, drawn)
+    loop = _Loop(jnp.int32(0), jnp.bool_(True), tokens, state, sampler, drawn)
     with jax.named_scope(TOKEN_LOOP):
         loop = lax.while_loop(lambda loop: loop.going, step, loop)
-    return loop.drawn, loop.done, loop.pool
+    return loop.drawn, loop.done, loop.state
 
 
-def read_page(pool: PagePool, page: jax.Array) -> list[jax.Array]:
-    return [plane[page] for plane in page_planes(pool).values()]
+def read_page(state: State, page: jax.Array) -> list[jax.Array]:
+    return [plane[page] for plane in state.page_planes()]
 
 
-def write_page(pool: PagePool, page: jax.Array, contents: list[jax.Array]) -> PagePool:
-    planes = page_planes(pool).items()
-    return pool.replace(
-        **{
-            name: lax.dynamic_update_index_in_dim(plane, new, page, 0)
-            for (name, plane), new in zip(planes, contents, strict=True)
-        }
-    )
-
-
-def page_planes(pool: PagePool) -> dict[str, jax.Array]:
-    """The arrays whose first axis is the page."""
-    names = ("keys", "values", "key_ranges", "value_ranges")
-    return {name: plane for name in names if (plane := getattr(pool, name)) is not None}
+def write_page(state: State, page: jax.Array, contents: list[jax.Array]) -> State:
+    return state.map_page_planes(lambda plane, new: lax.dynamic_update_index_in_dim(plane, new, page, 0), contents)

@@ -39,7 +39,7 @@ def check_compiled(model: str, quantize: str | None, options: Options, card: Car
     description: Any = describe(model, quantize=quantize)
     plan = card_plan(card, description, options)
     programs, sizes = plan_programs(card, description, plan), plan.sizes
-    lasting = jax.tree.leaves((programs.model, programs.pool))
+    lasting = jax.tree.leaves((programs.model, programs.state))
     traces = list(engine_programs(programs))
     if sizes.offloads:
         traces += offload_programs(programs, description, sizes.chunk)

@@ -10,9 +10,10 @@ import pytest
 
 from jaxinfer import UnsupportedError, ops
 from jaxinfer.cache.pool import abstract_pool
-from jaxinfer.config import CACHE_FORMATS, ModelConfig
+from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.cpu import library
 from jaxinfer.cpu.threads import container_cores
+from jaxinfer.layer_spec import PageGeometry
 from tests.ops.backends import needs_kernels
 
 
@@ -65,7 +66,7 @@ def test_an_absent_instruction_set_is_refused():
     ],
 )
 def test_indices_outside_the_buffers_are_errors(change, problem):
-    shapes = abstract_pool(ModelConfig("test", 1, 1, 1, 1, 1, 1, 16, 1, 0, ()), CACHE_FORMATS["q4"], 2, 1)
+    shapes = abstract_pool(PageGeometry(1, 16), 1, CACHE_FORMATS["q4"], 2, 1)
     pool, x = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), shapes), np.ones((8, 1, 16), np.float32)
     fields = {"starts": [0, 8], "past": [0], "pages": [[0, 1]], "tails": [0], "slot": 0} | change
     *batch, slot = map(np.int32, fields.values())

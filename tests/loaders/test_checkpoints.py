@@ -18,7 +18,6 @@ from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.loaders.recipes import RECIPES
 from jaxinfer.models.gguf_config import spec_to_gguf
 from jaxinfer.models.hf_config import spec_from_hf
-from jaxinfer.models.spec import hf_name
 from tests.tiny_models import GOLDEN, hf_config, hf_weights, read_raw_gguf, read_rows, write_folder, write_raw_gguf
 
 NARROW = GOLDEN / "llama-narrow-q4_k_m.gguf"
@@ -54,12 +53,12 @@ def test_heads_that_straddle_chunks_and_their_biases(tmp_path, small_chunks):
     config = hf_config(head_dim=96, num_attention_heads=10, attention_bias=True)
     spec, weights = spec_from_hf(config, "config"), hf_weights(config, dtype=np.float16)
     order = np.arange(960).reshape(10, 2, 48).transpose(0, 2, 1).ravel()
-    tensors = {name: weights[hf_name(name)] for name in spec.shapes()}
+    tensors = {name: weights[spec.tensors[name].hf_name] for name in spec.shapes()}
     tensors |= {name: x[order[: len(x)]] for name, x in tensors.items() if ".attn_q." in name or ".attn_k." in name}
     raw = {name: ("F16", x.view(np.uint8)) for name, x in tensors.items()}
     checkpoint = open_checkpoint(write_raw_gguf(tmp_path / "m.gguf", spec_to_gguf(spec), raw))
     for name in tensors:
-        np.testing.assert_array_equal(values(checkpoint, name), weights[hf_name(name)])
+        np.testing.assert_array_equal(values(checkpoint, name), weights[checkpoint.stored.spec.tensors[name].hf_name])
 
 
 def test_a_split_gguf_equals_the_whole(tmp_path):
@@ -78,7 +77,9 @@ def test_safetensors_arrive_exactly(tmp_path, dtype, shards, small_chunks):
     assert len(checkpoint.tensors) == len(weights) == 27
     for name, info in checkpoint.tensors.items():
         assert info.format.block_bytes == (4 if len(info.shape) == 1 else np.dtype(dtype).itemsize)
-        np.testing.assert_array_equal(values(checkpoint, name), weights[hf_name(name)].astype(np.float32))
+        np.testing.assert_array_equal(
+            values(checkpoint, name), weights[checkpoint.stored.spec.tensors[name].hf_name].astype(np.float32)
+        )
 
 
 def test_tensors_known_not_to_matter_are_left_out(tmp_path):

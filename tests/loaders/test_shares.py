@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from jaxinfer import InputError
+from jaxinfer.layer_spec import ROWS
 from jaxinfer.loaders import stored, streaming
 from jaxinfer.loaders.open import describe, open_checkpoint
-from jaxinfer.loaders.shares import ROWS, Share, Split
+from jaxinfer.loaders.shares import Share, Split
 from jaxinfer.loaders.widen import to_float32
 from jaxinfer.sources.ggml_types import GGML_TYPES_BY_NAME
 from tests.tiny_models import read_raw_gguf, read_rows, write_folder, write_gguf, write_raw_gguf

@@ -103,7 +103,7 @@ def test_the_reference_has_gradients_and_maps(tiny_folder):
     x, direction, weights = rng.standard_normal((3, 70, 64), np.float32)
 
     def loss(x):
-        return (model.run_passes(x, cache.pool, batch)[0][-1] * weights).sum()
+        return (model.run_passes(x, cache.state, batch)[0][-1] * weights).sum()
 
     slope = (jax.jit(jax.grad(loss))(x) * direction).sum()
     below, above = jax.jit(jax.vmap(loss))(np.stack([x - 0.02 * direction, x + 0.02 * direction]))

@@ -8,8 +8,9 @@ from jaxinfer import ops
 from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.cache import codec as kv_codec
 from jaxinfer.cache.pool import abstract_pool
-from jaxinfer.config import CACHE_FORMATS, ModelConfig
+from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.errors import InputError
+from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.ops.linear import linear
 from jaxinfer.ops.paged_attention import partial_attention, scheduled
 from jaxinfer.quant.formats import Q8_0
@@ -41,8 +42,7 @@ class Sequences:
         width = self.format.pages_for(max(lengths))
         self.pages = rng.permutation(len(lengths) * width).astype(np.int32).reshape(-1, width)
         self.tails = rng.permutation(len(lengths)).astype(np.int32)
-        config = ModelConfig("test", 1, 1, 1, 2, KV_HEADS * group, KV_HEADS, dim, 1, 0, ())
-        shapes = abstract_pool(config, self.format, self.pages.size, len(lengths))
+        shapes = abstract_pool(PageGeometry(KV_HEADS, dim), 2, self.format, self.pages.size, len(lengths))
         self.pool = jax.tree.map(lambda s: np.full(s.shape, np.nan if s.dtype == np.float16 else -1, s.dtype), shapes)
         self.past = np.zeros(len(lengths), np.int32)
 
@@ -227,10 +227,14 @@ def test_a_key_bias_leaves_q4_attention_about_as_close_to_f16(backend):
 
 @pytest.mark.parametrize(("cache_name", "most"), [("f16", 180_224), ("q8", 95_744), ("q4", 50_688), ("q3", 38_500)])
 def test_a_nanbeige_token_takes_the_stated_bytes_and_no_more_than_in_llama_cpp(cache_name, most):
-    config = ModelConfig("nanbeige", 1, 1, 1, 22, 48, 8, 128, 1, 0, (), num_loops=2)
+    geometry, slots = PageGeometry(8, 128), 44  # Nanbeige's
     format = CACHE_FORMATS[cache_name]
-    planes = jax.tree.leaves(abstract_pool(config, format, pages=1, tails=0))
-    assert sum(plane.size * plane.dtype.itemsize for plane in planes) / 64 == format.bytes_per_token(config) <= most
+    planes = jax.tree.leaves(abstract_pool(geometry, slots, format, pages=1, tails=0))
+    assert (
+        sum(plane.size * plane.dtype.itemsize for plane in planes) / 64
+        == slots * format.slot_bytes(geometry) / 64
+        <= most
+    )
 
 
 def test_values_beyond_f16_stay_finite(backend):

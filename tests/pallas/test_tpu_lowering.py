@@ -7,8 +7,9 @@ import pytest
 
 from jaxinfer import ops
 from jaxinfer.cache.pool import abstract_pool
-from jaxinfer.config import CACHE_FORMATS, ModelConfig
+from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.errors import InputError
+from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.ops.paged_attention import partial_attention
 from jaxinfer.pallas.tpu.calls import Block, Tuning, launch
 from jaxinfer.tools.targets import tpu
@@ -26,11 +27,11 @@ def test_every_format_lowers(chip):
     ("cache_name", "kv_heads", "group", "dim"), [("f16", 32, 1, 256), ("q8", 2, 256, 256), ("q3", 8, 3, 80)]
 )
 def test_the_largest_and_the_oddest_heads_lower_within_the_budget(cache_name, kv_heads, group, dim):
-    config = ModelConfig("test", 1, 1, 1, 2, kv_heads * group, kv_heads, dim, 1, 0, ())
-    q, k = (jax.ShapeDtypeStruct((512, heads, dim), np.float32) for heads in (config.heads, kv_heads))
+    pool = abstract_pool(PageGeometry(kv_heads, dim), 2, CACHE_FORMATS[cache_name], 9, 4)
+    q, k = (jax.ShapeDtypeStruct((512, heads, dim), np.float32) for heads in (kv_heads * group, kv_heads))
     batch = ops.RaggedBatch(*(np.zeros(shape, np.int32) for shape in (5, 4, (4, 100), 4)))
     attend = jax.jit(partial(partial_attention, slot=1, window=None, backend=tpu.chip_backend("v5e")))
-    trace = partial(attend.trace, q, (k, k), abstract_pool(config, CACHE_FORMATS[cache_name], 9, 4), batch)
+    trace = partial(attend.trace, q, (k, k), pool, batch)
     assert tpu.lower("attention", trace, {f"attend_{cache_name}", "append"}).faults == ()
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxinfer.backends.dispatch import Backend
-from jaxinfer.cache.pool import abstract_pool
+from jaxinfer.cache.state import abstract_state
 from jaxinfer.errors import CapacityError, InputError, JaxinferWarning
 from jaxinfer.loaders.assemble import abstract_model
 from jaxinfer.loaders.open import describe
@@ -108,7 +108,7 @@ def test_weights_and_cache_are_the_bytes_of_the_real_arrays(nanbeige):
     sizes = plan.sizes
     arrays = {
         "weights": abstract_model(nanbeige.config, nanbeige.tensors, GPU),
-        "cache": abstract_pool(nanbeige.config, sizes.format, sizes.device_pages, sizes.rows),
+        "cache": abstract_state(nanbeige.config, sizes.format, sizes.device_pages, sizes.rows),
     }
     for name, tree in arrays.items():
         assert plan.device[name] == sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

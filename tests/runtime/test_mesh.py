@@ -23,6 +23,7 @@ from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.plan import Sequence, Span
 from tests.engine.checks import scheduling
 from tests.loaders.test_shares import AWKWARD
+from tests.models.mixed_model import mixed_checkpoint, plain_logits
 from tests.ops.backends import slow
 from tests.tiny_models import write_folder
 
@@ -93,6 +94,12 @@ def test_a_split_model_equals_the_whole(awkward, four, backend, quantize, tolera
     assert error(logits_on(four, checkpoint, backend, tokens), whole) < tolerance
 
 
+def test_layers_that_differ_are_split_too(tmp_path, four):
+    checkpoint, weights = mixed_checkpoint(tmp_path, "ABAB")
+    tokens = list(range(40))
+    assert error(logits_on(four[:2], checkpoint, "auto", tokens), plain_logits("ABAB", weights, tokens)) < 1e-3
+
+
 @slow
 @pytest.mark.parametrize("backend", ["cpu", "interpret"])
 def test_splitting_blocks_costs_no_accuracy(awkward, four, backend):
@@ -136,20 +143,20 @@ def test_a_split_models_answers_do_not_depend_on_the_batch(split_llm):
 def test_each_device_holds_what_the_plan_says(split_llm, four):
     runner, plan = split_llm.engine.runner, split_llm.plan
     assert (plan.devices, plan.replicas) == (4, 1) and "each of 4 devices" in str(plan)
-    for account, tree in (("weights", runner.model), ("cache", runner.pool)):
+    for account, tree in (("weights", runner.model), ("cache", runner.state)):
         shards = [shard for leaf in jax.tree.leaves(tree) for shard in leaf.addressable_shards]
         held = [sum(shard.data.nbytes for shard in shards if shard.device == device) for device in four]
         assert held == [plan.device[account]] * 4
-    places = [shard.data.unsafe_buffer_pointer() for shard in runner.pool.keys.addressable_shards]
+    places = [shard.data.unsafe_buffer_pointer() for shard in runner.state.pools[0].keys.addressable_shards]
     answers(split_llm)
-    assert places == [shard.data.unsafe_buffer_pointer() for shard in runner.pool.keys.addressable_shards]
+    assert places == [shard.data.unsafe_buffer_pointer() for shard in runner.state.pools[0].keys.addressable_shards]
 
 
 def test_a_split_cache_is_saved_and_loaded(split_llm, tmp_path):
     expected = answers(split_llm, [IDS])
     assert split_llm.save_prefix(IDS, tmp_path / "saved") == 128
     with scheduling(split_llm):
-        split_llm.engine.runner.pool = split_llm.engine.runner.programs.new_pool()
+        split_llm.engine.runner.state = split_llm.engine.runner.programs.new_state()
         split_llm.load_prefix(tmp_path / "saved")
         (result,) = split_llm.generate(IDS, PARAMS)
     assert result.cached_tokens == 128 and [(result.tokens, result.logprobs)] == expected
@@ -179,7 +186,7 @@ def test_replicas_give_the_bits_of_one(tiny_folder, tiny_llm, four, tmp_path):
         for engine, device in zip(llm.engine.engines, four[:2], strict=True):
             assert engine.scheduler.store.idle_pages > 0
             assert all(
-                leaf.devices() == {device} for leaf in jax.tree.leaves((engine.runner.model, engine.runner.pool))
+                leaf.devices() == {device} for leaf in jax.tree.leaves((engine.runner.model, engine.runner.state))
             )
     assert (tmp_path / "two").read_bytes() == (tmp_path / "one").read_bytes()
 

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from jaxinfer.cache.pool import abstract_pool
-from jaxinfer.config import CACHE_FORMATS, ModelConfig
+from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.errors import InputError, UnsupportedError
+from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.ops import RaggedBatch
 from jaxinfer.pallas.tiles import Tuning
 from jaxinfer.pallas.triton.attention import attention as triton_attention
@@ -121,11 +122,15 @@ def test_cards_are_found_by_their_usual_names():
 @needs_compiler
 def test_a_pool_beyond_32_bit_offsets_is_updated_in_place():
     """Pallas takes 64-bit offsets above 4 GiB. Below, it counts elements in 31 bits, so none may be a single byte."""
-    config = ModelConfig("test", 1, 1, 1, 64, 8, 8, 64, 1, 0, ())
-    pool = abstract_pool(config, CACHE_FORMATS["f16"], 2200, 1)
+    geometry = PageGeometry(8, 64)
+    pool = abstract_pool(geometry, 64, CACHE_FORMATS["f16"], 2200, 1)
     assert pool.keys.size > 2**32  # below this, LLVM rightly narrows the offsets again
     assert (
-        min(p.dtype.itemsize for f in CACHE_FORMATS.values() for p in jax.tree.leaves(abstract_pool(config, f, 1, 1)))
+        min(
+            p.dtype.itemsize
+            for f in CACHE_FORMATS.values()
+            for p in jax.tree.leaves(abstract_pool(geometry, 64, f, 1, 1))
+        )
         > 1
     )
     x, batch = np.zeros((1, 8, 64), np.float32), RaggedBatch(*(np.zeros(s, np.int32) for s in (2, 1, (1, 8), 1)))

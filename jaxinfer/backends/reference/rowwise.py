@@ -20,7 +20,7 @@ def ordered_sum(x: jax.Array) -> jax.Array:
     return x
 
 
-def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+def rounded_product(a: jax.Array, b: jax.Array) -> jax.Array:
     """A rounded product. Whether XLA fuses a bare one into the following add depends on the shapes around it."""
     product = a * b
     return jnp.where(jnp.isnan(product), jnp.nan, product)
@@ -28,15 +28,18 @@ def _product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def rms_norm(x: jax.Array, norm: Norm, layer: jax.Array, count: jax.Array) -> jax.Array:
     """Normalizes the last axis of float32 x [T, ...]."""
-    mean_square = _product(ordered_sum(_product(x, x)), jnp.float32(1 / x.shape[-1]))
-    return _product(x * lax.rsqrt(mean_square + norm.eps), norm.weight[layer])
+    mean_square = rounded_product(ordered_sum(rounded_product(x, x)), jnp.float32(1 / x.shape[-1]))
+    return rounded_product(x * lax.rsqrt(mean_square + norm.eps), norm.weight[layer])
 
 
 def rope(x: jax.Array, cos: jax.Array, sin: jax.Array, count: jax.Array) -> jax.Array:
     """Turns dimensions i and i + D/2 of x [T, H, D] by the angles whose cos and sin are [T, D/2]."""
     first, second = jnp.split(x, 2, -1)
     cos, sin = cos[:, None], sin[:, None]
-    turned = _product(first, cos) - _product(second, sin), _product(second, cos) + _product(first, sin)
+    turned = (
+        rounded_product(first, cos) - rounded_product(second, sin),
+        rounded_product(second, cos) + rounded_product(first, sin),
+    )
     return jnp.concatenate(turned, -1)
 
 

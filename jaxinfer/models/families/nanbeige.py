@@ -1,8 +1,9 @@
 """Nanbeige4.2: Llama's layers run several times, with the final norm after every pass."""
 
-from typing import Any
+from dataclasses import replace
 
-from jaxinfer.models.family import ATTENTION_BIASES, FFN_BIASES, MAX_LOOPS, Family, loops_from_gguf, loops_to_gguf
+from jaxinfer.config import ModelConfig
+from jaxinfer.models.family import LLAMA_BIASES, MAX_LOOPS, Family, loops_from_gguf, loops_to_gguf
 from jaxinfer.models.settings import Settings
 
 _NOT_IMPLEMENTED = (
@@ -24,22 +25,22 @@ _NOT_IMPLEMENTED = (
 _INERT = r"(ngram|mhc|depth_attention)_.* | emb_tp_num | skip_ngram_for_input | loop_middle_layers | .*_streams"
 
 
-def _from_hf(config: Settings) -> dict[str, Any]:
-    config.refuse_set(_NOT_IMPLEMENTED)
-    config.ignore(_INERT)
-    fields = loops_from_gguf(config)  # the two formats use the same names
-    if loss_weights := config.get("loop_loss_weights"):
+def _from_hf(config: ModelConfig, settings: Settings) -> ModelConfig:
+    settings.refuse_set(_NOT_IMPLEMENTED)
+    settings.ignore(_INERT)
+    config = loops_from_gguf(config, settings)  # the two formats use the same names
+    if loss_weights := settings.get("loop_loss_weights"):
         if not isinstance(loss_weights, list) or len(loss_weights) >= MAX_LOOPS:
-            raise config.invalid("loop_loss_weights", f"a list of fewer than {MAX_LOOPS} numbers")
-        fields["num_loops"] = len(loss_weights) + 1  # one weight for every pass but the last
-    return fields
+            raise settings.invalid("loop_loss_weights", f"a list of fewer than {MAX_LOOPS} numbers")
+        return replace(config, num_loops=len(loss_weights) + 1)  # one weight for every pass but the last
+    return config
 
 
 NANBEIGE = Family(
     architecture="nanbeige",
     model_types=("nanbeige",),
     interleaved_in_gguf=True,
-    roles_by_flag={"attention_bias": ATTENTION_BIASES, "mlp_bias": FFN_BIASES},
+    biases_by_flag=LLAMA_BIASES,
     from_hf=_from_hf,
     from_gguf=loops_from_gguf,
     to_gguf=loops_to_gguf,

@@ -1,24 +1,26 @@
 """Ouro: looped like Nanbeige, with a norm on each sublayer's output as well."""
 
-from typing import Any
+from dataclasses import replace
 
+from jaxinfer.config import ModelConfig
 from jaxinfer.models.families.qwen2 import QWEN2
-from jaxinfer.models.family import MAX_LOOPS, OUTPUT_NORMS, Family, loops_from_gguf, loops_to_gguf
+from jaxinfer.models.family import MAX_LOOPS, Family, loops_from_gguf, loops_to_gguf
 from jaxinfer.models.settings import Settings
 
 
-def _from_hf(config: Settings) -> dict[str, Any]:
-    passes = config.integer("total_ut_steps", 4, maximum=MAX_LOOPS)
-    config.require("early_exit_threshold", 1.0)  # the last pass always feeds the head, so the gate is unused
-    config.require("early_exit_step", passes - 1)
-    return {"num_loops": passes}
+def _from_hf(config: ModelConfig, settings: Settings) -> ModelConfig:
+    passes = settings.integer("total_ut_steps", 4, maximum=MAX_LOOPS)
+    settings.require("early_exit_threshold", 1.0)  # the last pass always feeds the head, so the gate is unused
+    settings.require("early_exit_step", passes - 1)
+    return replace(config, num_loops=passes)
 
 
 OURO = Family(
     architecture="ouro",
     model_types=("ouro",),
     runs_in_llama_cpp=False,
-    roles=OUTPUT_NORMS,
+    attention={"output_norm": True},
+    ffn={"output_norm": True},
     unused_tensors=("model.early_exit_gate.weight", "model.early_exit_gate.bias"),
     hf_defaults=QWEN2.hf_defaults,
     from_hf=_from_hf,

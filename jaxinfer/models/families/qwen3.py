@@ -1,12 +1,12 @@
 """Qwen3: an RMS norm over each query and key head."""
 
 from jaxinfer.models.families.qwen2 import QWEN2
-from jaxinfer.models.family import ATTENTION_BIASES, QK_NORMS, Family
+from jaxinfer.models.family import ATTENTION_BIAS, Family
 
 QWEN3 = Family(
     architecture="qwen3",
     model_types=("qwen3",),
-    roles=QK_NORMS,
-    roles_by_flag={"attention_bias": ATTENTION_BIASES},
+    attention={"qk_norm": True},
+    biases_by_flag=ATTENTION_BIAS,
     hf_defaults={**QWEN2.hf_defaults, "head_dim": 128},
 )

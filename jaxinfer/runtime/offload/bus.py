@@ -31,6 +31,10 @@ class Bus:
     def to_host(self, tree: Tree) -> Tree:
         return jax.device_put(self._counted(tree), self.host)
 
+    def bring(self, array: jax.Array, place: jax.Device) -> jax.Array:
+        """Moves an array to the device or the host, unless it is there."""
+        return array if array.devices() == {place} else jax.device_put(self._counted(array), place)
+
     def _counted(self, tree: Tree) -> Tree:
         self.bytes_moved += sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
         return tree

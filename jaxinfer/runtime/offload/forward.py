@@ -1,19 +1,25 @@
-"""The decoder driven slot by slot, so that each part of a step runs where its weights or pages are."""
+"""The decoder driven layer by layer, so that each part runs where its weights or pages are."""
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.backends.dispatch import Backend
+from jaxinfer.backends.reference.rowwise import turned
 from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.models.block import Block
+from jaxinfer.cache.state import State
+from jaxinfer.layer_spec import PageGeometry, Part
+from jaxinfer.models.block import run_layer
 from jaxinfer.models.decoder import Decoder
+from jaxinfer.models.executor import Angles, Executor, Rotation
+from jaxinfer.models.weights import Weights
 from jaxinfer.ops.paged_attention import partial_attention
-from jaxinfer.quant.array import QuantArray
 from jaxinfer.runtime.offload.bus import Bus
 from jaxinfer.runtime.offload.pages import ABSENT, TieredPages
 from jaxinfer.runtime.offload.weights import SplitModel
@@ -23,29 +29,51 @@ HOST_TOKENS = 16
 Partial = tuple[jax.Array, jax.Array]  # attention over some pages: the result [T, H, D] and its log softmax sum [T, H]
 
 embed = jax.jit(Decoder.embed)
-project = jax.jit(Block.project)
-attend = jax.jit(Block.attend, donate_argnames="pool")
-finish = jax.jit(Block.finish)
 end_pass = jax.jit(Decoder.end_pass)
-angles_at = jax.jit(Decoder.angles)
+angles_at = jax.jit(Rotation.angles, static_argnums=0)
 
 
-@partial(jax.jit, static_argnames="backend")
-def look_up(tokens: jax.Array, table: QuantArray, count: jax.Array, backend: Backend) -> jax.Array:
-    return backend.kernels.embed(tokens, table, count)
+@partial(jax.jit, static_argnums=(0, 1))
+def run_stage(method: Callable[..., Any], part: Part, weights: Weights, *inputs: Any) -> Any:
+    return method(part, weights, *inputs)
 
 
-@partial(jax.jit, donate_argnames="pool")
-def run_resident(model: Decoder, x: jax.Array, pool: PagePool, batch: RaggedBatch) -> tuple[jax.Array, PagePool]:
-    passes, pool = model.run_passes(x, pool, batch)
-    return passes[-1], pool
+@partial(jax.jit, donate_argnames="state")
+def run_resident(model: Decoder, x: jax.Array, state: State, batch: RaggedBatch) -> tuple[jax.Array, State]:
+    passes, state = model.run_passes(x, state, batch)
+    return passes[-1], state
 
 
-@partial(jax.jit, static_argnames=("window", "backend"))
+@partial(jax.jit, static_argnames=("window", "scale", "backend"), donate_argnames=("q", "pool"))
+def attend(
+    q: jax.Array,
+    new: tuple[jax.Array, jax.Array],
+    angles: Angles | None,
+    pool: PagePool,
+    batch: RaggedBatch,
+    slot: jax.Array,
+    window: int | None,
+    scale: float | None,
+    backend: Backend,
+) -> tuple[jax.Array, Partial, PagePool]:
+    """Attention over the device's pages. It returns the queries as RoPE turned them, for the host's pages."""
+    if angles is not None:
+        q, new = turned(backend.kernels.rope, q, new, angles, batch.count)
+    out, log_total, pool = partial_attention(q, new, pool, batch, slot, window, backend, scale=scale)
+    return q, (out, log_total), pool
+
+
+@partial(jax.jit, static_argnames=("window", "scale", "backend"))
 def attend_to_older(
-    q: jax.Array, pool: PagePool, batch: RaggedBatch, slot: jax.Array, window: int | None, backend: Backend
+    q: jax.Array,
+    pool: PagePool,
+    batch: RaggedBatch,
+    slot: jax.Array,
+    window: int | None,
+    scale: float | None,
+    backend: Backend,
 ) -> Partial:
-    return partial_attention(q, None, pool, batch, slot, window, backend)[:2]
+    return partial_attention(q, None, pool, batch, slot, window, backend, scale=scale)[:2]
 
 
 @partial(jax.jit, donate_argnames="own")
@@ -66,27 +94,30 @@ def forward(
     pages: TieredPages,
     bus: Bus,
     tokens: np.ndarray,
-    pool: PagePool,
+    state: State,
     batch: RaggedBatch,
     located: RaggedBatch,
-) -> tuple[jax.Array, PagePool]:
+) -> tuple[jax.Array, State]:
     """`Decoder.forward` on NumPy arrays. The tables in `batch` hold page ids, and in `located` the device's frames."""
     count, resident = np.int32(batch.starts[-1]), model.resident
     on_device = bus.to_device(located)
     if model.embedding is None:
         x = embed(resident, bus.to_device(tokens), count)
     else:
-        x = bus.to_device(look_up(tokens, model.embedding, count, bus.host_backend))
+        x = bus.to_device(embed(model.embedding, tokens, count))
     host_table = pages.host_table(batch)
     if not model.layers and (host_table == ABSENT).all():
-        return run_resident(resident, x, pool, on_device)
-    step = _Step(model, pages, bus, pool, on_device, batch.replace(pages=host_table), len(tokens))
-    for index in range(resident.config.num_loops):
-        x = end_pass(resident, step.run_pass(x, index), np.int32(index), step.count)
-    return x, step.pool
+        return run_resident(resident, x, state, on_device)
+    run = _TieredExecutor(model, pages, bus, state, on_device, batch.replace(pages=host_table), len(tokens))
+    for loop in range(resident.config.num_loops):
+        run.start_pass(loop)
+        for layer in range(resident.config.layers):
+            x = run.layer(layer, x)
+        x = end_pass(resident, bus.bring(x, bus.device), np.int32(loop), count)
+    return x, run.state
 
 
-class _Step:
+class _TieredExecutor(Executor):
     """Calls are only queued, so the device and the host work at once wherever the data allows."""
 
     def __init__(
@@ -94,67 +125,76 @@ class _Step:
         model: SplitModel,
         pages: TieredPages,
         bus: Bus,
-        pool: PagePool,
+        state: State,
         on_device: RaggedBatch,
         on_host: RaggedBatch,
         tokens: int,
     ) -> None:
-        self.model, self.pages, self.bus, self.pool, self.batch = model, pages, bus, pool, on_device
-        self.config = model.resident.config
+        self.model, self.pages, self.bus = model, pages, bus
         self.count = np.int32(on_host.starts[-1])
-        self.angles = angles_at(model.resident, bus.to_device(positions(on_host, tokens)))
-        self.streams_layers = self.count > HOST_TOKENS
-        if model.layers and not self.streams_layers:
-            self.host_angles = bus.to_host(self.angles)
+        self.positions = bus.to_device(positions(on_host, tokens))
+        super().__init__(model.resident.config, bus.backend, tokens, state, on_device)
         self.layers_in_flight: deque[jax.Array] = deque()
         self.blocks_in_flight: deque[jax.Array] = deque()
         self.blocks: list[tuple[np.ndarray, RaggedBatch]] = []
-        self.in_place: tuple[PagePool, RaggedBatch] | None = None
+        self.in_place: tuple[tuple[PagePool, ...], RaggedBatch] | None = None
         spilled = (on_host.pages != ABSENT).any(1)
         if np.diff(on_host.starts)[spilled].max(initial=0) > HOST_TOKENS:
             no_tails = on_device.replace(tails=bus.to_device(np.zeros_like(on_host.tails)))
             for frames, table in pages.blocks(np.asarray(on_host.pages)):
                 self.blocks.append((frames, no_tails.replace(pages=bus.to_device(table))))
         elif spilled.any():
-            parts = pages.host, on_host.replace(tails=np.zeros_like(on_host.tails))
+            parts = pages.host.pools, on_host.replace(tails=np.zeros_like(on_host.tails))
             self.in_place = jax.device_put(parts, bus.host, may_alias=True)
 
-    def run_pass(self, x: jax.Array, index: int) -> jax.Array:
-        first_slot, hosted = index * self.config.layers, self.model.layers
-        if self.streams_layers:
-            for slot, layer in enumerate(hosted, first_slot):
-                _wait_for_room(self.layers_in_flight)
-                x = self._layer_on_device(self.bus.to_device(layer.for_device), 0, x, slot)
-                self.layers_in_flight.append(x)
+    def layer(self, number: int, x: jax.Array) -> jax.Array:
+        """A long step streams the layer's host weights to the device, and a short one computes them where they lie."""
+        parts, hosted = self.model.resident.block.bind(number, self.count), self.model.layers.get(number)
+        streams = self.count > HOST_TOKENS
+        if hosted and streams:
+            _wait_for_room(self.layers_in_flight)
+            parts |= self.bus.to_device(hosted.for_device).bind(number, self.count)
         elif hosted:
-            x = self.bus.to_host(x)
-            for slot, layer in enumerate(hosted, first_slot):
-                x = self._layer_on_host(layer.for_host, x, slot)
-            x = self.bus.to_device(x)
-        for number in range(len(hosted), self.config.layers):
-            x = self._layer_on_device(self.model.resident.block, number - len(hosted), x, first_slot + number)
+            parts |= hosted.for_host.bind(number, self.count)
+        x = run_layer([parts[position] for position in sorted(parts)], x, self)
+        if hosted and streams:
+            self.layers_in_flight.append(x)
         return x
 
-    def _layer_on_device(self, block: Block, layer: int, x: jax.Array, slot: int) -> jax.Array:
-        q, k, v = project(block, x, self.angles, np.int32(layer), self.count)
-        return finish(block, x, self._attention(q, k, v, slot), np.int32(layer), self.count)
+    def prepare_attention(self, geometry: PageGeometry, group: int, rope: Rotation | None) -> None:
+        if rope not in self.angles:
+            self.angles[rope] = angles_at(rope, self.positions)
 
-    def _layer_on_host(self, block: Block, x: jax.Array, slot: int) -> jax.Array:
-        q, k, v = self.bus.to_device(project(block, x, self.host_angles, np.int32(0), self.count))
-        return finish(block, x, self.bus.to_host(self._attention(q, k, v, slot)), np.int32(0), self.count)
+    def compute(self, stage: Any, weights: Weights, *inputs: Any) -> Any:
+        (device,) = jax.tree.leaves(weights.roles)[0].devices()
+        return run_stage(stage.__func__, stage.__self__, weights, *(self.bus.bring(x, device) for x in inputs))
 
-    def _attention(self, q: jax.Array, k: jax.Array, v: jax.Array, slot: int) -> jax.Array:
-        bus, window = self.bus, self.config.sliding_window
-        out, log_total, self.pool = attend(self.model.resident.block, q, k, v, self.pool, self.batch, np.int32(slot))
-        result = out, log_total
+    def attend(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        geometry: PageGeometry,
+        slot: jax.Array,
+        *,
+        rope: Rotation | None,
+        scale: float | None,
+        feeds: Any,
+    ) -> jax.Array:
+        bus, number, options = self.bus, self.pool_number(geometry), (geometry.window, scale)
+        slot, pool = self._first_slots[geometry] + slot, self.state.pools[number]
+        q, k, v = (bus.bring(heads, bus.device) for heads in (q, k, v))
+        q, result, pool = attend(q, (k, v), self.angles[rope], pool, self.batch, slot, *options, bus.backend)
+        self.state = self.state.with_pool(number, pool)
         if self.in_place is not None:
-            older = attend_to_older(bus.to_host(q), *self.in_place, np.int32(slot), window, bus.host_backend)
+            pools, batch = self.in_place
+            older = attend_to_older(bus.to_host(q), pools[number], batch, slot, *options, bus.host_backend)
             self.pages.reader = older[1]
             result = merge(result, bus.to_device(older))
         for frames, batch in self.blocks:
-            block = self.pages.gather(frames, slot)
+            block = self.pages.gather(frames, number, int(slot))
             _wait_for_room(self.blocks_in_flight)
-            older = attend_to_older(q, bus.to_device(block), batch, np.int32(0), window, bus.backend)
+            older = attend_to_older(q, bus.to_device(block), batch, np.int32(0), *options, bus.backend)
             self.blocks_in_flight.append(older[1])
             result = merge(result, older)
         return result[0]

@@ -6,14 +6,14 @@ import jax
 import numpy as np
 
 from jaxinfer.backends.storage import host_zeros
-from jaxinfer.cache.pool import PagePool, abstract_pool
+from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.cache.state import State, abstract_state
 from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.errors import CapacityError
 from jaxinfer.planner.footprint import STREAM_PAGES
 from jaxinfer.runtime.offload.bus import Bus
 from jaxinfer.runtime.programs import READ_PAGE, WRITE_PAGE, Programs
-from jaxinfer.runtime.step import page_planes
 
 ABSENT = -1
 Page = list[np.ndarray]  # its part of each plane, [C, H, ...]
@@ -24,9 +24,10 @@ class TieredPages:
 
     def __init__(self, programs: Programs, bus: Bus) -> None:
         config, sizes = programs.config, programs.sizes
-        self.programs, self.sizes, self.bus, self.window = programs, sizes, bus, config.sliding_window
+        self.programs, self.sizes, self.bus = programs, sizes, bus
+        self.window = max(geometry.window or config.context for geometry in config.pools)  # the widest
         # The host only reads its pages, so it has no use for tails; the kernels expect one.
-        self.host = jax.tree.map(host_zeros, abstract_pool(config, sizes.format, max(1, sizes.host_pages), 1))
+        self.host = jax.tree.map(host_zeros, abstract_state(config, sizes.format, max(1, sizes.host_pages), 1))
         # By page id. The extra entry is the one that a table's ABSENT finds.
         self.device_frame = np.full(sizes.pages + 1, ABSENT, np.int32)
         self.host_frame = np.full(sizes.pages + 1, ABSENT, np.int32)
@@ -36,7 +37,7 @@ class TieredPages:
         self._clock = 0
         self.reader: jax.Array | None = None  # the latest result that is computed from the host's frames in place
 
-    def place(self, pool: PagePool, table: np.ndarray, past: np.ndarray, ends: np.ndarray) -> PagePool:
+    def place(self, state: State, table: np.ndarray, past: np.ndarray, ends: np.ndarray) -> State:
         """Gives the device the newest pages of each sequence, for a step that takes it from `past` [S] to `ends` [S].
 
         Which pages those are depends on the sequence's own length alone.
@@ -50,9 +51,9 @@ class TieredPages:
             first = last - self.sizes.device_pages
         resident = (columns >= first) & (columns < last)
         written = columns < np.where(past > 0, pages_for(past), 0)[:, None]
-        return self.fetch(pool, np.unique(table[resident]), blank=table[resident & ~written])
+        return self.fetch(state, np.unique(table[resident]), blank=table[resident & ~written])
 
-    def fetch(self, pool: PagePool, pages: np.ndarray, blank: np.ndarray) -> PagePool:
+    def fetch(self, state: State, pages: np.ndarray, blank: np.ndarray) -> State:
         """Brings distinct `pages` to the device. What those in `blank` held before is not worth moving."""
         if len(pages) > self.sizes.device_pages:
             raise CapacityError(f"one step needs {len(pages)} pages on the device, which has {self.sizes.device_pages}")
@@ -62,26 +63,26 @@ class TieredPages:
         others = np.flatnonzero((self.device_frame[:-1] != ABSENT) & (self._last_use < self._clock))
         victims = others[np.argsort(-self._last_use[others], kind="stable")].tolist()
         while self.sizes.pages_stay_on_host and victims:
-            self._evict(pool, victims.pop())
+            self._evict(state, victims.pop())
         for page, is_blank in zip(missing, np.isin(missing, blank), strict=True):
             # The page leaves the host first: when both pools are full, its frame is the one that the victim gets.
-            contents = None if is_blank or self.host_frame[page] == ABSENT else self.read(pool, page)
+            contents = None if is_blank or self.host_frame[page] == ABSENT else self.read(state, page)
             self._release_host_frame(page)
             if not self._free_on_device:
-                self._evict(pool, victims.pop())
+                self._evict(state, victims.pop())
             self.device_frame[page] = self._free_on_device.pop()
             if contents is not None:
-                pool = self.write(pool, page, contents)
-        return pool
+                state = self.write(state, page, contents)
+        return state
 
-    def read(self, pool: PagePool, page: int) -> Page:
+    def read(self, state: State, page: int) -> Page:
         """A copy of a page, from wherever it is."""
         if self.device_frame[page] != ABSENT:
-            contents = self.programs[READ_PAGE,](pool, self.device_frame[page])
+            contents = self.programs[READ_PAGE,](state, self.device_frame[page])
             return [np.asarray(part) for part in self.bus.to_host(contents)]
-        return [np.array(plane[self.host_frame[page]]) for plane in page_planes(self.host).values()]
+        return [np.array(plane[self.host_frame[page]]) for plane in self.host.page_planes()]
 
-    def write(self, pool: PagePool, page: int, contents: Page) -> PagePool:
+    def write(self, state: State, page: int, contents: Page) -> State:
         """Sets a page wherever it is. One that is nowhere yet goes to the host while that has room."""
         if self.device_frame[page] == self.host_frame[page] == ABSENT:
             frames, free = (self.host_frame, self._free_on_host)
@@ -89,19 +90,18 @@ class TieredPages:
                 frames, free = self.device_frame, self._free_on_device
             frames[page] = free.pop()
         if self.device_frame[page] != ABSENT:
-            return self.programs[WRITE_PAGE,](pool, self.device_frame[page], self.bus.to_device(contents))
+            return self.programs[WRITE_PAGE,](state, self.device_frame[page], self.bus.to_device(contents))
         jax.block_until_ready(self.reader)
-        for plane, part in zip(page_planes(self.host).values(), contents, strict=True):
+        for plane, part in zip(self.host.page_planes(), contents, strict=True):
             plane[self.host_frame[page]] = part
-        return pool
+        return state
 
     def host_table(self, batch: RaggedBatch) -> np.ndarray:
         """The host's frames [S, M] that this step's queries can see."""
         sink_pages, past = self.sizes.format.sink_pages, np.asarray(batch.past)[:, None]
         page = np.maximum(np.arange(batch.pages.shape[1]) - sink_pages, 0)  # the sinks belong to the first page
         seen = (np.diff(batch.starts) > 0)[:, None] & (page < past // PAGE_TOKENS)
-        if self.window is not None:
-            seen &= page >= (past - self.window + 1) // PAGE_TOKENS
+        seen &= page >= (past - self.window + 1) // PAGE_TOKENS
         return np.where(seen, self.host_frame[batch.pages], ABSENT)
 
     def blocks(self, table: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -115,16 +115,17 @@ class TieredPages:
             index[members] = np.arange(len(members))
             yield np.pad(members, (0, size - len(members)), mode="edge"), index[table]
 
-    def gather(self, frames: np.ndarray, slot: int) -> PagePool:
+    def gather(self, frames: np.ndarray, pool_number: int, slot: int) -> PagePool:
         """One slot of some host frames, as a pool with that one slot."""
-        planes = {name: plane[frames, slot][:, None] for name, plane in page_planes(self.host).items()}
-        return jax.tree.map(lambda plane: plane[:1, :1], self.host).replace(**planes)
+        pool = self.host.pools[pool_number]
+        planes = {name: plane[frames, slot][:, None] for name, plane in pool.page_planes().items()}
+        return jax.tree.map(lambda plane: plane[:1, :1], pool).replace(**planes)
 
-    def _evict(self, pool: PagePool, page: int) -> None:
-        contents = self.read(pool, page)
+    def _evict(self, state: State, page: int) -> None:
+        contents = self.read(state, page)
         self._free_on_device.append(self.device_frame[page])
         self.device_frame[page], self.host_frame[page] = ABSENT, self._free_on_host.pop()
-        self.write(pool, page, contents)
+        self.write(state, page, contents)
 
     def _release_host_frame(self, page: int) -> None:
         if self.host_frame[page] != ABSENT:

@@ -18,7 +18,7 @@ from jaxinfer.runtime.compile_cache import persistent_cache
 from jaxinfer.runtime.offload.bus import Bus
 from jaxinfer.runtime.offload.forward import forward
 from jaxinfer.runtime.offload.pages import Page, TieredPages
-from jaxinfer.runtime.offload.weights import load_split
+from jaxinfer.runtime.offload.weights import host_tensors, load_split
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.plan import Span
@@ -37,7 +37,7 @@ class OffloadRunner(Runner):
     ) -> None:
         sizes = plan.sizes
         self.bus = Bus(device or default_device(backend), backend)
-        self.split = load_split(checkpoint, sizes, self.bus, progress)
+        self.split = load_split(checkpoint, host_tensors(checkpoint.tensors, sizes), self.bus, progress)
         super().__init__(Programs(self.split.resident, sizes, self.bus.device), self.split.resident)
         self.pages = TieredPages(self.programs, self.bus)
         self._shapes_seen: set[tuple[int, bool]] = set()
@@ -55,24 +55,24 @@ class OffloadRunner(Runner):
         with nullcontext() if shape in self._shapes_seen else persistent_cache():
             self._shapes_seen.add(shape)
             on_device = self.locate(batch, 1)
-            hidden, self.pool = forward(self.split, self.pages, self.bus, tokens, self.pool, batch, on_device)
+            hidden, self.state = forward(self.split, self.pages, self.bus, tokens, self.state, batch, on_device)
             return hidden if len(hidden) == length else _pad_rows(hidden, length)
 
     def locate(self, batch: RaggedBatch, steps: int) -> RaggedBatch:
         table, past = np.asarray(batch.pages), np.asarray(batch.past)
         with self._moving_pages():
-            self.pool = self.pages.place(self.pool, table, past, past + np.diff(batch.starts) * steps)
+            self.state = self.pages.place(self.state, table, past, past + np.diff(batch.starts) * steps)
         return batch.replace(pages=self.pages.device_frame[table])
 
     def can_decode(self, spans: list[Span], steps: int) -> bool:
         return self._stays_on_device(max(span.past for span in spans) + steps)
 
     def read_page(self, page: int) -> Page:
-        return self.pages.read(self.pool, page)
+        return self.pages.read(self.state, page)
 
     def write_page(self, page: int, contents: Page) -> None:
         with self._moving_pages():
-            self.pool = self.pages.write(self.pool, page, contents)
+            self.state = self.pages.write(self.state, page, contents)
 
     def recover(self) -> bool:
         if super().recover() and not self._unsettled:

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.config import ModelConfig
+from jaxinfer.models.block import run_layer
 from jaxinfer.models.cache import Cache
 from jaxinfer.models.decoder import Decoder
+from jaxinfer.models.executor import Executor
 
 TOKENS = 80  # more than a page of the cache
 DECODE_TOKENS = 8  # the last tokens go in one at a time, since decode may have other kernels than prefill
@@ -70,7 +72,7 @@ def whole_logits(model: Decoder, tokens: np.ndarray) -> np.ndarray:
 
 
 @partial(jax.jit, static_argnames="kind", donate_argnames="cache")
-def _run_stage(model: Decoder, kind: str, x: jax.Array, cache: Cache, past: Any, loop: Any, layer: Any) -> Any:
+def _run_stage(model: Decoder, kind: str, x: jax.Array, cache: Cache, past: Any, loop: Any, parts: Any) -> Any:
     batch = cache.replace(lengths=past[None]).batch(jnp.array([len(x)]))
     if kind == "embedding":
         return model.embed(x, batch.count), cache
@@ -78,9 +80,9 @@ def _run_stage(model: Decoder, kind: str, x: jax.Array, cache: Cache, past: Any,
         return model.end_pass(x, loop, batch.count), cache
     if kind == "output":
         return model.logits(x, batch.count), cache
-    angles, slot = model.angles(batch.positions(len(x))), loop * model.config.layers + layer
-    x, pool = model.block(x, angles, cache.pool, batch, layer, slot)
-    return x, cache.replace(pool=pool)
+    run = Executor(model.config, model.backend, len(x), cache.state, batch)
+    run.start_pass(loop)
+    return run_layer(parts, x, run), cache.with_state(run.state)
 
 
 class StageRunner:
@@ -90,9 +92,10 @@ class StageRunner:
         self.model, self.cache, self.steps = model, empty_cache(model, tokens), list(_steps(tokens, decoded))
 
     def run(self, stage: Stage, x: np.ndarray) -> np.ndarray:
-        parts = []
+        results = []
         for step in self.steps:
-            indices = np.array([step.start, stage.loop or 0, stage.layer or 0], np.int32)
-            result, self.cache = _run_stage(self.model, stage.kind, x[step], self.cache, *indices)
-            parts.append(np.asarray(result))
-        return np.concatenate(parts)
+            past, loop, count = np.array([step.start, stage.loop or 0, step.stop - step.start], np.int32)
+            parts = [] if stage.layer is None else list(self.model.block.bind(stage.layer, count).values())
+            result, self.cache = _run_stage(self.model, stage.kind, x[step], self.cache, past, loop, parts)
+            results.append(np.asarray(result))
+        return np.concatenate(results)

@@ -13,7 +13,8 @@ from jaxinfer.backends.storage import host_zeros
 from jaxinfer.backends.timing import best_seconds
 from jaxinfer.cache.pool import abstract_pool
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.config import CacheFormat, ModelConfig
+from jaxinfer.config import PAGE_TOKENS, CacheFormat
+from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.quant.array import Norm, StackedWeight, abstract_array
 from jaxinfer.quant.formats import Q4_K, Format
 from jaxinfer.sampling.batch import SamplingBatch, SamplingPacker, settings_row
@@ -57,17 +58,15 @@ def matmul(format: Format, backend: Backend, tokens: int, size: int) -> Work:
 
 
 def attention(format: CacheFormat, backend: Backend, tokens: int, size: int) -> Work:
-    def config(layers: int) -> ModelConfig:
-        return ModelConfig("", 1, 1, 1, layers, KV_HEADS * GROUP, KV_HEADS, HEAD_DIM, 1, 0, ())
-
-    each, pages = DEPTH * format.bytes_per_token(config(1)), format.pages_for(DEPTH + tokens)
+    geometry = PageGeometry(KV_HEADS, HEAD_DIM)
+    each, pages = DEPTH * (format.slot_bytes(geometry) // PAGE_TOKENS), format.pages_for(DEPTH + tokens)
     layers, table = max(size // each, 2), np.random.default_rng(0).permutation(pages)[None]
     fields: list[Any] = [np.asarray(field, np.int32) for field in ([0, tokens], [DEPTH], table, [0])]
 
     def step(slot: jax.Array, state: Any, k: jax.Array, batch: RaggedBatch) -> Any:
         return backend.kernels.attention(state[0], (k, k), state[1], batch, slot, None, HEAD_DIM**-0.5)[::2]
 
-    state = _floats(tokens, KV_HEADS * GROUP, HEAD_DIM), abstract_pool(config(layers), format, pages, 1)
+    state = _floats(tokens, KV_HEADS * GROUP, HEAD_DIM), abstract_pool(geometry, layers, format, pages, 1)
     return _repeated(step, layers, each, state, _floats(tokens, KV_HEADS, HEAD_DIM), RaggedBatch(*fields))
 
 

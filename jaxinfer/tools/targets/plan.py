@@ -1,7 +1,6 @@
 """The plan that `LLM` picks on an idle card, and the programs that it then runs there."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,14 +8,14 @@ import numpy as np
 
 from jaxinfer.cache.pool import PagePool, abstract_pool
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.config import ModelConfig
+from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.loaders.assemble import abstract_model
 from jaxinfer.planner.budget import GIB, MAX_BYTES, parse_bytes
-from jaxinfer.planner.footprint import STREAM_PAGES
+from jaxinfer.planner.footprint import STREAM_PAGES, layer_of
 from jaxinfer.planner.memory_plan import Plan, Sizes
 from jaxinfer.planner.planning import Machine, Options, make_plan
 from jaxinfer.runtime.offload import forward as offload_forward
-from jaxinfer.runtime.offload.weights import layer_part, resident_part
+from jaxinfer.runtime.offload.weights import host_tensors
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.tools.targets.cards import Card
 from jaxinfer.tools.targets.compiler import described_device
@@ -31,9 +30,9 @@ def card_plan(card: Card, description: Any, options: Options, backend: str = "gp
 
 def plan_programs(card: Card, description: Any, plan: Plan, backend: str = "gpu") -> Programs:
     """Those of the weights that stay on the card. Pass `.trace(*key)` of the result to `compiler.compile_traced`."""
-    part = resident_part(description, plan.sizes)
-    resident = abstract_model(part.config, part.tensors, card_backend(card, backend))
-    resident = replace(resident, block=replace(resident.block, config=description.config))
+    hosted = host_tensors(description.tensors, plan.sizes)
+    tensors = {name: info for name, info in description.tensors.items() if name not in hosted}
+    resident = abstract_model(description.config, tensors, card_backend(card, backend))
     return Programs(resident, plan.sizes, described_device(card))
 
 
@@ -41,28 +40,33 @@ def tree_bytes(tree: Any) -> int:
     return sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def attention_program(card: Card, config: ModelConfig, sizes: Sizes, tokens: int, backend: str = "gpu") -> Any:
+def attention_program(
+    card: Card, heads: int, geometry: PageGeometry, slots: int, sizes: Sizes, tokens: int, backend: str = "gpu"
+) -> Any:
     """The trace of one layer's attention alone, for a step of `tokens`."""
     kernels, rows = card_backend(card, backend).kernels, min(tokens, sizes.logit_rows)
     sharding = jax.sharding.make_single_device_sharding(described_device(card))
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, pool: PagePool, batch: RaggedBatch, slot: jax.Array) -> Any:
-        return kernels.attention(q, (k, v), pool, batch, slot, config.sliding_window, config.head_dim**-0.5)
+        return kernels.attention(q, (k, v), pool, batch, slot, geometry.window, geometry.head_dim**-0.5)
 
     def ints(*shape: int) -> Any:
         return jax.ShapeDtypeStruct(shape, np.int32)
 
-    q, k = (jax.ShapeDtypeStruct((tokens, n, config.head_dim), np.float32) for n in (config.heads, config.kv_heads))
+    q, k = (jax.ShapeDtypeStruct((tokens, n, geometry.head_dim), np.float32) for n in (heads, geometry.kv_heads))
     batch = RaggedBatch(ints(rows + 1), ints(rows), ints(rows, sizes.table_pages), ints(rows))
-    shapes = q, k, k, abstract_pool(config, sizes.format, sizes.device_pages, sizes.rows), batch, ints()
+    shapes = q, k, k, abstract_pool(geometry, slots, sizes.format, sizes.device_pages, sizes.rows), batch, ints()
     placed = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes)
     return jax.jit(attend, donate_argnames="pool").trace(*placed)
 
 
 def offload_programs(programs: Programs, description: Any, tokens: int) -> Iterator[tuple[str, Any, int]]:
-    """The device's part of a step that uses the host: names, traces, and the bytes held beside the arguments."""
-    config, sizes, model, pool = programs.config, programs.sizes, programs.model, programs.pool
-    sharding = pool.keys.sharding
+    """The device's part of a step that uses the host: names, traces, and the bytes held beside the arguments.
+
+    The first layer stands for all.
+    """
+    config, sizes, model, state = programs.config, programs.sizes, programs.model, programs.state
+    sharding = state.pools[0].keys.sharding
 
     def array(*shape: int, dtype: type = np.float32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
@@ -73,24 +77,32 @@ def offload_programs(programs: Programs, description: Any, tokens: int) -> Itera
     rows, number = programs.rows_beside(tokens), array(dtype=np.int32)
     shapes = (rows + 1,), (rows,), (rows, sizes.table_pages), (rows,)
     batch = RaggedBatch(*(array(*shape, dtype=np.int32) for shape in shapes))
-    x, angles = array(tokens, config.width), (array(tokens, config.head_dim // 2),) * 2
-    q, k = (array(tokens, heads, config.head_dim) for heads in (config.heads, config.kv_heads))
+    x = array(tokens, config.width)
     if not sizes.host_layers:
-        yield "run_resident", offload_forward.run_resident.trace(model, x, pool, batch), 0
+        yield "run_resident", offload_forward.run_resident.trace(model, x, state, batch), 0
     if not sizes.host_layers and not sizes.host_pages:
         return
     block, streamed = model.block, 0
     if sizes.host_layers:
-        part = layer_part(description, 0)
-        block = placed(abstract_model(part.config, part.tensors, model.backend).block)
+        layer = {name: info for name, info in description.tensors.items() if layer_of(name) == 0}
+        block = placed(abstract_model(config, layer, model.backend).block)
         streamed = tree_bytes(block)
-    held, partial = tree_bytes((x, q, k, k)) + streamed, (q, array(tokens, config.heads))
-    yield "project", offload_forward.project.trace(block, x, angles, number, number), streamed
-    yield "attend", offload_forward.attend.trace(model.block, q, k, k, pool, batch, number), tree_bytes(x) + streamed
-    yield "finish", offload_forward.finish.trace(block, x, q, number, number), held - tree_bytes(x)
+    mixer, ffn = placed(list(block.bind(0, number).values()))
+    attention, stage = mixer.part, offload_forward.run_stage.trace
+    angles, options = (array(tokens, attention.head_dim // 2),) * 2, (attention.window, attention.scale, model.backend)
+    q, k = (array(tokens, heads, attention.head_dim) for heads in (attention.heads, attention.kv_heads))
+    held, partial = tree_bytes((x, q, k, k)) + streamed, (q, array(tokens, attention.heads))
+    yield "project", stage(type(attention).project, attention, mixer.weights, x), streamed
+    attend = offload_forward.attend.trace(q, (k, k), angles, state.pools[0], batch, number, *options)
+    yield "attend", attend, tree_bytes(x) + streamed
+    yield "output", stage(type(attention).add_output, attention, mixer.weights, x, q), held - tree_bytes(x)
+    yield (
+        "feed_forward",
+        stage(type(ffn.part).add_output, ffn.part, ffn.weights, x),
+        tree_bytes(x) + streamed + tree_bytes(mixer.weights.roles) * bool(streamed),
+    )
     if sizes.host_pages:
-        one_slot = replace(config, layers=1, num_loops=1)
-        pages = placed(abstract_pool(one_slot, sizes.format, min(STREAM_PAGES, sizes.host_pages), 1))
-        older = offload_forward.attend_to_older.trace(q, pages, batch, number, config.sliding_window, model.backend)
+        pages = placed(abstract_pool(attention.state(), 1, sizes.format, min(STREAM_PAGES, sizes.host_pages), 1))
+        older = offload_forward.attend_to_older.trace(q, pages, batch, number, *options)
         yield "attend_to_older", older, held + tree_bytes(pages) + streamed
         yield "merge", offload_forward.merge.trace(partial, partial), held + 2 * tree_bytes(pages) + streamed

@@ -16,6 +16,7 @@ from jaxinfer.cache.pool import abstract_pool
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, ModelConfig
 from jaxinfer.errors import InputError
+from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.loaders.assemble import abstract_model
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.ops.linear import linear
@@ -117,7 +118,6 @@ def lower_steps(
 def lower_kernels(chip: str = "v5e") -> Iterator[Lowered]:
     """Each weight format and cache format, for decode and for prefill, at the sizes of Llama-3-8B."""
     backend, sequences, entries = chip_backend(chip), 8, 8192 // PAGE_TOKENS
-    config = ModelConfig("check", 1, 4096, 14336, 2, 32, 8, 128, 8192, 0.0, ())
 
     def array(*shape: int, dtype: type = np.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype)
@@ -132,5 +132,6 @@ def lower_kernels(chip: str = "v5e") -> Iterator[Lowered]:
             trace = partial(project.trace, x, weight, array(), array())
             yield lower(f"{name} matmul, {step}", trace, {f"matmul_{name.lower()}"}, chip)
         for name, cache in CACHE_FORMATS.items():
-            trace = partial(attend.trace, q, (k, k), abstract_pool(config, cache, entries, sequences), batch, array())
+            pool = abstract_pool(PageGeometry(8, 128), 2, cache, entries, sequences)
+            trace = partial(attend.trace, q, (k, k), pool, batch, array())
             yield lower(f"{name} attention, {step}", trace, {f"attend_{name}", "append"}, chip)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from build_random_model import Shape
 from jax import lax
 
 from gpu_check.shapes import ALL_SHAPES
@@ -17,7 +18,8 @@ from jaxinfer.backends.kernel_cases import random_weight
 from jaxinfer.backends.kernels import Kernels
 from jaxinfer.backends.timing import best_seconds
 from jaxinfer.cache.pool import abstract_pool
-from jaxinfer.config import CACHE_FORMATS, CacheFormat, ModelConfig
+from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, CacheFormat
+from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.ops import RaggedBatch
 from jaxinfer.quant.array import StackedWeight
 from jaxinfer.quant.formats import FORMATS, Format
@@ -87,10 +89,12 @@ def matmul(variant: Variant, shape: str, formats: list[str]) -> Events:
     yield Result("matmul", "100% is a plain read", names[0], f"{bandwidth / 1e9:,.0f} GB/s")
 
 
-def _decoder(kernels: Kernels, config: ModelConfig, format: CacheFormat, pages: int, launches: int) -> Any:
+def _decoder(kernels: Kernels, sizes: Shape, layers: int, format: CacheFormat, pages: int, launches: int) -> Any:
     """A function of the depth that attends for one token. The time does not depend on what the pages hold."""
-    pool = jax.tree.map(jnp.ones_like, abstract_pool(config, format, pages, 1))
-    q, k = (jnp.ones((1, heads, config.head_dim)) for heads in (config.heads, config.kv_heads))
+    pool = jax.tree.map(
+        jnp.ones_like, abstract_pool(PageGeometry(sizes.kv_heads, sizes.head_dim), layers, format, pages, 1)
+    )
+    q, k = (jnp.ones((1, heads, sizes.head_dim)) for heads in (sizes.heads, sizes.kv_heads))
     table = np.random.default_rng(0).permutation(pages)[None]
 
     @partial(jax.jit, donate_argnums=0)
@@ -98,7 +102,7 @@ def _decoder(kernels: Kernels, config: ModelConfig, format: CacheFormat, pages: 
         batch = RaggedBatch(*(jnp.asarray(field, jnp.int32) for field in ([0, 1], [depth], table, [0])))
 
         def attend(launch: jax.Array, state: Any) -> Any:
-            return kernels.attention(state[0], (k, k), state[1], batch, launch % config.layers, None, 0.1)[::2]
+            return kernels.attention(state[0], (k, k), state[1], batch, launch % layers, None, 0.1)[::2]
 
         return lax.fori_loop(0, launches, attend, (q, pool))
 
@@ -112,16 +116,16 @@ def _decoder(kernels: Kernels, config: ModelConfig, format: CacheFormat, pages: 
 
 def attention(variant: Variant, shape: str, caches: list[str]) -> Events:
     kernels, (layers, launches), sizes = variant.backend().kernels, _sizes(variant), ALL_SHAPES[shape]
-    config = ModelConfig("", 1, 1, 1, layers, sizes.heads, sizes.kv_heads, sizes.head_dim, 1, 0, ())
+    geometry = PageGeometry(sizes.kv_heads, sizes.head_dim)
     depths, cases = (130,) if variant.interpreted else (512, 2048, 8192, 32768), []
     for format in (CACHE_FORMATS[name] for name in caches):
-        decode = _decoder(kernels, config, format, format.pages_for(max(depths) + 1), launches)
+        decode = _decoder(kernels, sizes, layers, format, format.pages_for(max(depths) + 1), launches)
         cases += [(format, depth, _compiled(partial(decode, depth))) for depth in depths]
     read, read_bytes = _plain_read(variant)
     yield Turn()
     bandwidth = read_bytes / best_seconds(read)
     for format, depth, call in cases:
-        text = _rate(best_seconds(call) / launches, depth * format.bytes_per_token(config) // layers, bandwidth)
+        text = _rate(best_seconds(call) / launches, depth * format.slot_bytes(geometry) // PAGE_TOKENS, bandwidth)
         yield Result("attention", f"Depth {depth}", format.name, text)
     yield Result("attention", "100% is a plain read", caches[0], f"{bandwidth / 1e9:,.0f} GB/s")
 

@@ -25,6 +25,7 @@ from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.pages import PageStore
 from jaxinfer.scheduling.plan import Sequence
 from jaxinfer.scheduling.scheduler import Scheduler
+from tests.models.mixed_model import mixed_checkpoint
 from tests.tiny_models import GOLDEN, write_folder
 
 with contextlib.suppress(RuntimeError):  # JAX is running already
@@ -52,9 +53,13 @@ def sizes_for(kv_cache, **changes):
 def models(tmp_path_factory):
     """Quantized weights make the CPU kernels round activations to 8 bits, which would hide small faults."""
     folder = write_folder(tmp_path_factory.mktemp("offload"), "nanbeige", dtype=np.float32)
-    floats, windowed = open_checkpoint(folder), open_checkpoint(folder)
-    windowed.config = replace(floats.config, sliding_window=300)
-    return SimpleNamespace(floats=floats, windowed=windowed, packed=open_checkpoint(GOLDEN / "nanbeige-q4_k_m.gguf"))
+    windowed = write_folder(tmp_path_factory.mktemp("windowed"), "nanbeige", dtype=np.float32, sliding_window=300)
+    return SimpleNamespace(
+        floats=open_checkpoint(folder),
+        windowed=open_checkpoint(windowed),
+        mixed=mixed_checkpoint(tmp_path_factory.mktemp("mixed"), "CB")[0],
+        packed=open_checkpoint(GOLDEN / "nanbeige-q4_k_m.gguf"),
+    )
 
 
 def two_tiers(checkpoint, kv_cache, **changes):
@@ -103,13 +108,19 @@ def test_the_tiers_are_different_devices(models):
     hosted = {
         device for leaf in jax.tree.leaves((runner.split.layers, runner.split.embedding)) for device in leaf.devices()
     }
-    resident = {device for leaf in jax.tree.leaves((runner.model, runner.pool)) for device in leaf.devices()}
+    resident = {device for leaf in jax.tree.leaves((runner.model, runner.state)) for device in leaf.devices()}
     assert hosted == {runner.bus.host} != resident == {runner.bus.device}
 
 
 @pytest.mark.parametrize(
     ("model", "kv_cache", "placement"),
-    [("floats", "f16", SPILL), ("floats", "q4", SPILL), ("floats", "q4", ON_HOST), ("windowed", "q8", SPILL)],
+    [
+        ("floats", "f16", SPILL),
+        ("floats", "q4", SPILL),
+        ("floats", "q4", ON_HOST),
+        ("windowed", "q8", SPILL),
+        ("mixed", "f16", SPILL),
+    ],
 )
 def test_host_pages_match_within_rounding(models, model, kv_cache, placement):
     runner = two_tiers(getattr(models, model), kv_cache, **placement)
@@ -122,7 +133,7 @@ def test_those_bounds_would_notice_one_lost_page(models):
     runner = two_tiers(models.floats, "q4", **SPILL)
 
     def lose_a_page(spans):
-        runner.pages.host.value_ranges[2] = 0
+        runner.pages.host.pools[0].value_ranges[2] = 0
 
     got = run(runner, TEXTS[:1], after_step=lose_a_page)
     assert error(got, one_tier(models.floats, "q4")[:1]) > 3 * ROUNDING["q4"]
@@ -131,6 +142,14 @@ def test_those_bounds_would_notice_one_lost_page(models):
 @pytest.mark.parametrize("weights", [{"host_embedding": True}, {"host_layers": 2}, {"host_layers": 3}])
 def test_with_the_same_kernels_host_weights_change_no_bit(models, weights):
     np.testing.assert_array_equal(run(two_tiers(models.packed, "q4", **weights), TEXTS), one_tier(models.packed, "q4"))
+
+
+def test_weights_can_be_placed_by_role(models, monkeypatch):
+    hosted = {name for name in models.packed.tensors if ".ffn_" in name}
+    monkeypatch.setattr("jaxinfer.runtime.offload.runner.host_tensors", lambda *_: hosted)
+    runner = two_tiers(models.packed, "q4", host_layers=1)
+    assert runner.model.block.attn_q.layers == 3 and not hasattr(runner.model.block, "ffn_up")
+    np.testing.assert_array_equal(run(runner, TEXTS), one_tier(models.packed, "q4"))
 
 
 def test_sequences_that_fit_alone_wait_and_are_never_spilled(models):
@@ -160,7 +179,7 @@ def test_a_page_keeps_its_bytes_wherever_it_goes(models, on_host, steps):
     runner.pages = offload_pages.TieredPages(runner.programs, runner.bus)
     for stamp, step in enumerate(steps, 1):
         if isinstance(step, set):
-            runner.pool = runner.pages.fetch(runner.pool, np.array(sorted(step), int), blank=np.zeros(0))
+            runner.state = runner.pages.fetch(runner.state, np.array(sorted(step), int), blank=np.zeros(0))
             resident = set(np.flatnonzero(runner.pages.device_frame >= 0))
             assert resident == step if on_host else resident >= step
         else:

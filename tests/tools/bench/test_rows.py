@@ -1,11 +1,12 @@
 import pytest
 
-from jaxinfer.config import ModelConfig
 from jaxinfer.errors import InputError
 from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.models.hf_config import spec_from_hf
 from jaxinfer.quant.formats import F16, F32, Q8_0
 from jaxinfer.tools.bench.rows import USUAL_ROWS, in_running_order, parse_row
 from jaxinfer.tools.bench.work import work_per_token
+from tests.tiny_models import hf_config
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,7 @@ def test_memory_runs_first_and_repeats_run_once():
 
 
 def test_work_counts_every_pass_and_the_head_once():
-    config = ModelConfig("nanbeige", 100, 64, 64, 1, 4, 2, 16, 4096, 1e-5, (1.0,) * 8, num_loops=2)
+    config = spec_from_hf(hf_config("nanbeige", num_hidden_layers=1, head_dim=16), "config.json").config
     tensors = {
         "token_embd.weight": TensorInfo(F16, (100, 64)),
         "blk.0.attn_q.weight": TensorInfo(Q8_0, (64, 64)),

@@ -1,0 +1,105 @@
+"""What a part asks for while it runs, done on one device. Offloading overrides where each request runs."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.backends.dispatch import Backend
+from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.cache.state import State
+from jaxinfer.config import ModelConfig
+from jaxinfer.layer_spec import Geometry, PageGeometry, RowGeometry
+from jaxinfer.models.weights import Weights
+from jaxinfer.ops.paged_attention import partial_attention, scheduled
+from jaxinfer.quant.array import StackedWeight
+
+Angles = tuple[jax.Array, jax.Array]  # RoPE's cos and sin, float32 [T, head / 2]
+
+
+class Rotation(NamedTuple):
+    """RoPE with its scaling applied."""
+
+    frequencies: tuple[float, ...]  # radians per position for dimensions i and i + head_dim/2
+    magnitude: float = 1.0  # multiplies cos and sin (YaRN)
+
+    def angles(self, positions: jax.Array) -> Angles:
+        """In float32, since half precision would lose the slow frequencies."""
+        turns = positions.astype(jnp.float32)[:, None] * np.array(self.frequencies, np.float32)
+        return jnp.cos(turns) * self.magnitude, jnp.sin(turns) * self.magnitude
+
+
+class Executor:
+    """Serves the parts of one step of `tokens` tokens, and keeps the `state` as they change it."""
+
+    def __init__(self, config: ModelConfig, backend: Backend, tokens: int, state: State, batch: RaggedBatch) -> None:
+        self.config, self.backend, self.tokens, self.state, self.batch = config, backend, tokens, state, batch
+        self.angles: dict[Rotation | None, Angles | None] = {None: None}
+        self._scheduled: dict[tuple[PageGeometry, int], RaggedBatch] = {}
+        self._first_slots: dict[Geometry, Any] = {}
+        for part in config.parts:
+            part.prepare(self)
+
+    def prepare_attention(self, geometry: PageGeometry, group: int, rope: Rotation | None) -> None:
+        """Works out the angles and the kernel's schedule, for `group` query heads to each key head."""
+        if rope is not None and rope not in self.angles:
+            self.angles[rope] = rope.angles(self.batch.positions(self.tokens))
+        if (geometry, group) not in self._scheduled:
+            pool = self.state.pools[self.pool_number(geometry)]
+            batch = scheduled(self.batch, self.tokens, group, pool, geometry.window, self.backend)
+            self._scheduled[geometry, group] = batch
+
+    def carrying(self, state: State) -> Self:
+        """A copy for the body of a traced loop, which is given the state as an argument."""
+        inner = copy.copy(self)
+        inner.state = state
+        return inner
+
+    def start_pass(self, loop: Any) -> None:
+        """Each pass has slots of its own, after those of the passes before it."""
+        self._first_slots = {geometry: loop * slots for geometry, slots in self.config.slots_per_pass.items()}
+
+    def compute(self, stage: Callable[..., Any], weights: Weights, *inputs: Any) -> Any:
+        """Runs a method of a part that needs its weights and no state."""
+        return stage(weights, *inputs)
+
+    @jax.named_scope("attend")
+    def attend(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        geometry: PageGeometry,
+        slot: jax.Array,
+        *,
+        rope: Rotation | None,
+        scale: float | None,
+        feeds: StackedWeight | None,
+    ) -> Any:
+        """Turns q and k, stores k and v, and attends: float32 [T, H, head], or the operand for the weight it feeds."""
+        number, batch = self.pool_number(geometry), self._scheduled[geometry, q.shape[1] // k.shape[1]]
+        pool, terms = self.state.pools[number], (self._first_slots[geometry], slot)
+        options: dict[str, Any] = {"angles": self.angles[rope], "scale": scale, "feeds": feeds}
+        attended, _, pool = partial_attention(q, (k, v), pool, batch, terms, geometry.window, self.backend, **options)
+        self.state = self.state.with_pool(number, pool)
+        return attended
+
+    def read_rows(self, geometry: RowGeometry, slot: jax.Array) -> jax.Array:
+        """Each sequence's row, float32 [S, ...]: zeros at its start, whoever had the place before."""
+        rows = self.state.rows[list(self.config.rows).index(geometry)]
+        own = rows[self.batch.tails, self._first_slots[geometry] + slot]
+        return jnp.where((self.batch.past > 0).reshape(-1, *[1] * len(geometry.shape)), own, 0)
+
+    def write_rows(self, geometry: RowGeometry, slot: jax.Array, new: jax.Array) -> None:
+        """Stores float32 [S, ...], but only for the sequences that have tokens in this step."""
+        number = list(self.config.rows).index(geometry)
+        rows = self.state.rows[number]
+        places = jnp.where(jnp.diff(self.batch.starts) > 0, self.batch.tails, len(rows))
+        rows = rows.at[places, self._first_slots[geometry] + slot].set(new, mode="drop")
+        self.state = self.state.with_rows(number, rows)
+
+    def pool_number(self, geometry: PageGeometry) -> int:
+        return list(self.config.pools).index(geometry)

@@ -1,0 +1,40 @@
+"""Dense Granite: Llama with factors on the embedding, the attention scores, each part's output and the logits."""
+
+from dataclasses import replace
+from typing import Any
+
+from jaxinfer.config import ModelConfig
+from jaxinfer.models.family import LLAMA_BIASES, Family
+from jaxinfer.models.settings import Settings
+
+_HF_KEYS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
+_GGUF_KEYS = ("embedding_scale", "attention.scale", "residual_scale", "logit_scale")
+
+
+def _scaled(config: ModelConfig, embedding: float, attention: float, residual: float, logits: float) -> ModelConfig:
+    output = {"residual_scale": residual}
+    layers = tuple(spec.changed(mixer={"scale": attention, **output}, ffn=output) for spec in config.layer_specs)
+    return replace(config, layer_specs=layers, embedding_scale=embedding, logit_divisor=logits)
+
+
+def _from_gguf(config: ModelConfig, keys: Settings) -> ModelConfig:
+    keys.require("rope.scaling.finetuned", True)  # in this family, false switches RoPE off
+    defaults = 1.0, config.head_dim**-0.5, 1.0, None
+    return _scaled(config, *map(keys.number, _GGUF_KEYS, defaults))
+
+
+def _to_gguf(config: ModelConfig) -> dict[str, Any]:
+    attention = config.layer_specs[0].mixer
+    values = config.embedding_scale, attention.scale, attention.residual_scale, config.logit_divisor
+    return dict(zip(_GGUF_KEYS, values, strict=True))
+
+
+GRANITE = Family(
+    architecture="granite",
+    model_types=("granite",),
+    interleaved_in_gguf=True,
+    biases_by_flag=LLAMA_BIASES,
+    from_hf=lambda config, settings: _scaled(config, *(settings.number(key, 1.0) for key in _HF_KEYS)),
+    from_gguf=_from_gguf,
+    to_gguf=_to_gguf,
+)

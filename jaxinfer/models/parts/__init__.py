@@ -1,0 +1,1 @@
+"""The mixers and feed-forward networks that layers are made of, one in each file."""

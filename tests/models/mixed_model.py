@@ -1,0 +1,104 @@
+"""A tiny looped model whose layers differ in kind, head size, window, RoPE and width, and its maths in NumPy."""
+
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxinfer.layer_spec import COLUMNS, LayerSpec, Part, RowGeometry, matrix, norm
+from jaxinfer.loaders.open import open_checkpoint
+from jaxinfer.models import registry
+from jaxinfer.models.executor import Rotation
+from jaxinfer.models.family import Family
+from jaxinfer.models.parts.attention import Attention
+from jaxinfer.models.parts.dense import Dense
+from tests.tiny_models import hf_config, hf_weights, write_folder
+
+# By letter: heads, KV heads, head size, RoPE's theta, window and feed-forward width. "S" is a `Shift`.
+KINDS = {"A": (4, 2, 16, 1e4, 20, 128), "B": (2, 2, 32, 1e6, None, 96), "C": (4, 2, 16, None, 20, 128)}
+PASSES = 2
+
+
+@dataclass(frozen=True)
+class Shift(Part):
+    """A mixer with the least state of a fixed size: it projects the previous token's normed input."""
+
+    def tensors(self, width):
+        return norm("shift_norm", "shift_norm", width) | matrix("shift", "shift", (width, width), COLUMNS)
+
+    def state(self):
+        return RowGeometry((64,))
+
+    def share(self, devices, block):
+        raise NotImplementedError
+
+    def activations(self):
+        return 128
+
+    def __call__(self, x, weights, slot, run):
+        normed, batch, rows = weights.norm(x, "shift_norm"), run.batch, run.read_rows(self.state(), slot)
+        sequence = batch.sequences(len(x))
+        is_first = jnp.arange(len(x)) == batch.starts[sequence]
+        run.write_rows(self.state(), slot, normed[batch.starts[1:] - 1])
+        return weights.add_to_stream(x, jnp.where(is_first[:, None], rows[sequence], jnp.roll(normed, 1, 0)), "shift")
+
+
+def _layer(letter):
+    if letter == "S":
+        return LayerSpec(Shift(), Dense(128))
+    heads, kv_heads, dim, theta, window, ffn_width = KINDS[letter]
+    rope = theta and Rotation(tuple(theta ** (-pair * 2 / dim) for pair in range(dim // 2)))
+    return LayerSpec(Attention(heads, kv_heads, dim, rope, window), Dense(ffn_width))
+
+
+def mixed_checkpoint(folder, letters):
+    """A checkpoint with one layer for each letter, read from a real folder, and its weights."""
+    layers = tuple(map(_layer, letters))
+    family = Family(
+        "mixed", ("mixed",), from_hf=lambda config, _: replace(config, layer_specs=layers, num_loops=PASSES)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "FAMILIES", (family,))
+        weights = hf_weights(hf_config("mixed", num_hidden_layers=len(letters)), dtype=np.float32)
+        return open_checkpoint(write_folder(folder, "mixed", weights=weights, num_hidden_layers=len(letters))), weights
+
+
+def plain_logits(letters, weights, tokens):
+    """[T, V] in float64, with none of the package's code."""
+    position = np.arange(len(tokens))
+    distance = position[:, None] - position
+
+    def normed(x, name):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * weights[f"{name}.weight"]
+
+    def project(x, name):
+        return x @ weights[f"{name}.weight"].T
+
+    def attention(x, at, heads, kv_heads, dim, theta, window):
+        def rope(x):
+            turn = np.exp(1j * position[:, None, None] * theta ** (-np.arange(0, dim, 2) / dim)) if theta else 1
+            turned = (x[..., : dim // 2] + 1j * x[..., dim // 2 :]) * turn
+            return np.concatenate([turned.real, turned.imag], -1)
+
+        q, k, v = (project(x, f"{at}.{role}_proj").reshape(len(x), -1, dim) for role in "qkv")
+        k, v = (np.repeat(cached.astype(np.float16), heads // kv_heads, 1) for cached in (rope(k), v))
+        scores = np.exp(np.einsum("thd,shd->hts", rope(q), k) / np.sqrt(dim))
+        scores *= (distance >= 0) & (distance < (window or len(tokens)))
+        mixed = np.einsum("hts,shd->thd", scores / scores.sum(-1, keepdims=True), v)
+        return project(mixed.reshape(len(x), -1), f"{at}.o_proj")
+
+    x = weights["model.embed_tokens.weight"][tokens].astype(np.float64)
+    for _ in range(PASSES):
+        for layer, letter in enumerate(letters):
+            at = f"model.layers.{layer}"
+            if letter == "S":
+                x = x + project(np.pad(normed(x, f"{at}.shift_norm"), ((1, 0), (0, 0)))[:-1], f"{at}.shift")
+            else:
+                x = x + attention(normed(x, f"{at}.input_layernorm"), f"{at}.self_attn", *KINDS[letter][:5])
+            gate, up = (
+                project(normed(x, f"{at}.post_attention_layernorm"), f"{at}.mlp.{n}_proj") for n in ("gate", "up")
+            )
+            x = x + project(gate / (1 + np.exp(-gate)) * up, f"{at}.mlp.down_proj")
+        x = normed(x, "model.norm")
+    return project(x, "lm_head")
