@@ -10,12 +10,13 @@ from typing import Any, NoReturn
 
 import jax
 
+from jaxinfer.backends import first_use
 from jaxinfer.backends.kernels import REFERENCE, Kernels
 from jaxinfer.cpu import bindings, library
 from jaxinfer.cpu.threads import available_threads
 from jaxinfer.errors import InputError, UnsupportedError, warn_once
 
-# The Pallas back ends, and the platform whose module in `ops` provides each.
+# The Pallas back ends, and the platform whose module here provides each.
 _PALLAS = {
     "gpu": "gpu",
     "mosaic": "gpu",
@@ -105,7 +106,10 @@ def _kernels(backend: Backend) -> Kernels:
     if backend.name == "xla":
         return REFERENCE
     if backend.name in _PALLAS:
-        return _pallas(backend.name).kernels(backend.name, backend.tuning, forward_only)
+        module = _pallas(backend.name)
+        tuning = backend.tuning or module.default_tuning(backend.name)
+        kernels = module.unchecked(tuning)
+        return kernels._replace(**{name: forward_only(op) for name, op in first_use.guarded(kernels, tuning).items()})
     names = "linear", "attention", "rms_norm", "rope", "embed"
     ops: dict[str, Any] = {op: forward_only(partial(getattr(bindings, op), threads=backend.threads)) for op in names}
     return Kernels("cpu", bindings.repack, **ops)
@@ -117,13 +121,14 @@ def forward_only(kernel: Callable[..., Any]) -> Callable[..., Any]:
     def refuse(transform: str, *_: Any) -> NoReturn:
         raise UnsupportedError(f"{transform} does not work through the fast kernels; use backend='xla'")
 
-    def call(*arguments: Any) -> Any:
-        leaves, structure = jax.tree.flatten(arguments)
+    def call(*arguments: Any, **options: Any) -> Any:
+        leaves, structure = jax.tree.flatten((arguments, options))
         traced = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, bool | int | float)}
 
         def on_arrays(arrays: dict[int, Any]) -> Any:
+            arguments, options = jax.tree.unflatten(structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
             with jax.enable_x64(False):  # or the kernels' Python numbers would have 64 bits
-                return kernel(*jax.tree.unflatten(structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]))
+                return kernel(*arguments, **options)
 
         unbatched = jax.custom_batching.custom_vmap(on_arrays)
         unbatched.def_vmap(partial(refuse, "vmap"))

@@ -7,12 +7,19 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
-from jaxinfer.backends import device_records
+from jaxinfer.backends import device_records, kernel_cases
+from jaxinfer.backends.kernels import REFERENCE, Kernels
+from jaxinfer.backends.reference.rowwise import turned
+from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.config import CacheFormat
 from jaxinfer.errors import UnsupportedError, warn_once
+from jaxinfer.quant.array import StackedWeight
+from jaxinfer.quant.formats import Q8_0, Format
 
 # These end the process's use of the card, so the next process must not run the check again.
 _FATAL = "CUDA_ERROR_ILLEGAL", "CUDA_ERROR_MISALIGNED", "CUDA_ERROR_LAUNCH_FAILED"
-SLOWER = "so the XLA reference runs in its place, which is many times slower"
+_SLOWER = "so the XLA reference runs in its place, which is many times slower"
 _lost_devices: set[str] = set()  # every later check on one of these would fail too, and blame a sound kernel
 
 
@@ -35,6 +42,16 @@ class Outcome(NamedTuple):
         return self.error <= 1
 
 
+def check_matmul(kernels: Kernels, format: Format) -> Outcome:
+    error, same_bits = kernel_cases.compare_matmul(format, kernels)
+    return Outcome(error / kernels.tolerance(format), same_bits)
+
+
+def check_attention(kernels: Kernels, format: CacheFormat, group: int, dim: int) -> Outcome:
+    error, same_bits = kernel_cases.compare_attention(format, group, dim, kernels)
+    return Outcome(error / kernels.tolerance(format), same_bits)
+
+
 def _judge(check: Callable[[], Outcome]) -> dict[str, Any]:
     try:
         # In a thread of its own, the case runs now and is not swept into whatever the caller is tracing.
@@ -49,14 +66,14 @@ def _judge(check: Callable[[], Outcome]) -> dict[str, Any]:
 
 @cache
 def is_trusted(kernel: str, check: Callable[..., Outcome], case: tuple[Any, ...], tuning: DeviceTuning) -> bool:
-    """Runs `check(*case, tuning)` once. The next process retries a failure to run: memory may have been short."""
+    """Runs `check(*case)` once. The next process retries a failure to run: memory may have been short."""
     if tuning.device is None:
         return True
     verdict = device_records.read(kernel, tuning)
     if verdict is None or "fault" not in verdict:
         if tuning.device in _lost_devices:
             raise UnsupportedError(f"a kernel has ended this process's use of the {tuning.device}; start it again")
-        verdict = _judge(partial(check, *case, tuning))
+        verdict = _judge(partial(check, *case))
         if verdict["lasting"]:
             device_records.write(verdict, kernel, tuning)
         if verdict["lasting"] and verdict.get("raised"):
@@ -66,7 +83,55 @@ def is_trusted(kernel: str, check: Callable[..., Outcome], case: tuple[Any, ...]
                 "Start it again, and the XLA reference will run in that kernel's place"
             )
     if verdict["fault"]:
-        warn_once(f"On the {tuning.device}, the {kernel} {verdict['fault']}, {SLOWER}")
+        warn_once(f"On the {tuning.device}, the {kernel} {verdict['fault']}, {_SLOWER}")
     elif not verdict.get("same_bits"):
         warn_once(f"On the {tuning.device}, results of the {kernel} depend on the batch in their last bits")
     return not verdict["fault"]
+
+
+class _Guard:
+    """Sends each call to a back end's kernel if that takes the call and is trusted, and else to the reference."""
+
+    def __init__(self, kernels: Kernels, tuning: DeviceTuning) -> None:
+        self.kernels, self.tuning = kernels, tuning
+
+    def _multiplies(self, format: Format) -> bool:
+        if format not in self.kernels.formats:
+            warn_once(f"This back end has no {format.name} matmul kernel, {_SLOWER}")
+            return False
+        return is_trusted(f"{format.name} matmul kernel", check_matmul, (self.kernels, format), self.tuning)
+
+    def _takes(self, *weights: StackedWeight) -> bool:
+        return all(self._multiplies(bank.format) for weight in weights for bank in weight.banks)
+
+    def _fed(self, feeds: StackedWeight | None) -> dict[str, StackedWeight]:
+        """The reference could not read what one kernel prepares for the next."""
+        return {"feeds": feeds} if feeds is not None and self._takes(feeds) else {}
+
+    def linear(self, x: Any, weights: tuple[StackedWeight, ...], *rest: Any, feeds: Any = None) -> tuple[Any, ...]:
+        if self._takes(*weights):
+            return self.kernels.linear(x, weights, *rest, **self._fed(feeds))
+        return REFERENCE.linear(x, weights, *rest)
+
+    def rms_norm(self, *arguments: Any) -> jax.Array:
+        """The matmul's check covers this kernel's code too, since it normalizes its input."""
+        return (self.kernels if self._multiplies(Q8_0) else REFERENCE).rms_norm(*arguments)
+
+    def attention(
+        self, q: jax.Array, new: Any, pool: PagePool, batch: RaggedBatch, slot: Any, *rest: Any, **fused: Any
+    ) -> Any:
+        group, dim, feeds = q.shape[1] // pool.kv_heads, pool.head_dim, fused.pop("feeds", None)
+        kernel = f"{pool.format.name} attention kernel for groups of {group} heads of size {dim}"
+        if limit := self.kernels.attention_limit(q, pool, batch):
+            warn_once(f"The {self.kernels.layout.upper()} attention kernel {limit}, {_SLOWER}")
+        elif is_trusted(kernel, check_attention, (self.kernels, pool.format, group, dim), self.tuning):
+            return self.kernels.attention(q, new, pool, batch, slot, *rest, **fused, **self._fed(feeds))
+        if fused.get("angles") is not None:
+            q, new = turned(REFERENCE.rope, q, new, fused["angles"], batch.count)
+        return REFERENCE.attention(q, new, pool, batch, sum(jax.tree.leaves(slot)), *rest)
+
+
+def guarded(kernels: Kernels, tuning: DeviceTuning) -> dict[str, Callable[..., Any]]:
+    """The ops that a back end has Pallas kernels for, each behind its limits and its check."""
+    guard, names = _Guard(kernels, tuning), ("linear", "attention", "rms_norm")
+    return {op: getattr(guard, op) for op in names if getattr(kernels, op) is not getattr(REFERENCE, op)}

@@ -112,8 +112,8 @@ def _is_well_stored(pool: PagePool, page: int, keys: np.ndarray, values: np.ndar
     return all(map(np.array_equal, exact, (pool.keys[page, 1], pool.values[page, 1])))
 
 
-def _attend(attention: Callable[..., Any], q: Any, new: Any, pool: PagePool, batch: RaggedBatch, *angles: Any) -> Any:
-    return attention(q, new, pool, batch, jnp.int32(1), None, q.shape[-1] ** -0.5, *angles)[::2]
+def _attend(attention: Callable[..., Any], q: Any, new: Any, pool: PagePool, batch: RaggedBatch, fused: Any) -> Any:
+    return attention(q, new, pool, batch, jnp.int32(1), None, q.shape[-1] ** -0.5, **fused)[::2]
 
 
 def _turned(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
@@ -159,8 +159,8 @@ def compare_attention(format: CacheFormat, group: int, dim: int, kernels: Kernel
         ]
         rows = np.concatenate([each.rows for each in runs])
         queries, keys = (x[rows] for x in (unturned if owner.fuses_neighbours else (q, k)))
-        angles = [(cos[rows], sin[rows])] if owner.fuses_neighbours else []
-        out, pool = run(_attend, owner.attention, queries, (keys, v[rows]), pool, RaggedBatch(*fields), *angles)
+        fused = {"angles": (cos[rows], sin[rows])} if owner.fuses_neighbours else {}
+        out, pool = run(_attend, owner.attention, queries, (keys, v[rows]), pool, RaggedBatch(*fields), fused)
         return rows, out.reshape(len(rows), -1), pool
 
     _, many, pool = attend(run_case, kernels, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), prefill)

@@ -9,35 +9,34 @@ import numpy as np
 from jaxinfer.backends.reference import attention as attention_reference
 from jaxinfer.backends.reference import matmul as matmul_reference
 from jaxinfer.backends.reference import rowwise as rowwise_reference
-from jaxinfer.quant.formats import Format
-
-
-class Kernels(NamedTuple):
-    layout: str  # the weight layout that `linear` reads
-    # Rearranges GGUF rows, uint8 [rows, row bytes], into that layout's planes, which are given as [tiles, ...].
-    repack: Callable[[Format, np.ndarray, Sequence[np.ndarray]], None]
-    linear: Callable[..., tuple[jax.Array, ...]]
-    attention: Callable[..., Any]
-    rms_norm: Callable[..., jax.Array]
-    rope: Callable[..., jax.Array]
-    embed: Callable[..., jax.Array]
-    # Whether `attention` also takes RoPE's `angles` and the terms of a slot, and both it and `linear` the weight that
-    # their result `feeds`.
-    fuses_neighbours: bool = False
-    # Works out what all layers' attention has in common: (batch, tokens, group, pool, window) to its `schedule`.
-    schedule: Callable[..., Any] | None = None
+from jaxinfer.config import CacheFormat
+from jaxinfer.quant.formats import FORMATS, Format
 
 
 def copy_rows(format: Format, rows: np.ndarray, planes: Sequence[np.ndarray]) -> None:
     planes[0][...] = rows
 
 
-REFERENCE = Kernels(
-    layout="gguf",
-    repack=copy_rows,
-    linear=matmul_reference.linear,
-    attention=attention_reference.attention,
-    rms_norm=rowwise_reference.rms_norm,
-    rope=rowwise_reference.rope,
-    embed=rowwise_reference.embed,
-)
+class Kernels(NamedTuple):
+    """A back end names the ops that it has kernels for. The others are the reference's, as `jaxinfer doctor` shows."""
+
+    layout: str = "gguf"  # the weight layout that `linear` reads
+    # Rearranges GGUF rows, uint8 [rows, row bytes], into that layout's planes, which are given as [tiles, ...].
+    repack: Callable[[Format, np.ndarray, Sequence[np.ndarray]], None] = copy_rows
+    linear: Callable[..., tuple[jax.Array, ...]] = matmul_reference.linear
+    attention: Callable[..., Any] = attention_reference.attention
+    rms_norm: Callable[..., jax.Array] = rowwise_reference.rms_norm
+    rope: Callable[..., jax.Array] = rowwise_reference.rope
+    embed: Callable[..., jax.Array] = rowwise_reference.embed
+    # Whether `attention` also takes RoPE's `angles` and the terms of a slot, and both it and `linear` the weight that
+    # their result `feeds`.
+    fuses_neighbours: bool = False
+    # Works out what all layers' attention has in common: (batch, tokens, group, pool, window) to its `schedule`.
+    schedule: Callable[..., Any] | None = None
+    # `first_use.guarded` reads the rest. It gives other calls to the reference, with a warning.
+    formats: tuple[Format, ...] = tuple(FORMATS.values())  # that `linear` has kernels for
+    attention_limit: Callable[..., str | None] = lambda q, pool, batch: None  # the one that a call passes, in words
+    tolerance: Callable[[Format | CacheFormat], float] = lambda format: 2.0**-15  # of `kernel_cases.distance`
+
+
+REFERENCE = Kernels()

@@ -1,6 +1,5 @@
-"""The "tpu" and "interpret-tpu" back ends. On a real TPU, each kernel must first agree with the reference."""
+"""The "tpu" and "interpret-tpu" back ends."""
 
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -8,24 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxinfer.backends import device_records, kernel_cases
-from jaxinfer.backends.first_use import SLOWER, Outcome, is_trusted
-from jaxinfer.backends.kernels import REFERENCE, Kernels
+from jaxinfer.backends import device_records
+from jaxinfer.backends.kernels import Kernels
 from jaxinfer.backends.reference import attention as attention_reference
 from jaxinfer.backends.reference import matmul as matmul_reference
 from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.config import PAGE_TOKENS, CacheFormat
-from jaxinfer.errors import warn_once
+from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.pallas.tpu import attention as tpu_attention
 from jaxinfer.pallas.tpu import matmul as tpu_matmul
 from jaxinfer.pallas.tpu import pages as tpu_pages
 from jaxinfer.pallas.tpu.calls import Tuning
 from jaxinfer.quant import tpu_layout
-from jaxinfer.quant.array import QuantArray, StackedWeight
-from jaxinfer.quant.formats import Format
+from jaxinfer.quant.array import QuantArray
 
-MATMUL_LIMIT = ATTENTION_LIMIT = 2.0**-7  # on `kernel_cases.distance`: both operands of a product are rounded to bf16
 _TOO_OLD = "TPU v2", "TPU v3"  # their kernels have no bf16 products, and 16 KiB for page tables
 
 
@@ -41,6 +36,10 @@ def missing_reason(name: str) -> str | None:
     if device.device_kind.startswith(_TOO_OLD):
         return f"the TPU kernels need a TPU v4 or later, not the {device.device_kind}"
     return None
+
+
+def default_tuning(name: str) -> Tuning:
+    return Tuning(interpret=name.startswith("interpret"))
 
 
 def device_tuning(name: str) -> Tuning:
@@ -72,30 +71,6 @@ def _embed(tokens: jax.Array, table: QuantArray, count: jax.Array) -> jax.Array:
     return jnp.where(((tokens >= 0) & (tokens < table.rows))[:, None], rows, jnp.nan)
 
 
-@cache
-def unchecked(tuning: Tuning) -> Kernels:
-    """The kernels with no check on first use. XLA fuses the norm, bias, gate and residual around the matmul."""
-    linear = partial(matmul_reference.linear, matmul=partial(tpu_matmul.matmul, tuning=tuning))
-    attention = partial(_attend, tuning)
-    return REFERENCE._replace(layout="tpu", repack=tpu_layout.repack, linear=linear, attention=attention, embed=_embed)
-
-
-def check_matmul(format: Format, tuning: Tuning) -> Outcome:
-    error, same_bits = kernel_cases.compare_matmul(format, unchecked(tuning))
-    return Outcome(error / MATMUL_LIMIT, same_bits)
-
-
-def check_attention(format: CacheFormat, group: int, dim: int, tuning: Tuning) -> Outcome:
-    error, same_bits = kernel_cases.compare_attention(format, group, dim, unchecked(tuning))
-    return Outcome(error / ATTENTION_LIMIT, same_bits)
-
-
-def _linear(tuning: Tuning, x: jax.Array, weights: tuple[StackedWeight, ...], *rest: Any) -> tuple[jax.Array, ...]:
-    banks = (bank for weight in weights for bank in weight.banks)
-    trusted = all(is_trusted(f"{b.format.name} matmul kernel", check_matmul, (b.format,), tuning) for b in banks)
-    return (unchecked(tuning) if trusted else REFERENCE).linear(x, weights, *rest)
-
-
 def _passed_limit(q: jax.Array, pool: PagePool, batch: RaggedBatch) -> str | None:
     if pool.head_dim > tpu_attention.MAX_HEAD_DIM:
         return f"takes heads of up to {tpu_attention.MAX_HEAD_DIM}, not {pool.head_dim}"
@@ -107,17 +82,15 @@ def _passed_limit(q: jax.Array, pool: PagePool, batch: RaggedBatch) -> str | Non
     return None
 
 
-def _attention(tuning: Tuning, q: jax.Array, new: Any, pool: PagePool, batch: RaggedBatch, *rest: Any) -> Any:
-    case = pool.format, q.shape[1] // pool.kv_heads, pool.head_dim
-    kernel = f"{pool.format.name} attention kernel for groups of {case[1]} heads of size {pool.head_dim}"
-    if limit := _passed_limit(q, pool, batch):
-        warn_once(f"The TPU attention kernel {limit}, {SLOWER}")
-    trusted = not limit and is_trusted(kernel, check_attention, case, tuning)
-    return (unchecked(tuning) if trusted else REFERENCE).attention(q, new, pool, batch, *rest)
-
-
-def kernels(name: str, tuning: Tuning | None, guard: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Kernels:
-    """`guard` wraps each op that is a Pallas kernel."""
-    tuning = tuning or Tuning(interpret=name.startswith("interpret"))
-    linear, attention = (guard(partial(op, tuning)) for op in (_linear, _attention))
-    return unchecked(tuning)._replace(linear=linear, attention=attention)
+@cache
+def unchecked(tuning: Tuning) -> Kernels:
+    """The kernels with no check on first use. XLA fuses the norm, bias, gate and residual around the matmul."""
+    return Kernels(
+        layout="tpu",
+        repack=tpu_layout.repack,
+        linear=partial(matmul_reference.linear, matmul=partial(tpu_matmul.matmul, tuning=tuning)),
+        attention=partial(_attend, tuning),
+        embed=_embed,
+        attention_limit=_passed_limit,
+        tolerance=lambda format: 2.0**-7,  # both operands of a product are rounded to bf16
+    )

@@ -13,7 +13,7 @@ _MIB = 1 << 20
 
 class CardMemory(NamedTuple):
     free: int  # bytes
-    total: int
+    total: int  # as CUDA counts it, without what the driver sets aside; JAX's fraction is of this
 
 
 def query_cards() -> dict[int, CardMemory]:
@@ -34,13 +34,15 @@ def _listed_cards() -> dict[str, CardMemory]:
     program = shutil.which("nvidia-smi")
     if program is None:
         return {}
-    command = [program, "--query-gpu=uuid,memory.free,memory.total", "--format=csv,noheader,nounits"]
+    command = [program, "--query-gpu=uuid,memory.free,memory.total,memory.reserved", "--format=csv,noheader,nounits"]
     try:
         said = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10).stdout
     except (OSError, subprocess.SubprocessError):
         return {}
-    rows = re.findall(r"(?m)^(GPU-\S+), *(\d+), *([1-9]\d*) *$", said)
-    return {name: CardMemory(int(free) * _MIB, int(total) * _MIB) for name, free, total in rows}
+    rows = re.findall(r"(?m)^(GPU-\S+), *(\d+), *([1-9]\d*), *(\d*).*$", said)
+    return {
+        name: CardMemory(int(free) * _MIB, (int(total) - int(kept or 0)) * _MIB) for name, free, total, kept in rows
+    }
 
 
 def _load_driver() -> ctypes.CDLL:

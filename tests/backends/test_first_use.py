@@ -14,8 +14,8 @@ from jaxinfer import errors, ops
 from jaxinfer.backends import device_records, first_use, gpu
 from jaxinfer.backends.dispatch import Backend, choose_backend
 from jaxinfer.backends.first_use import Outcome
-from jaxinfer.backends.gpu import checks as gpu_checks
 from jaxinfer.backends.gpu import tuner as gpu_tuner
+from jaxinfer.backends.kernels import Kernels
 from jaxinfer.errors import JaxinferWarning, UnsupportedError
 from jaxinfer.pallas.tiles import Tile, Tuning, tuning_for
 from jaxinfer.pallas.triton import matmul
@@ -32,7 +32,7 @@ def _new_process(monkeypatch, tmp_path):
     monkeypatch.setattr(errors, "_warned", set())
     monkeypatch.setattr(first_use, "_lost_devices", set())
     first_use.is_trusted.cache_clear()
-    gpu_checks.unchecked.cache_clear()
+    gpu.unchecked.cache_clear()
 
 
 def present(monkeypatch, kind, capability):
@@ -43,7 +43,7 @@ def present(monkeypatch, kind, capability):
 
 def test_a_wrong_kernel_is_caught_inside_a_trace_and_stays_caught(monkeypatch):
     def wrong(x, weights, layer, count, norm, residual, gated, tuning):
-        return (1.01 * gpu.REFERENCE.linear(x, weights, layer, count, norm, residual, gated)[0],)
+        return (1.01 * first_use.REFERENCE.linear(x, weights, layer, count, norm, residual, gated)[0],)
 
     monkeypatch.setattr(matmul, "linear", wrong)
     raw, values = random_rows(Q4_0, 20, 64)
@@ -57,23 +57,23 @@ def test_a_wrong_kernel_is_caught_inside_a_trace_and_stays_caught(monkeypatch):
 
 
 def test_a_pass_is_kept_and_a_crash_or_a_damaged_record_is_not():
-    def crash(tuning):
+    def crash():
         raise RuntimeError("ptxas is missing")
 
     with pytest.warns(JaxinferWarning, match="does not run .*ptxas is missing.*many times slower"):
         assert not first_use.is_trusted("kernel", crash, (), CARD.tuning)
     with warnings.catch_warnings(action="error"):
-        assert first_use.is_trusted("kernel", lambda _: Outcome(0.5, True), (), CARD.tuning)
+        assert first_use.is_trusted("kernel", lambda: Outcome(0.5, True), (), CARD.tuning)
         assert first_use.is_trusted("kernel", pytest.fail, (), CARD.tuning)
     device_records.record_path("kernel", CARD.tuning).write_text("[1")
     with pytest.warns(JaxinferWarning, match="depend on the batch"):
-        assert first_use.is_trusted("kernel", lambda _: Outcome(0.5, False), (), CARD.tuning)
+        assert first_use.is_trusted("kernel", lambda: Outcome(0.5, False), (), CARD.tuning)
     with pytest.warns(JaxinferWarning, match="other card.*disagrees"):
-        assert not first_use.is_trusted("kernel", lambda _: Outcome(np.nan, True), (), Tuning(device="other card"))
+        assert not first_use.is_trusted("kernel", lambda: Outcome(np.nan, True), (), Tuning(device="other card"))
 
 
 def test_a_check_that_took_down_the_card_is_not_run_again():
-    def crash(tuning):
+    def crash():
         raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
 
     with pytest.raises(UnsupportedError, match=r"ILLEGAL_ADDRESS.*Start it again"):
@@ -81,24 +81,36 @@ def test_a_check_that_took_down_the_card_is_not_run_again():
     with pytest.raises(UnsupportedError, match="start it again"):
         first_use.is_trusted("sound kernel", crash, (), CARD.tuning)
     first_use._lost_devices.clear()  # a new process
-    assert first_use.is_trusted("sound kernel", lambda _: Outcome(0.5, True), (), CARD.tuning)
+    assert first_use.is_trusted("sound kernel", lambda: Outcome(0.5, True), (), CARD.tuning)
     with pytest.warns(JaxinferWarning, match="ILLEGAL_ADDRESS"):
         assert not first_use.is_trusted("kernel", pytest.fail, (), CARD.tuning)
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 512])
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
-def test_no_tile_of_an_h100_is_a_whole_warp_group(format, tokens):
-    assert tuning_for(90, 132).tile(tokens, {format}).warps < 4
+def test_no_tile_of_an_h100_gets_warp_group_instructions(format, tokens):
+    tile = tuning_for(90, 132).tile(tokens, {format})
+    assert tile.warps < 4 or tile.tokens < 16
+
+
+def test_a_format_that_a_back_end_lacks_goes_to_the_reference_with_a_warning():
+    raw, values = random_rows(Q4_0, 20, 64)
+    kernels = Kernels(linear=pytest.fail, formats=(FORMATS["F16"],))
+    (name, linear), x = *first_use.guarded(kernels, CARD.tuning).items(), activations(2, 64)
+    with pytest.warns(JaxinferWarning, match="no Q4_0 matmul kernel"):
+        (got,) = linear(x, (ops.pack(raw, "Q4_0", backend="xla"),), 0, 2, None, None, False)
+    assert name == "linear"
+    assert_product(np.asarray(got), x, values, "xla", Q4_0)
 
 
 def test_attention_falls_back_for_a_failed_check_and_for_large_heads(monkeypatch):
-    monkeypatch.setattr(gpu_checks, "check_attention", lambda *_: Outcome(2.0, True))
-    monkeypatch.setattr(gpu, "REFERENCE", SimpleNamespace(attention=lambda *_: "reference"))
+    monkeypatch.setattr(first_use, "check_attention", lambda *_: Outcome(2.0, True))
+    attention = first_use.guarded(gpu.unchecked(CARD.tuning), CARD.tuning)["attention"]
+    monkeypatch.setattr(first_use, "REFERENCE", SimpleNamespace(attention=lambda *_: "reference"))
     for dim, message in (32, "attention kernel .* disagrees"), (528, "heads of up to 512"):
         batch = Sequences("xla", "f16", [4], dim=dim)
         with pytest.warns(JaxinferWarning, match=message):
-            assert gpu._attention(CARD.tuning, batch.q[0], None, batch.pool, None, 0, None, 1.0) == "reference"
+            assert attention(batch.q[0], None, batch.pool, None, 0, None, 1.0) == "reference"
 
 
 @pytest.mark.parametrize(("kind", "capability"), [("GeForce GTX 1080", "6.1"), ("Radeon RX 7900", "gfx1100")])
@@ -117,7 +129,7 @@ def test_the_tuner_keeps_the_fastest_tile_that_gives_the_same_bits(monkeypatch):
 
     def through_layers(weight, tokens, tuning):
         tile = tuning.decode if tokens == 1 else tuning.prefill
-        if tile.stages == 7:
+        if tile.stages == 5 and tokens == 1:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: shared memory")
         call = partial(np.float32, tile.rows)  # other rows give other bits, and would be the fastest
         call.seconds = tile.rows / tile.stages
@@ -127,7 +139,7 @@ def test_the_tuner_keeps_the_fastest_tile_that_gives_the_same_bits(monkeypatch):
     monkeypatch.setattr(gpu_tuner, "best_seconds", lambda call: call.seconds)
     tuned = gpu_tuner.tune(table, 1, 8, 256, 512)
     assert tuned == replace(
-        table, decode=Tile(64, 16, 4, 6), prefill=table.prefill._replace(stages=table.prefill.stages + 2)
+        table, decode=Tile(128, 8, 4, 4), prefill=table.prefill._replace(stages=table.prefill.stages + 2)
     )
     assert choose_backend("gpu").tuning == tuned
     device_records.record_path("tiles", table.device).write_text(json.dumps({"decode": [1]}))

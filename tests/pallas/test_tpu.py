@@ -108,7 +108,8 @@ def test_the_engine_gives_the_same_answer_in_a_batch(tiny_folder):
 
 @slow
 def test_the_kernels_pass_their_own_checks():
-    for outcome in tpu.check_matmul(Q4_K, CHIP), tpu.check_attention(CACHE_FORMATS["q4"], 6, 128, CHIP):
+    kernels, q4 = tpu.unchecked(CHIP), CACHE_FORMATS["q4"]
+    for outcome in first_use.check_matmul(kernels, Q4_K), first_use.check_attention(kernels, q4, 6, 128):
         assert outcome.passed and outcome.same_bits
 
 
@@ -135,12 +136,13 @@ def test_a_kernel_that_the_compiler_refuses_is_replaced_and_announced(monkeypatc
     ],
 )
 def test_attention_falls_back_for_a_failed_check_and_beyond_its_limits(monkeypatch, shape, entries, message):
-    monkeypatch.setattr(tpu, "check_attention", lambda *_: Outcome(2.0, True))
-    monkeypatch.setattr(tpu, "REFERENCE", SimpleNamespace(attention=lambda *_: "reference"))
+    monkeypatch.setattr(first_use, "check_attention", lambda *_: Outcome(2.0, True))
+    attention = first_use.guarded(tpu.unchecked(CHIP), CHIP)["attention"]
+    monkeypatch.setattr(first_use, "REFERENCE", SimpleNamespace(attention=lambda *_: "reference"))
     sequences = Sequences("xla", "f16", [4], **shape)
     batch = ops.RaggedBatch(jnp.int32([0, 4]), sequences.past, np.zeros((1, entries), np.int32), sequences.tails)
     with pytest.warns(JaxinferWarning, match=message):
-        assert tpu._attention(CHIP, sequences.q[0], None, sequences.pool, batch) == "reference"
+        assert attention(sequences.q[0], None, sequences.pool, batch, 0) == "reference"
 
 
 @pytest.mark.usefixtures("_new_process")

@@ -103,7 +103,9 @@ def card(monkeypatch, tmp_path):
     Gives the memory fraction that JAX saw each time it was started.
     """
     use_driver(monkeypatch, 0x11, 0xAB)
-    write_files(tmp_path, {"nvidia-smi": f"#!/bin/sh\necho '{BUSY}, 1500, 24576'\necho '{IDLE}, 5330, 6144'\n"})
+    write_files(
+        tmp_path, {"nvidia-smi": f"#!/bin/sh\necho '{BUSY}, 1500, 24576, [N/A]'\necho '{IDLE}, 5330, 6400, 256'\n"}
+    )
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     for name in budget.JAX_MEMORY_SETTINGS:

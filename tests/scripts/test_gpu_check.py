@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from jaxinfer import InputError
+from jaxinfer.backends import first_use
 from jaxinfer.backends.first_use import Outcome
-from jaxinfer.backends.gpu import checks as gpu_checks
 from tests.ops.backends import slow
 
 TASKS = """
@@ -127,7 +127,7 @@ def test_a_timing_pauses_the_builds_and_can_wait_for_one(supervise, tmp_path):
 
 def test_a_kernel_that_is_wrong_or_raises_fails_its_own_cell(script, monkeypatch):
     outcomes = {"Q4_0": Outcome(0.5, True), "Q4_K": Outcome(0.5, False), "Q6_K": Outcome(float("nan"), True)}
-    monkeypatch.setattr(gpu_checks, "check_matmul", lambda format, _: outcomes[format.name])
+    monkeypatch.setattr(first_use, "check_matmul", lambda _, format: outcomes[format.name])
     kernels = script("gpu_check.tasks.kernels")
     results = list(kernels.matmuls(kernels.Variant("consumer", True), ["F16", *outcomes]))
     assert [result.passed for result in results] == [False, True, False, False]

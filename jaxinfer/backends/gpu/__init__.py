@@ -1,11 +1,10 @@
-"""The GPU back ends. On a real card, each kernel must first agree with the reference.
+"""The GPU back ends.
 
 "gpu" takes the Triton lowering where the card and JAX have it, and otherwise Mosaic GPU, which "mosaic" always takes.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,17 +12,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxinfer.backends import device_records
-from jaxinfer.backends.first_use import SLOWER, is_trusted
-from jaxinfer.backends.gpu import checks as gpu_checks
-from jaxinfer.backends.kernels import REFERENCE, Kernels
-from jaxinfer.backends.reference.rowwise import turned
+from jaxinfer.backends.kernels import Kernels
 from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.errors import warn_once
 from jaxinfer.pallas.tiles import MAX_HEAD_DIM, Tile, Tuning, tuning_for
 from jaxinfer.quant import gpu_layout
-from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
-from jaxinfer.quant.formats import Q8_0
+from jaxinfer.quant.array import QuantArray
+from jaxinfer.quant.formats import BF16
 
 
 def _card() -> jax.Device | None:
@@ -72,65 +67,6 @@ def device_tuning(name: str) -> Tuning:
         return tuning
 
 
-def _multiplies(tuning: Tuning, *weights: StackedWeight) -> bool:
-    formats = dict.fromkeys(bank.format for weight in weights for bank in weight.banks)
-    return all(is_trusted(f"{f.name} matmul kernel", gpu_checks.check_matmul, (f,), tuning) for f in formats)
-
-
-def _fed(tuning: Tuning, feeds: StackedWeight | None) -> tuple[StackedWeight, ...]:
-    """A kernel's last argument. The reference could not read what a kernel prepares for the next."""
-    return (feeds,) if feeds is not None and _multiplies(tuning, feeds) else ()
-
-
-def _linear(
-    tuning: Tuning,
-    x: Any,
-    weights: tuple[StackedWeight, ...],
-    layer: jax.Array,
-    count: jax.Array,
-    norm: Norm | None,
-    residual: jax.Array | None,
-    gated: bool,
-    feeds: StackedWeight | None = None,
-) -> tuple[Any, ...]:
-    arguments = x, weights, layer, count, norm, residual, gated
-    if _multiplies(tuning, *weights):
-        return gpu_checks.unchecked(tuning).linear(*arguments, *_fed(tuning, feeds))
-    return REFERENCE.linear(*arguments)
-
-
-def _rms_norm(tuning: Tuning, *arguments: Any) -> jax.Array:
-    """The matmul's check covers this kernel's code too, since it normalizes its input."""
-    if is_trusted(f"{Q8_0.name} matmul kernel", gpu_checks.check_matmul, (Q8_0,), tuning):
-        return gpu_checks.unchecked(tuning).rms_norm(*arguments)
-    return REFERENCE.rms_norm(*arguments)
-
-
-def _attention(
-    tuning: Tuning,
-    q: jax.Array,
-    new: Any,
-    pool: PagePool,
-    batch: RaggedBatch,
-    slot: Any,
-    window: int | None,
-    scale: float,
-    angles: tuple[jax.Array, jax.Array] | None = None,
-    feeds: StackedWeight | None = None,
-) -> Any:
-    group, dim, widest = q.shape[1] // pool.kv_heads, pool.head_dim, MAX_HEAD_DIM[tuning.lowering]
-    kernel = f"{pool.format.name} attention kernel for groups of {group} heads of size {dim}"
-    if dim > widest:
-        warn_once(f"The GPU attention kernel takes heads of up to {widest}, not {dim}, {SLOWER}")
-    elif is_trusted(kernel, gpu_checks.check_attention, (pool.format, group, dim), tuning):
-        kernels = gpu_checks.unchecked(tuning)
-        fused = (angles, *_fed(tuning, feeds)) if kernels.fuses_neighbours else ()
-        return kernels.attention(q, new, pool, batch, slot, window, scale, *fused)
-    if angles is not None:
-        q, new = turned(REFERENCE.rope, q, new, angles, batch.count)
-    return REFERENCE.attention(q, new, pool, batch, sum(jax.tree.leaves(slot)), window, scale)
-
-
 def _embed(tokens: jax.Array, table: QuantArray, count: jax.Array) -> jax.Array:
     """`rowwise_reference.embed`, expanding one row for each token and not its whole tile."""
     known = (tokens >= 0) & (tokens < table.rows)
@@ -140,8 +76,30 @@ def _embed(tokens: jax.Array, table: QuantArray, count: jax.Array) -> jax.Array:
     return jnp.where(known[:, None], rows, jnp.nan)
 
 
-def kernels(name: str, tuning: Tuning | None, guard: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Kernels:
-    """`guard` wraps each op that is a Pallas kernel."""
-    tuning = tuning or default_tuning(name)
-    linear, attention, rms_norm = (guard(partial(op, tuning)) for op in (_linear, _attention, _rms_norm))
-    return gpu_checks.unchecked(tuning)._replace(linear=linear, attention=attention, rms_norm=rms_norm, embed=_embed)
+def _attention_limit(widest: int, q: jax.Array, pool: PagePool, batch: RaggedBatch) -> str | None:
+    return f"takes heads of up to {widest}, not {pool.head_dim}" if pool.head_dim > widest else None
+
+
+@cache
+def unchecked(tuning: Tuning) -> Kernels:
+    """The kernels with no check on first use. A lowering is imported only if it is used, since a JAX may lack one."""
+    ops: dict[str, Any]
+    if tuning.lowering == "mosaic":
+        from jaxinfer.backends.gpu import mosaic
+
+        ops = {name: getattr(mosaic, name) for name in ("linear", "attention", "rms_norm", "schedule")}
+    else:
+        from jaxinfer.pallas.triton import attention, matmul, operands, schedule
+
+        ops = {"linear": matmul.linear, "attention": attention.attention, "rms_norm": operands.rms_norm}
+        ops["schedule"] = schedule.schedule
+    ops = {name: partial(op, tuning=tuning) for name, op in ops.items()}
+    return Kernels(
+        layout="gpu",
+        repack=gpu_layout.repack,
+        embed=_embed,
+        fuses_neighbours=tuning.lowering == "triton",
+        attention_limit=partial(_attention_limit, MAX_HEAD_DIM[tuning.lowering]),
+        tolerance=lambda format: 2.0**-8 if format == BF16 else 4 * 2.0**-11,  # a few roundings of each operand
+        **ops,
+    )

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxinfer.backends import device_records
-from jaxinfer.backends.gpu.checks import unchecked
+from jaxinfer.backends.gpu import unchecked
 from jaxinfer.backends.kernel_cases import random_weight
 from jaxinfer.backends.timing import best_seconds
 from jaxinfer.errors import UnsupportedError

@@ -16,7 +16,7 @@ from jaxinfer.backends.kernels import REFERENCE
 from jaxinfer.config import CACHE_FORMATS, CacheFormat
 from jaxinfer.errors import InputError
 from jaxinfer.quant.array import Norm, QuantArray
-from jaxinfer.quant.formats import BF16, FORMATS, Format
+from jaxinfer.quant.formats import FORMATS, Format
 from jaxinfer.sampling.batch import SamplingBatch
 from jaxinfer.sampling.sampler import sample_step, start_state
 from jaxinfer.tools.doctor import workloads
@@ -43,18 +43,8 @@ def unchecked(backend: Backend) -> Backend:
 
 
 def _product_limit(format: Format | CacheFormat, backend: Backend) -> float:
-    """By the layout, which stands for the family of kernels whether they are interpreted or not."""
-    layout = backend.kernels.layout
-    if layout == "tpu":
-        from jaxinfer.backends import tpu
-
-        return tpu.MATMUL_LIMIT if isinstance(format, Format) else tpu.ATTENTION_LIMIT
-    if layout == "gpu":
-        from jaxinfer.backends.gpu import checks as gpu_checks
-
-        return gpu_checks._BF16_LIMIT if format == BF16 else gpu_checks._F16_LIMIT
-    if layout != "cpu" or not format.quantized:
-        return FLOAT32_LIMIT
+    if backend.name != "cpu" or not format.quantized:
+        return backend.kernels.tolerance(format)
     return _CPU_MATMUL_LIMITS[format.block_values] if isinstance(format, Format) else _CPU_ATTENTION_LIMITS[format.name]
 
 

@@ -11,8 +11,8 @@ from gpu_check.shapes import ALL_SHAPES
 from gpu_check.tasks.variants import Variant
 from gpu_check.worker import Events, attempt
 from jaxinfer import load_model
+from jaxinfer.backends import first_use
 from jaxinfer.backends.dispatch import Backend
-from jaxinfer.backends.gpu import checks as gpu_checks
 from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.quant.formats import FORMATS
 
@@ -28,23 +28,23 @@ def _against_reference(check: Callable[..., Any], *case: Any) -> tuple[str, bool
 
 
 def matmuls(variant: Variant, formats: list[str]) -> Events:
-    tuning = variant.backend().tuning
+    kernels = variant.backend().kernels
     for name in formats:
-        case = gpu_checks.check_matmul, FORMATS[name], tuning
+        case = first_use.check_matmul, kernels, FORMATS[name]
         yield attempt("kernels", f"{name} matmul", variant.name, _against_reference, *case)
 
 
 def attentions(variant: Variant, shape: str, caches: list[str]) -> Events:
-    tuning, sizes = variant.backend().tuning, ALL_SHAPES[shape]
+    kernels, sizes = variant.backend().kernels, ALL_SHAPES[shape]
     for name in caches:
-        case = gpu_checks.check_attention, CACHE_FORMATS[name], sizes.heads // sizes.kv_heads, sizes.head_dim, tuning
+        case = first_use.check_attention, kernels, CACHE_FORMATS[name], sizes.heads // sizes.kv_heads, sizes.head_dim
         yield attempt("kernels", f"{name} attention", variant.name, _against_reference, *case)
 
 
 def heads(variant: Variant, dim: int, caches: list[str]) -> Events:
-    tuning = variant.backend().tuning
+    kernels = variant.backend().kernels
     for name in caches:
-        case = gpu_checks.check_attention, CACHE_FORMATS[name], _GROUPS[dim], dim, tuning
+        case = first_use.check_attention, kernels, CACHE_FORMATS[name], _GROUPS[dim], dim
         yield attempt("heads", f"{dim}, {name}", variant.name, _against_reference, *case)
 
 

@@ -13,7 +13,6 @@ import pytest
 from jaxinfer import errors
 from jaxinfer.backends import first_use
 from jaxinfer.backends.dispatch import Backend
-from jaxinfer.backends.gpu import checks as gpu_checks
 from jaxinfer.cpu import library
 from jaxinfer.pallas.tiles import Tuning
 from jaxinfer.runtime.devices import other_card_reason
@@ -117,7 +116,7 @@ def test_without_kernels_the_reference_runs_and_the_reason_shows(doctor, monkeyp
 def test_a_kernel_that_its_first_use_turned_down_fails_and_says_why(monkeypatch, tmp_path):
     monkeypatch.setenv("JAXINFER_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(errors, "_warned", set())
-    monkeypatch.setattr(gpu_checks, "check_matmul", lambda *_: first_use.Outcome(7.0, True))
+    monkeypatch.setattr(first_use, "check_matmul", lambda *_: first_use.Outcome(7.0, True))
     card = Backend("interpret", tuning=Tuning(interpret=True, device="doctor's card"))
     (op,), _ = cases.select(["rms_norm"])
     row = checkup._op_row(op, card, jax.devices()[0])

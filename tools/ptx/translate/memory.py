@@ -65,6 +65,8 @@ def load(opcode: Opcode, operands: list[Operand]) -> Translation:
         if offset != 0:
             raise ValueError("a part of a parameter")
         return lanewise("a", [TYPES[type]] * 2, [operands[0], name])
+    if len(results) > 1:
+        opcode.take("volatile")  # a vector is not read atomically, so it races as any other load does
     if _is_atomic(opcode):
         return _atomic(opcode, "load", "old", operands[0], operands[1])
     opcode.take(f"v{len(results)}")
