@@ -1,6 +1,5 @@
 """Lowering for a card, and the readers of the compiler's output. scripts/gpu_compile_report.py really compiles."""
 
-import re
 from collections import Counter
 from functools import partial
 
@@ -121,7 +120,10 @@ def test_cards_are_found_by_their_usual_names():
 
 @needs_compiler
 def test_a_pool_beyond_32_bit_offsets_is_updated_in_place():
-    """Pallas takes 64-bit offsets above 4 GiB. Below, it counts elements in 31 bits, so none may be a single byte."""
+    """Pallas takes 64-bit offsets above 4 GiB. Below, it counts elements in 31 bits, so none may be a single byte.
+
+    tests/ptx/ executes such offsets.
+    """
     geometry = PageGeometry(8, 64)
     pool = abstract_pool(geometry, 64, CACHE_FORMATS["f16"], 2200, 1)
     assert pool.keys.size > 2**32  # below this, LLVM rightly narrows the offsets again
@@ -137,6 +139,3 @@ def test_a_pool_beyond_32_bit_offsets_is_updated_in_place():
     attention = partial(triton_attention, window=None, scale=1.0, tuning=Tuning())
     compiled = compile_for(CARDS["a100"], attention, x, (x, x), pool, batch, np.int32(0), donate=[2])
     assert not step.large_copies(compiled, pool) and compiled.memory.temp_size_in_bytes < 2**20
-    page_bytes = 2 * pool.keys.size // pool.pages
-    (append,) = (ptx for ptx in compiled.ptx if ".entry prepare" in ptx)
-    assert re.search(rf"(mul|mad)\.wide\.[su]32.*{page_bytes}|shl\.b64.*, {page_bytes.bit_length() - 1};", append)
