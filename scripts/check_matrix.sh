@@ -6,7 +6,7 @@
 #   neon         the Arm kernels under QEMU (Debian: g++-aarch64-linux-gnu and qemu-user)
 #   no-compiler  an install without a C++ compiler, which must work and say that it is slow
 #   interpret    the whole op suite on the interpreted GPU kernels
-#   cards        the whole step compiled for every card and flagship model (docs/guide/gpu.md says how to get the compiler)
+#   cards        the whole step compiled for every card and flagship model (docs/internals/gpu-kernels.md says how to get the compiler)
 #   ptx          the op suite, planted faults and golden logits on the compiled GPU kernels of $CARDS, executed on the CPU
 #   eval         the evaluation back end through the real harness
 #   batch        batch jobs under random kills, and their memory

@@ -91,8 +91,6 @@ def test_links_lead_somewhere(page):
 def test_the_files_that_a_page_names_exist(page):
     paths = re.findall(r"(?<![\w/.~-])(?:jaxinfer|scripts|tests|tools)/[\w./-]*\w", text_of(page))
     missing = {path for path in paths if not (ROOT / path).exists()}
-    if (page, missing) == ("docs/guide/gpu.md", {"tests/pallas/test_strictly.py"}):
-        pytest.xfail("the page still names the strict evaluator, which the PTX executor replaced")
     assert not missing
 
 

@@ -1,4 +1,4 @@
-"""`--target`. Compiling for a card needs the CUDA plugin on PYTHONPATH, as docs/guide/gpu.md describes."""
+"""`--target`. Compiling for a card needs the CUDA plugin on PYTHONPATH, as in docs/internals/gpu-kernels.md."""
 
 import jax
 import pytest
