@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from functools import cache
 
 from jaxinfer.backends.dispatch import Backend
-from jaxinfer.config import CACHE_FORMATS, ModelConfig
+from jaxinfer.cache.state import abstract_state
+from jaxinfer.config import CACHE_FORMATS, CacheFormat, ModelConfig
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.loaders.shares import Split
 from jaxinfer.models.parts.attention import Attention
 from jaxinfer.planner.budget import reserve_for
 from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.quant.array import abstract_array
+from jaxinfer.quant.tpu_layout import retiled_bytes
 from jaxinfer.sharding import SHORT_STEP
 
 EMBEDDING = "token_embd.weight"
@@ -46,7 +48,7 @@ class Footprint:
         self.config, self.on_cpu, self.devices = config, on_cpu, devices
         self._attention = [part for part in config.parts if isinstance(part, Attention)]
         self._row_bytes = sum(4 * slots * math.prod(geometry.shape) for geometry, slots in config.rows.items())
-        layout = backend.kernels.layout
+        layout = self._layout = backend.kernels.layout
         by_layer: Counter[int | None] = Counter()
         for name, info in tensors.items():
             by_layer[layer_of(name)] += tensor_bytes(info, layout)
@@ -58,15 +60,23 @@ class Footprint:
         self.host_layer_copies = 1 if layout in ("cpu", "gguf") else 2  # one layout to compute with, one to stream
 
     def device(self, sizes: Sizes) -> dict[str, int]:
-        config, format = self.config, sizes.format
-        per_sequence = format.tail_bytes(config) + self._row_bytes
+        format = sizes.format
+        per_sequence = format.tail_bytes(self.config) + self._row_bytes + self._retiled(format, 0, 1)
         return {
             "weights": self.weights - sum(self.layers[: sizes.host_layers]) - self.embedding * sizes.host_embedding,
-            "cache": sizes.device_pages * format.page_bytes(config) + sizes.rows * per_sequence,
+            "cache": sizes.device_pages * self.device_page_bytes(format) + sizes.rows * per_sequence,
             "scratch": self._scratch(sizes),
             "logits": self._logits(sizes),
             "reserve": 0 if self.on_cpu else reserve_for(self.devices),
         }
+
+    def device_page_bytes(self, format: CacheFormat) -> int:
+        return format.page_bytes(self.config) + self._retiled(format, 1, 0)
+
+    def _retiled(self, format: CacheFormat, pages: int, sequences: int) -> int:
+        return (
+            retiled_bytes(abstract_state(self.config, format, pages, sequences).pools) if self._layout == "tpu" else 0
+        )
 
     def host(self, sizes: Sizes) -> dict[str, int]:
         layers = sum(self.layers[: sizes.host_layers]) * self.host_layer_copies

@@ -107,7 +107,7 @@ class Planner:
 
     def _device_room(self, sizes: Sizes) -> int:
         """Pages that fit on the device beside everything else."""
-        machine, page_bytes = self.machine, sizes.format.page_bytes(self.config)
+        machine, page_bytes = self.machine, self.footprint.device_page_bytes(sizes.format)
         room = machine.device_bytes
         if machine.on_cpu:  # both tiers come out of the same RAM
             room -= max(0, self.footprint.host(sizes)["weights"] - machine.host_bytes)

@@ -209,3 +209,11 @@ def test_every_plan_keeps_to_its_budgets_and_options(footprints, cpu, device, ho
     assert sizes.device_pages >= sizes.format.pages_for(min(plan.max_context, sizes.chunk + 63))
     assert sizes.rows <= min(sizes.chunk, options.max_batch or sizes.rows)
     assert options.kv_placement != "device" or sizes.host_pages == 0
+
+
+def test_a_tpus_plan_has_room_for_the_planes_whose_lanes_it_pads(nanbeige):
+    """A q4 page's keys [16, 64] and value ranges [2, 64] fill half of a register's 128 lanes of 4 bytes."""
+    machine, options = Machine(False, 8 * GIB, 0), Options(kv_cache="q4")
+    plan = make_plan(nanbeige.config, nanbeige.tensors, Backend("tpu"), options, machine)
+    page = 44 * 8 * (8960 + (16 + 1) * 128 * 4)
+    assert plan.max_context // 64 * page <= plan.device["cache"] and plan.device_bytes <= 8 * GIB
