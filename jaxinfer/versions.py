@@ -39,7 +39,7 @@ def check_jax_and_flax() -> None:
     jax, flax = _installed("jax"), _installed("flax")
     try:
         importlib.import_module("flax.nnx")
-    except (ImportError, AttributeError, TypeError) as error:  # how a changed private name of JAX shows
+    except (ImportError, AttributeError, TypeError, RuntimeError) as error:  # a changed private name, or another jaxlib
         cause = " ".join(str(error).split())[:200]
         raise BrokenInstallError(f"jax {jax} and flax {flax} do not work together ({cause}); {_remedy(jax)}") from None
     if (jax, flax) not in TESTED:

@@ -39,6 +39,15 @@ def test_pip_may_choose_only_the_tested_pairs(python, tested):
     assert [(jax, flax) for jax in allowed["jax"] for flax in allowed["flax"]] == tested
 
 
+def test_a_jaxlib_that_jax_refuses_gets_the_remedy_too(monkeypatch):
+    def refuse(name):
+        raise RuntimeError("jaxlib version 0.12.2 is newer than and incompatible with jax version 0.12.1")
+
+    monkeypatch.setattr(versions.importlib, "import_module", refuse)
+    with pytest.raises(versions.BrokenInstallError, match=r"jaxlib version.*pip install"):
+        versions.check_jax_and_flax.__wrapped__()
+
+
 def test_a_broken_pair_gets_one_line_from_python_and_from_the_command_line(tmp_path):
     (tmp_path / "flax.py").write_text("from jax import a_name_that_is_gone")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxinfer.errors import warn_once
 from jaxinfer.quant.blocks import CODE_OFFSETS, FLOAT_TYPES, split_gguf
 from jaxinfer.quant.fields import unpack_words
 from jaxinfer.quant.formats import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format
@@ -18,6 +19,8 @@ GROUP = 32  # columns that one thread unpacks, and that share a scale (two scale
 CODE_BITS = {Q4_0: (4,), Q5_0: (4, 1), Q8_0: (8,), Q4_K: (4,), Q5_K: (4, 1), Q6_K: (4, 2)}  # low bits, high bits
 OFFSETS = CODE_OFFSETS | {Q8_0: 128}  # every stored code is unsigned
 _REPACK_THREADS = 8
+_LARGEST_WEIGHT = 128  # below it, no f16 sum of a step's products can overflow
+_LARGEST_MULTIPLE = {Q4_0: 8, Q5_0: 16, Q8_0: 128, Q4_K: 63 * 15, Q5_K: 63 * 31, Q6_K: 128 * 32}  # of a block's scale
 
 
 def steps_for(columns: int) -> int:
@@ -111,9 +114,19 @@ def _pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
     return words
 
 
+def _warn_of_large_weights(format: Format, halves: np.ndarray) -> None:
+    sizes = (halves.view(np.uint16) & 0x7FFF).max((0, 1)).view(np.float16).astype(np.float32)
+    if sizes[0] * _LARGEST_MULTIPLE[format] + sizes[1:].sum() * 63 >= _LARGEST_WEIGHT:  # the second scales minimums
+        warn_once(
+            f"Some {format.name} weights may reach {_LARGEST_WEIGHT} in size, which can overflow the Triton kernels' "
+            "sums; if results are not finite, use backend='mosaic'"
+        )
+
+
 def _row_planes(format: Format, rows: np.ndarray) -> list[np.ndarray]:
     """GGUF rows to each plane's share of them, [R, n], without padding."""
     blocks = split_gguf(format, rows.reshape(len(rows), -1, format.block_bytes))  # type: ignore[arg-type]
+    _warn_of_large_weights(format, np.ascontiguousarray(blocks.halves))
     codes = np.asarray(blocks.codes).view(np.uint8).reshape(len(rows), -1)
     if format == Q8_0:
         planes = [codes ^ np.uint8(128)]

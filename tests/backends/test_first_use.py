@@ -131,8 +131,8 @@ def test_the_tuner_keeps_the_fastest_tile_that_gives_the_same_bits(monkeypatch):
         tile = tuning.decode if tokens == 1 else tuning.prefill
         if tile.stages == 5 and tokens == 1:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: shared memory")
-        call = partial(np.float32, tile.rows)  # other rows give other bits, and would be the fastest
-        call.seconds = tile.rows / tile.stages
+        call = partial(np.float32, tile.warps)  # other warps give other bits, and would be the fastest
+        call.seconds = tile.warps / tile.stages
         return call
 
     monkeypatch.setattr(gpu_tuner, "through_layers", through_layers)

@@ -1,3 +1,4 @@
+import warnings
 from functools import partial
 
 import gguf
@@ -7,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxinfer import ops
+from jaxinfer import errors, ops
 from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.errors import InputError, UnsupportedError
 from jaxinfer.ops.linear import linear
@@ -154,6 +155,15 @@ def test_sums_neither_overflow_nor_vanish(backend, size):
     x = np.float32([[1 - 2**-11] * 3, [1e-20, 1e-20, 0], [1e20, 1e10, 1]]).repeat(128, 1)
     got = jax.jit(partial(ops.matmul, backend=backend))(x, ops.pack(raw, "Q4_0", backend=backend))
     np.testing.assert_allclose(got, x.astype(np.float64) @ values.T, rtol=2.0**-7)
+
+
+def test_weights_that_could_overflow_a_gpus_sums_are_announced(monkeypatch):
+    monkeypatch.setattr(errors, "_warned", set())
+    small, large = (np.full((2, 64), size, np.float32) for size in (100, 200))
+    with warnings.catch_warnings(action="error"):
+        ops.pack(gguf.quants.quantize(small, gguf.GGMLQuantizationType.Q8_0), "Q8_0", backend="interpret")
+    with pytest.warns(errors.JaxinferWarning, match="Q8_0 weights may reach 128.*mosaic"):
+        ops.pack(gguf.quants.quantize(large, gguf.GGMLQuantizationType.Q8_0), "Q8_0", backend="interpret")
 
 
 def test_norm_and_rope(backend):

@@ -16,7 +16,7 @@ from jaxinfer.backends.timing import best_seconds
 from jaxinfer.errors import UnsupportedError
 from jaxinfer.pallas.tiles import Tile, Tuning
 from jaxinfer.quant.array import StackedWeight
-from jaxinfer.quant.formats import Q4_K, Q6_K, Format
+from jaxinfer.quant.formats import Q4_K, Q6_K, Q8_0, Format
 
 _WORTH_IT = 0.97  # a tile must beat the best so far by more than the noise
 
@@ -41,10 +41,10 @@ def through_layers(weight: StackedWeight, tokens: int, tuning: Tuning) -> Callab
 
 
 def candidates(tile: Tile) -> list[Tile]:
-    """The tile's neighbours: other depths of prefetch, and half or twice its rows with the warps to match."""
-    deeper = [tile._replace(stages=tile.stages + more) for more in (-1, 1, 2)]
-    resized = [tile._replace(rows=tile.rows * n // 2, warps=tile.warps * n // 2) for n in (1, 4)]
-    return [other for other in deeper + resized if 16 <= other.rows <= 128 and other.warps >= 1 and other.stages >= 2]
+    """Other depths of prefetch, and half or twice the warps. The rows stay, since they decide what can be fused."""
+    others = [tile._replace(stages=tile.stages + more) for more in (-1, 1, 2)]
+    others += [tile._replace(warps=tile.warps * n // 2) for n in (1, 4)]
+    return [other for other in others if 1 <= other.warps <= 16 and other.stages >= 2]
 
 
 def _fastest(name: str, tokens: int, weights: Iterable[StackedWeight], tuning: Tuning) -> Tile:
@@ -68,7 +68,7 @@ def tune(tuning: Tuning, layers: int, rows: int, columns: int, chunk: int) -> Tu
     """Tunes on matrices of this size. Later runs on the same card use the result."""
     if tuning.lowering == "mosaic":
         raise UnsupportedError("the Mosaic GPU kernels have one size of tile, so there is nothing to tune")
-    weights = [weight_stack(format, layers, rows, columns, tuning) for format in (Q4_K, Q6_K)]
+    weights = [weight_stack(format, layers, rows, columns, tuning) for format in (Q4_K, Q6_K, Q8_0)]
     decode, prefill = _fastest("decode", 1, weights, tuning), _fastest("prefill", chunk, weights, tuning)
     if tuning.device is not None:
         device_records.write({"decode": decode, "prefill": prefill}, "tiles", tuning.device)
