@@ -90,8 +90,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("page", PAGES)
 def test_the_files_that_a_page_names_exist(page):
     paths = re.findall(r"(?<![\w/.~-])(?:jaxinfer|scripts|tests|tools)/[\w./-]*\w", text_of(page))
-    missing = {path for path in paths if not (ROOT / path).exists()}
-    assert not missing
+    assert not [path for path in paths if not (ROOT / path).exists()]
 
 
 def test_the_pages_that_the_source_names_exist():
