@@ -28,7 +28,7 @@ from jaxinfer.quant.gpu_layout import in_dot_order
 
 _SINK_ROWS = 16  # the least that a dot product takes
 _RANGE_COPIES = 4  # a load is prefetched only if each thread has 32 bits of it
-_PREFETCH_BYTES = 38 * 1024  # of shared memory; with the softmax's own, two programs fit a GeForce card's core
+_PREFETCH_BYTES = 36 * 1024  # of shared memory; with the softmax's own, two programs fit a GeForce card's core
 
 Channel = jax.Array | int  # the first of a chunk
 Reader = Callable[[int, Channel], jax.Array]  # gives f16 [n, chunk] for KEYS, and [chunk, n] for VALUES
@@ -199,15 +199,18 @@ def _kernel(plan: _Plan, ids: tuple[jax.Array, ...], refs: _Inputs, parts: Softm
             lambda: tile.write(parts, tile.earlier_pages()),
         )
 
-    if plan.programs < plan.cut.tasks:
+    # In prefill a program has one task. Whether ptxas spills less with a loop of one turn depends on the head.
+    if plan.programs < plan.cut.tasks or refs.pool.head_dim > 2 * CHUNK:
         for_each(ids[1], refs.schedule.counts[0], plan.programs, do_task)
-    else:  # a loop would keep more in the registers
+    else:
         pl.when(ids[1] < refs.schedule.counts[0])(partial(do_task, ids[1]))
 
 
 def _stages(pool: PagePool, most: int) -> int:
     """Triton gives half of a loop's stages to the page table, and all but one of the rest hold a page each."""
-    page_bytes = PAGE_TOKENS * power_of_two(pool.head_dim) * (pool.format.key_bits + pool.format.value_bits) // 8
+    dim, format = power_of_two(pool.head_dim), pool.format
+    ranges = _RANGE_COPIES * 4 * (dim + PAGE_TOKENS) if format.quantized else 0
+    page_bytes = PAGE_TOKENS * dim * (format.key_bits + format.value_bits) // 8 + ranges
     return min(most, 1 + 2 * (_PREFETCH_BYTES // page_bytes))
 
 
