@@ -19,6 +19,8 @@ from jaxinfer.sampling.batch import SamplingPacker
 from jaxinfer.sharding import PAGE_HEADS, POOL_HEADS, WHOLE
 
 FEW_ROWS, MANY_ROWS = 8, 32  # an accelerator's cheapest decode tile, and the most that its decode kernels take
+# XLA would keep 5% of the card's room back, and recompute values to stay below it. The plan has left the room already.
+GPU_OPTIONS = {"xla_gpu_memory_limit_slop_factor": 100}
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +73,7 @@ class Programs:
         smaller = () if (platform or device.platform) == "cpu" else (FEW_ROWS, MANY_ROWS)
         self.row_counts = [*(rows for rows in smaller if rows < sizes.logit_rows), sizes.logit_rows]
         self.lengths = sorted({*self.row_counts, sizes.chunk})
+        self._options = GPU_OPTIONS if (platform or device.platform) == "gpu" else None
         self.packer = SamplingPacker(model.config.vocab_size, sizes.tokens_in(sizes.table_pages), device)
         self.model = self._placed(model)
         self.state = self._placed(abstract_state(model.config, sizes.format, sizes.device_pages, sizes.rows))
@@ -109,7 +112,8 @@ class Programs:
         """Tracing holds the GIL and compiling does not, so each program compiles while the next is traced."""
         # The programs are the same whether or not the caller has turned on jax_enable_x64.
         with jax.enable_x64(False), persistent_cache(), ThreadPoolExecutor(4) as workers:
-            jobs = {key: workers.submit(self.trace(*key).lower().compile) for key in keys if key not in self._compiled}
+            missing = (key for key in keys if key not in self._compiled)
+            jobs = {key: workers.submit(self.trace(*key).lower().compile, self._options) for key in missing}
             self._compiled |= {key: job.result() for key, job in jobs.items()}
 
     def __getitem__(self, key: Key) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from jax.experimental import topologies
 
 from jaxinfer.errors import UnsupportedError
+from jaxinfer.runtime.programs import GPU_OPTIONS
 from jaxinfer.tools.targets.cards import Card
 
 _INSTALL = (
@@ -136,7 +137,7 @@ def compile_traced(card: Card, traced: jax.stages.Traced, workshop: Path | None 
         jax.config.update("jax_enable_compilation_cache", False)
         dumps = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx", "xla_gpu_kernel_cache_file": str(kernel_cache)}
         try:
-            compiled = lowered.compile(dumps | _SORT_AS_ON_A_CARD)
+            compiled = lowered.compile(dumps | _SORT_AS_ON_A_CARD | GPU_OPTIONS)
         except jax.errors.JaxRuntimeError as error:
             if "deviceless CUB" not in str(error):
                 raise
