@@ -15,8 +15,16 @@ needs_kernels = pytest.mark.skipif(library.load() is None, reason="the C++ kerne
 
 # The interpreter takes seconds to compile each shape, so by default it runs the cases whose names match one of these.
 QUICK_INTERPRETED = {
-    "interpret": ("lossless", "batch[interpret-Q4_K", "fused", "rope", "transforms", "chunks[interpret-q4"),
-    "interpret-mosaic": ("batch[interpret-mosaic-Q4_K", "rope", "transforms", "windows[interpret-mosaic-q3"),
+    "interpret": (
+        "lossless",
+        "batch[interpret-Q4_K",
+        "fused",
+        "and_rope",
+        "bit[interpret-f16",
+        "transforms",
+        "chunks[interpret-q4",
+    ),
+    "interpret-mosaic": ("batch[interpret-mosaic-Q4_K", "and_rope", "transforms", "windows[interpret-mosaic-q3"),
     "interpret-tpu": ("lossless", "batch[interpret-tpu-Q4_K", "transforms", "windows[interpret-tpu-q4"),
 }
 RUNS_SLOW_TESTS = bool(os.environ.get("JAXINFER_SLOW_TESTS"))

@@ -30,7 +30,8 @@ def test_models_and_health(server):
 
 
 def test_chat_gives_the_librarys_answer(server, tiny_llm):
-    (expected,) = tiny_llm.chat(HI, SamplingParams(seed=7, max_tokens=9, n=3, logprobs=2, top_k=20))
+    joined = [{"role": "user", "content": "H\ni"}]
+    (expected,) = tiny_llm.chat(joined, SamplingParams(seed=7, max_tokens=9, n=3, logprobs=2, top_k=20))
     parts = [{"role": "user", "content": [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]}]
     reply = server.chat(parts, max_completion_tokens=9, n=3, logprobs=True, top_logprobs=2, extra_body={"top_k": 20})
     type(reply).model_validate(reply.to_dict())
@@ -117,7 +118,7 @@ def test_schemas(server):
             "text only",
         ),
         ({"content": "x" * 600}, "the context is 512"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "word"}}}}, "Invalid type"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "word"}}}}, "type cannot be"),
         ({"tool_choice": "required"}, "no tools"),
     ],
 )
