@@ -11,13 +11,14 @@ import sys
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 from build_random_model import SHAPES
-from gpu_compile_report import CHUNK, ROWS, describe, table
+from gpu_compile_report import describe, table
 
 from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.tools.targets import tpu
 
-COLUMNS = "Model", "Context", "Step", "Kernels", "Most vector MiB", "Most scalar KiB"
+CHUNK, ROWS = 512, 32
+COLUMNS = "Model,Context,Step,Kernels,Most vector MiB,Most scalar KiB"
 
 
 def main() -> int:
@@ -28,8 +29,9 @@ def main() -> int:
     args = parser.parse_args()
     format, rows, faults = CACHE_FORMATS[args.kv_cache], [], []
     for shape in (SHAPES[name] for name in args.models):
-        pages = format.pages_for(shape.context)
-        for step in tpu.lower_steps(*describe(shape), Sizes(format, ROWS, CHUNK, ROWS, pages, pages), args.chip):
+        model, pages = describe(shape), format.pages_for(shape.context)
+        sizes = Sizes(format, ROWS, CHUNK, ROWS, pages, pages)
+        for step in tpu.lower_steps(model.config, model.tensors, sizes, args.chip):
             faults += [f"{shape.title}, {step.name}: {fault}" for fault in step.faults]
             if step.kernels:
                 names, vector, scalar = zip(*step.kernels, strict=True)
