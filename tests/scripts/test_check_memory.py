@@ -18,7 +18,8 @@ def test_the_two_tier_programs_compile_for_a_card_and_the_plan_covers_them():
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.stdout, run.stderr
     report = json.loads(run.stdout)
-    assert {"project", "attend", "attend_to_older", "finish"} <= set(report["bytes_beside_weights_and_cache"])
+    programs = {"project", "attend", "attend_to_older", "output", "feed_forward"}
+    assert programs <= set(report["bytes_beside_weights_and_cache"])
     assert 1 <= report["ratio"] <= 1.05
 
 
