@@ -12,6 +12,8 @@ from jaxinfer.backends.reference import rowwise as rowwise_reference
 from jaxinfer.config import CacheFormat
 from jaxinfer.quant.formats import FORMATS, Format
 
+FLOAT32_LIMIT = 2.0**-15  # the error allowed to a kernel that computes in float32
+
 
 def copy_rows(format: Format, rows: np.ndarray, planes: Sequence[np.ndarray]) -> None:
     planes[0][...] = rows
@@ -36,7 +38,7 @@ class Kernels(NamedTuple):
     # `first_use.guarded` reads the rest. It gives other calls to the reference, with a warning.
     formats: tuple[Format, ...] = tuple(FORMATS.values())  # that `linear` has kernels for
     attention_limit: Callable[..., str | None] = lambda q, pool, batch: None  # the one that a call passes, in words
-    tolerance: Callable[[Format | CacheFormat], float] = lambda format: 2.0**-15  # of `kernel_cases.distance`
+    tolerance: Callable[[Format | CacheFormat], float] = lambda format: FLOAT32_LIMIT  # of `kernel_cases.distance`
 
 
 REFERENCE = Kernels()

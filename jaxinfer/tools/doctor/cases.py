@@ -12,7 +12,7 @@ import numpy as np
 from jaxinfer.backends import kernel_cases
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.kernel_cases import Agreement, distance, run_case, run_reference
-from jaxinfer.backends.kernels import REFERENCE
+from jaxinfer.backends.kernels import FLOAT32_LIMIT, REFERENCE
 from jaxinfer.config import CACHE_FORMATS, CacheFormat
 from jaxinfer.errors import InputError
 from jaxinfer.quant.array import Norm, QuantArray
@@ -22,7 +22,6 @@ from jaxinfer.sampling.sampler import sample_step, start_state
 from jaxinfer.tools.doctor import workloads
 
 MODEL = "model"  # the tiny looped model, which `--only` names like an op
-FLOAT32_LIMIT = 2.0**-15
 # The CPU kernels round activations to 8 bits for quantized weights, and queries and softmax weights to 14 bits for
 # q8 pages and to 8 bits for smaller ones. Each limit is about twice the error that this gives.
 _CPU_MATMUL_LIMITS = {32: 2.0**-6, 256: 2.0**-5}  # by the values that share a scale
