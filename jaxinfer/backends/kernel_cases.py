@@ -18,7 +18,7 @@ from jaxinfer.config import PAGE_TOKENS, CacheFormat
 from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.quant.array import Norm, StackedWeight, abstract_array
 from jaxinfer.quant.blocks import FLOAT_TYPES
-from jaxinfer.quant.formats import Q4_K, Q5_K, Q6_K, Format
+from jaxinfer.quant.formats import MXFP4, Format
 
 _FEW, _MANY = 3, 37  # tokens that every back end treats as decode, and as prefill
 _LENGTHS = 4 * PAGE_TOKENS + 9, PAGE_TOKENS + 5  # of the sequences that attend
@@ -41,9 +41,11 @@ def random_rows(format: Format, rows: int, columns: int, rng: np.random.Generato
     if not format.quantized:
         return (0.05 * rng.standard_normal((rows, columns), np.float32)).astype(FLOAT_TYPES[format]).view(np.uint8)
     blocks = rng.integers(0, 256, (rows, columns // format.block_values, format.block_bytes), np.uint8)
-    halves = rng.uniform(1e-4, 1e-3, (*blocks.shape[:2], 2 if format in (Q4_K, Q5_K) else 1)).astype(np.float16)
-    start = format.block_bytes - 2 if format == Q6_K else 0
-    blocks[..., start : start + 2 * halves.shape[-1]] = halves.view(np.uint8)
+    if format == MXFP4:
+        blocks[..., 0] = rng.integers(115, 119, blocks.shape[:2])  # the exponent of its factor
+    else:
+        factors = rng.uniform(1e-4, 1e-3, (*blocks.shape[:2], format.factor_count)).astype(np.float16)
+        blocks[..., format.factors_at : format.factors_at + 2 * format.factor_count] = factors.view(np.uint8)
     return blocks.reshape(rows, -1)
 
 

@@ -11,12 +11,13 @@ from jaxinfer.backends.reference import matmul as matmul_reference
 from jaxinfer.backends.reference import rowwise as rowwise_reference
 from jaxinfer.config import CacheFormat
 from jaxinfer.quant.formats import FORMATS, Format
+from jaxinfer.quant.plain_blocks import plain_rows
 
 FLOAT32_LIMIT = 2.0**-15  # the error allowed to a kernel that computes in float32
 
 
 def copy_rows(format: Format, rows: np.ndarray, planes: Sequence[np.ndarray]) -> None:
-    planes[0][...] = rows
+    planes[0][...] = plain_rows(format, rows)
 
 
 class Kernels(NamedTuple):

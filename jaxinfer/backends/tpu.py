@@ -88,6 +88,7 @@ def unchecked(tuning: Tuning) -> Kernels:
     return Kernels(
         layout="tpu",
         repack=tpu_layout.repack,
+        formats=tpu_layout.TPU_FORMATS,
         linear=partial(matmul_reference.linear, matmul=partial(tpu_matmul.matmul, tuning=tuning)),
         attention=partial(_attend, tuning),
         embed=_embed,

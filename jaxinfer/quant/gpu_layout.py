@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxinfer.errors import warn_once
-from jaxinfer.quant.blocks import CODE_OFFSETS, FLOAT_TYPES, split_gguf
+from jaxinfer.quant.blocks import FLOAT_TYPES, split_blocks
 from jaxinfer.quant.fields import unpack_words
 from jaxinfer.quant.formats import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format
 
@@ -17,7 +17,7 @@ TILE_ROWS = 128
 STEP = 128  # columns that a kernel unpacks at once
 GROUP = 32  # columns that one thread unpacks, and that share a scale (two scales in Q6_K)
 CODE_BITS = {Q4_0: (4,), Q5_0: (4, 1), Q8_0: (8,), Q4_K: (4,), Q5_K: (4, 1), Q6_K: (4, 2)}  # low bits, high bits
-OFFSETS = CODE_OFFSETS | {Q8_0: 128}  # every stored code is unsigned
+OFFSETS = {format: format.offset for format in CODE_BITS} | {Q8_0: 128}  # every stored code is unsigned
 _REPACK_THREADS = 8
 _LARGEST_WEIGHT = 128  # below it, no f16 sum of a step's products can overflow
 _LARGEST_MULTIPLE = {Q4_0: 8, Q5_0: 16, Q8_0: 128, Q4_K: 63 * 15, Q5_K: 63 * 31, Q6_K: 128 * 32}  # of a block's scale
@@ -125,8 +125,8 @@ def _warn_of_large_weights(format: Format, halves: np.ndarray) -> None:
 
 def _row_planes(format: Format, rows: np.ndarray) -> list[np.ndarray]:
     """GGUF rows to each plane's share of them, [R, n], without padding."""
-    blocks = split_gguf(format, rows.reshape(len(rows), -1, format.block_bytes))  # type: ignore[arg-type]
-    _warn_of_large_weights(format, np.ascontiguousarray(blocks.halves))
+    blocks = split_blocks(format, rows.reshape(len(rows), -1, format.block_bytes))
+    _warn_of_large_weights(format, np.ascontiguousarray(blocks.factors))
     codes = np.asarray(blocks.codes).view(np.uint8).reshape(len(rows), -1)
     if format == Q8_0:
         planes = [codes ^ np.uint8(128)]
@@ -141,7 +141,7 @@ def _row_planes(format: Format, rows: np.ndarray) -> list[np.ndarray]:
         planes += [scales | minimums >> 4 << 6, minimums[..., ::2] & 15 | minimums[..., 1::2] << 4]
     elif format == Q6_K:
         planes.append(np.asarray(blocks.scales))
-    return [*planes, np.asarray(blocks.halves)]
+    return [*planes, np.asarray(blocks.factors)]
 
 
 def repack(format: Format, rows: np.ndarray, planes: Sequence[np.ndarray]) -> None:

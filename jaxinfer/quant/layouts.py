@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxinfer.quant.blocks import FLOAT_TYPES, Blocks, block_values, floats_from_bytes, split_gguf
+from jaxinfer.quant.blocks import FLOAT_TYPES, Blocks, block_values, floats_from_bytes, split_blocks
 from jaxinfer.quant.fields import unpack_words
-from jaxinfer.quant.formats import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format
+from jaxinfer.quant.formats import Format
 from jaxinfer.quant.gpu_layout import GpuTiles
 from jaxinfer.quant.tpu_layout import TpuTiles
 
@@ -28,36 +28,38 @@ class Layout(Protocol):
 
 
 class GgufRows:
-    """Rows exactly as the file has them."""
+    """Rows of plain blocks, which for most formats are exactly the file's."""
 
     tile_rows = 1
 
     def tile_shapes(self, format: Format, columns: int) -> tuple[jax.ShapeDtypeStruct, ...]:
-        return (jax.ShapeDtypeStruct((format.row_bytes(columns),), np.uint8),)
+        return (jax.ShapeDtypeStruct((columns // format.block_values * format.plain_bytes,), np.uint8),)
 
     def dequantize(self, format: Format, planes: Sequence[jax.Array]) -> jax.Array:
         (rows,) = planes
         if not format.quantized:
             return floats_from_bytes(rows, FLOAT_TYPES[format])
-        blocks = split_gguf(format, rows.reshape(len(rows), -1, format.block_bytes))
+        blocks = split_blocks(format, rows.reshape(len(rows), -1, format.plain_bytes))
         return block_values(format, blocks).reshape(len(rows), -1)
 
 
 class CpuTiles:
     """Sixteen rows interleaved block by block, so that a vector lane is a row.
 
-    A block holds its f16 scales as [1 or 2, 16] and then words as [n, 16]: the sub-block scales in GGUF's encoding,
-    the low bits of the codes and their high bits, both packed as `fields` describes. Float formats are [K, 16].
+    A block holds its factors as [1 or 2, 16] and then words as [n, 16]: its scales, the low bits of its codes, their
+    high bits and a grid's signs, each packed as `fields` describes. Float formats are [K, 16].
     """
 
     tile_rows = 16
 
     def tile_shapes(self, format: Format, columns: int) -> tuple[jax.ShapeDtypeStruct, ...]:
-        return (jax.ShapeDtypeStruct((self.tile_rows * format.row_bytes(columns),), np.uint8),)
+        return (
+            jax.ShapeDtypeStruct((self.tile_rows * (columns // format.block_values) * format.held_bytes,), np.uint8),
+        )
 
     def dequantize(self, format: Format, planes: Sequence[jax.Array]) -> jax.Array:
         (tiles,) = planes
-        blocks = tiles.reshape(len(tiles), -1, self.tile_rows * format.block_bytes)
+        blocks = tiles.reshape(len(tiles), -1, self.tile_rows * format.held_bytes)
         if format.quantized:
             values = block_values(format, self._split(format, blocks))
         else:
@@ -66,32 +68,22 @@ class CpuTiles:
 
     def _split(self, format: Format, blocks: jax.Array) -> Blocks:
         """uint8 [tiles, blocks, bytes] to parts shaped [tiles, blocks, 16, ...]."""
-        half_count, scale_words, low_bits, high_bits = _TILE_PARTS[format]
         lead = blocks.shape[:2]
+        factors, rest = jnp.split(blocks, [format.factor_count * 2 * self.tile_rows], -1)
+        words = lax.bitcast_convert_type(rest.reshape(*lead, -1, self.tile_rows, 4), jnp.int32)
 
-        def by_row(part: jax.Array) -> jax.Array:
-            return part.swapaxes(2, 3).reshape(*lead, self.tile_rows, -1)
+        def take(count: int, bits: int) -> jax.Array:
+            nonlocal words
+            part, words = jnp.split(words, [count * bits // 32], 2)
+            return unpack_words(part, bits).swapaxes(2, 3)
 
-        halves, rest = jnp.split(blocks, [half_count * 2 * self.tile_rows], -1)
-        scales, words = jnp.split(rest.reshape(*lead, -1, self.tile_rows, 4), [scale_words], 2)
-        low, high = jnp.split(lax.bitcast_convert_type(words, jnp.int32), [format.block_values * low_bits // 32], 2)
-        codes = unpack_words(low, low_bits)
+        scales = take(format.scale_bytes, 8).astype(jnp.uint8) if format.scales else None
+        low_bits, *high_bits = format.code_bits
+        codes = take(format.code_count, low_bits)
         if high_bits:
-            codes |= unpack_words(high, high_bits) << 4
-        return Blocks(
-            codes.astype(jnp.int8).swapaxes(2, 3),
-            by_row(halves.reshape(*lead, half_count, self.tile_rows, 2)),
-            by_row(scales) if scale_words else None,
-        )
+            codes |= take(format.code_count, *high_bits) << low_bits
+        factors = factors.reshape(*lead, -1, self.tile_rows, 2).swapaxes(2, 3).reshape(*lead, self.tile_rows, -1)
+        return Blocks(codes, factors, scales, take(format.block_values, 1) if format.grid else None)
 
-
-_TILE_PARTS = {  # f16 scales, words of sub-block scales, low bits, high bits
-    Q4_0: (1, 0, 4, 0),
-    Q5_0: (1, 0, 4, 1),
-    Q8_0: (1, 0, 8, 0),
-    Q4_K: (2, 3, 4, 0),
-    Q5_K: (2, 3, 4, 1),
-    Q6_K: (1, 4, 4, 2),
-}
 
 LAYOUTS: dict[str, Layout] = {"gguf": GgufRows(), "cpu": CpuTiles(), "gpu": GpuTiles(), "tpu": TpuTiles()}

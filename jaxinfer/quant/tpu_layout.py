@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxinfer.quant.blocks import CODE_OFFSETS, split_gguf
+from jaxinfer.quant.blocks import split_blocks
 from jaxinfer.quant.formats import BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format
 
 SUBLANES, LANES = 8, 128  # a vector register, and the unit in which a TPU stores an array
 STEP = 256  # columns that are unpacked at once
-_CODE_BITS: dict[Format, tuple[int, ...]] = {F32: (32,), F16: (16,), BF16: (16,), Q8_0: (8,), Q4_0: (4,), Q4_K: (4,)}
-_CODE_BITS |= {Q5_0: (4, 1), Q5_K: (4, 1), Q6_K: (4, 2)}  # low bits, high bits
+TPU_FORMATS = F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K
+
+
+def _code_bits(format: Format) -> tuple[int, ...]:
+    return format.code_bits or (8 * format.block_bytes,)
 
 
 def scale_words(format: Format) -> int:
@@ -84,13 +87,13 @@ def unpack_step(format: Format, planes: Sequence[jax.Array]) -> jax.Array:
     """One step of each plane, int32 [..., words, N], to the exact weights, float32 [..., 256, N]."""
     if format == F32:
         return as_float(planes[0])
-    plane_bits, scales = _CODE_BITS[format], planes[-1]
+    plane_bits, scales = _code_bits(format), planes[-1]
     codes = _fields(planes[0], plane_bits[0], signed=format == Q8_0)
     if not format.quantized:
         return widen_half(codes) if format == F16 else as_float(codes << 16)
     if len(plane_bits) == 2:
         codes |= _fields(planes[1], plane_bits[1]) << 4
-    values = (codes - CODE_OFFSETS[format] if CODE_OFFSETS[format] else codes).astype(jnp.float32)
+    values = (codes - format.offset if format.offset else codes).astype(jnp.float32)
     if format in (Q4_K, Q5_K):
         scales, minimums = _scales_and_minimums(scales)
         return repeat_rows(scales, 32) * values - repeat_rows(minimums, 32)
@@ -118,7 +121,7 @@ class TpuTiles:
 
     def tile_shapes(self, format: Format, columns: int) -> tuple[jax.ShapeDtypeStruct, ...]:
         steps = -(-columns // STEP)
-        shapes: list[tuple[int, ...]] = [(steps, STEP * bits // 32, LANES) for bits in _CODE_BITS[format]]
+        shapes: list[tuple[int, ...]] = [(steps, STEP * bits // 32, LANES) for bits in _code_bits(format)]
         if format.quantized:
             shapes.append((-(-steps * scale_words(format) // SUBLANES) * SUBLANES, LANES))
         return tuple(jax.ShapeDtypeStruct(shape, np.int32) for shape in shapes)
@@ -143,11 +146,11 @@ def _pack(entries: np.ndarray, bits: int) -> np.ndarray:
 
 def _row_words(format: Format, rows: np.ndarray) -> list[np.ndarray]:
     """GGUF rows cut into steps, uint8 [R, steps, bytes], to each plane's words [R, steps, W]."""
-    plane_bits, lead = _CODE_BITS[format], rows.shape[:2]
+    plane_bits, lead = _code_bits(format), rows.shape[:2]
     if not format.quantized:
         return [_pack(rows.view(f"<u{format.block_bytes}"), plane_bits[0])]
-    blocks = split_gguf(format, rows.reshape(*lead, -1, format.block_bytes))  # type: ignore[arg-type]
-    codes = np.asarray(blocks.codes).view(np.uint8).reshape(*lead, STEP)
+    blocks = split_blocks(format, rows.reshape(*lead, -1, format.block_bytes))
+    codes = blocks.codes.reshape(*lead, STEP)
     words = (
         [_pack(codes, plane_bits[0])]
         if len(plane_bits) == 1
@@ -155,9 +158,9 @@ def _row_words(format: Format, rows: np.ndarray) -> list[np.ndarray]:
     )
     if format in (Q4_K, Q5_K):
         return [*words, np.ascontiguousarray(rows[..., :16]).view("<u4")]
-    halves = np.ascontiguousarray(blocks.halves).view("<u2").reshape(*lead, -1)
+    halves = np.ascontiguousarray(blocks.factors).view("<u2").reshape(*lead, -1)
     if format == Q6_K:
-        return [*words, np.concatenate([_pack(np.asarray(blocks.scales)[:, :, 0], 8), halves], -1)]
+        return [*words, np.concatenate([_pack(blocks.scales[:, :, 0], 8), halves], -1)]
     return [*words, _pack(halves, 16)]
 
 

@@ -13,10 +13,12 @@ from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.errors import InputError, UnsupportedError
 from jaxinfer.ops.linear import linear
 from jaxinfer.quant.array import Norm, StackedWeight
-from jaxinfer.quant.formats import F16, FORMATS, Q4_0, Q4_K, Q6_K, Q8_0
+from jaxinfer.quant.formats import F16, FORMATS, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0
 from tests.ops.backends import matmul_inputs, weight_precision
 
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+FACTOR_BYTES = {"Q2_K": slice(80, 84), "Q3_K": slice(108, 110), "Q6_K": slice(208, 210)}  # of a block's f16 numbers
+FACTOR_BYTES |= dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], slice(0, 4))
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 
 
@@ -30,9 +32,12 @@ def random_rows(format, rows, columns, seed=0):
     blocks[0], blocks[1] = 255, 128 if format == Q8_0 else 0
     if format == Q6_K:
         blocks[:2, :, 192:208] = 128
-    halves = slice(208, 210) if format == Q6_K else slice(0, 4 if format.block_values == 256 else 2)
-    scales = rng.uniform(0.5, 1, (*blocks.shape[:2], (halves.stop - halves.start) // 2)) / format.block_values
-    blocks[..., halves] = (scales * rng.choice([-1, 1], scales.shape)).astype(np.float16).view(np.uint8)
+    if format == MXFP4:
+        blocks[..., 0] = rng.integers(120, 124, blocks.shape[:2])
+    else:
+        place = FACTOR_BYTES.get(format.name, slice(0, 2))
+        scales = rng.uniform(0.5, 1, (*blocks.shape[:2], (place.stop - place.start) // 2)) / format.block_values
+        blocks[..., place] = (scales * rng.choice([-1, 1], scales.shape)).astype(np.float16).view(np.uint8)
     raw = blocks.reshape(rows, -1)
     return raw, gguf.quants.dequantize(raw, gguf.GGMLQuantizationType(format.ggml_type))
 
