@@ -12,8 +12,11 @@ import numpy as np
 from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.cpu import library
+from jaxinfer.errors import UnsupportedError
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
-from jaxinfer.quant.formats import Format
+from jaxinfer.quant.blocks import grid_words
+from jaxinfer.quant.formats import FORMATS, Format
+from jaxinfer.quant.plain_blocks import plain_rows
 
 TILE_ROWS = 16
 
@@ -23,6 +26,12 @@ def register() -> None:
     for name in ("linear", "attention", "rms_norm", "rope", "embed", "zeros", "draw", "logprobs"):
         handler = jax.ffi.pycapsule(getattr(library.require(), f"jaxinfer_{name}"))
         jax.ffi.register_ffi_target(f"jaxinfer_{name}", handler, platform="cpu")
+    for format in FORMATS.values():
+        if format.grid:
+            words = grid_words(format)
+            entries = ctypes.c_void_p(words.ctypes.data), ctypes.c_int64(len(words))
+            if not library.require().jaxinfer_set_grid(format.ggml_type, *entries):
+                raise UnsupportedError(f"the C++ kernels' grid of {format.name} has another size; reinstall jaxinfer")
 
 
 def _call(name: str, results: Any, **options: Any) -> Any:
@@ -126,14 +135,18 @@ def untouched_zeros(shape: tuple[int, ...], dtype: jax.typing.DTypeLike) -> jax.
 
 def repack(format: Format, rows: np.ndarray, planes: Sequence[np.ndarray]) -> None:
     """GGUF rows, uint8 [N, row bytes], into tiles of the "cpu" layout."""
-    rows, (tiles,) = np.ascontiguousarray(rows), planes
-    if tiles.shape != (-(-len(rows) // TILE_ROWS), TILE_ROWS * rows.shape[1]) or not tiles.flags.c_contiguous:
+    rows, (tiles,) = np.ascontiguousarray(plain_rows(format, rows)), planes
+    blocks = rows.shape[1] // format.plain_bytes
+    if (
+        tiles.shape != (-(-len(rows) // TILE_ROWS), TILE_ROWS * blocks * format.held_bytes)
+        or not tiles.flags.c_contiguous
+    ):
         raise ValueError(f"{rows.shape} bytes of rows do not fill tiles of shape {tiles.shape}")
     library.require().jaxinfer_repack(
         ctypes.c_int32(format.ggml_type),
         ctypes.c_void_p(rows.ctypes.data),
         ctypes.c_int64(len(rows)),
-        ctypes.c_int64(rows.shape[1] // format.block_bytes),
+        ctypes.c_int64(blocks),
         ctypes.c_void_p(tiles.ctypes.data),
     )
 

@@ -31,19 +31,24 @@ static std::vector<uint8_t> random_tiles(int64_t blocks) {
   std::mt19937 random(1);
   std::vector<uint8_t> tiles(blocks * W::tile_bytes);
   for (uint8_t& byte : tiles) byte = random();
+  if constexpr (W::packed)
+    if constexpr (W::grid_values > 0)
+      for (uint32_t& entry : grid_of<W>) entry = random() & 0x77777777;
   for (uint8_t* block = tiles.data(); block < tiles.data() + tiles.size(); block += W::tile_bytes) {
     const float sign = random() % 2 ? 1 : -1;
     if constexpr (W::packed) {
-      for (int i = 0; i < W::halves * kTileRows; ++i)
-        store(block + 2 * i, float_to_half(sign * (1 + random() % 9) * 1e-4f));
+      for (int i = 0; i < W::factors * kTileRows; ++i) {
+        const float factor = sign * (1 + random() % 9) * 1e-4f;
+        store(block + 2 * i, W::bfloat_factors ? uint16_t(bit_cast<uint32_t>(factor) >> 16) : float_to_half(factor));
+      }
     } else {
-      for (int i = 1; i <= kTileRows; ++i) block[i * W::bytes - 1] = sign > 0 ? 0x3c : 0xbb;  // a modest exponent
+      for (int i = 1; i <= kTileRows; ++i) block[i * W::plain_bytes - 1] = sign > 0 ? 0x3c : 0xbb;  // a modest exponent
     }
   }
   return tiles;
 }
 
-// `step` tokens at a time. The K formats get enough to fill one and a half crossed blocks.
+// `step` tokens at a time. Blocks of 256 get enough to fill one and a half crossed blocks.
 template <class W>
 static Values linear(int step, int threads) {
   const int64_t tokens = W::values == kPanel ? 197 : 21, rows = W::values == kPanel ? 70 : 150,
@@ -126,8 +131,7 @@ static void check(const std::string& name, double tolerance, std::function<Value
 
 int main() {
   // Builds differ in fused multiply-adds, so now and then an 8-bit code or a page's range falls the other way.
-  for (int type :
-       {F32::type, F16::type, BF16::type, Q4_0::type, Q5_0::type, Q8_0::type, Q4_K::type, Q5_K::type, Q6_K::type})
+  for (int type = 0; type < 256; ++type)
     with_format(type,
                 [&](auto w) { check("linear " + std::to_string(type), w.packed ? 1e-3 : 1e-5, linear<decltype(w)>); });
   const struct {

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from jaxinfer import ops
-from jaxinfer.quant.formats import Q4_K, Q5_K, Q6_K
+from jaxinfer.quant.formats import FORMATS
 from tests.ops.backends import needs_kernels
 from tests.ops.test_matmul import activations, assert_product, random_rows
 
 
 @needs_kernels
-@pytest.mark.parametrize("format", [Q4_K, Q5_K, Q6_K], ids=lambda format: format.name)
+@pytest.mark.parametrize("format", [format for format in FORMATS.values() if format.block_values == 256], ids=str)
 def test_every_method_gives_the_same_bits(format):
     raw, values = random_rows(format, 41, 768)
     weight, x = ops.pack(raw, format.name, backend="cpu"), activations(2 * 128 + 64 + 22, 768)

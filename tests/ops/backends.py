@@ -11,6 +11,8 @@ BACKENDS = ["xla", "interpret", "interpret-mosaic", "interpret-tpu"]
 BACKENDS += [f"cpu:{name}" for name in (library.instruction_sets() if library.load() else [])]
 # The significant bits of a product's operands in the Pallas kernels: f16 on a GPU and bf16 on a TPU.
 OPERAND_BITS = dict.fromkeys(["gpu", "mosaic", "interpret", "interpret-mosaic"], 11) | {"tpu": 8, "interpret-tpu": 8}
+# For these, the CPU kernels keep two neighbouring inputs' codes within 127 together, and four such pairs within 254.
+ROUNDED_IN_PAIRS = {"IQ4_XS", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"}
 needs_kernels = pytest.mark.skipif(library.load() is None, reason="the C++ kernels are not built")
 
 # The interpreter takes seconds to compile each shape, so by default it runs the cases whose names match one of these.
@@ -68,7 +70,11 @@ def matmul_inputs(backend, format, x):
     if backend != "cpu" or not format.quantized:
         return x
     blocks = x.reshape(len(x), -1, format.block_values)
-    step = np.maximum(np.abs(blocks).max(-1, keepdims=True) / 127, 1e-38)
+    sizes = np.abs(blocks)
+    if format.name in ROUNDED_IN_PAIRS:
+        pairs = sizes.reshape(*sizes.shape[:2], 16, 4, 2, 2).sum(-1)
+        sizes = np.maximum(pairs.max(3), pairs.sum(3) / 2).reshape(*sizes.shape[:2], -1)
+    step = np.maximum(sizes.max(-1, keepdims=True) / 127, 1e-38)
     return (np.rint(blocks / step) * step).reshape(x.shape)
 
 

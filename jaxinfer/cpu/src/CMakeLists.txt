@@ -14,8 +14,16 @@ if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR CMAKE_CXX_COMPILER_
   return()
 endif()
 
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+execute_process(COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/write_format_table.py"
+                "${PROJECT_BINARY_DIR}/format_table.h" RESULT_VARIABLE failed)
+if(failed)
+  message(FATAL_ERROR "The table of weight formats was not written.")
+endif()
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS write_format_table.py ../../quant/formats.py)
+include_directories("${PROJECT_BINARY_DIR}")
+
 if(NOT XLA_INCLUDE_DIR AND NOT JAXINFER_TEST_PROGRAM)
-  find_package(Python REQUIRED COMPONENTS Interpreter)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
     OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE)

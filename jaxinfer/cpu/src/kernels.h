@@ -9,7 +9,7 @@
 
 namespace jaxinfer {
 
-constexpr int kInterfaceVersion = 1;
+constexpr int kInterfaceVersion = 2;
 constexpr int kPanel = 256;       // activations are handled this many at a time
 constexpr int kStreams = 4;       // weight tiles that are read side by side when memory is the limit
 constexpr int kBlockTokens = 64;  // their activations stay in cache while the tiles pass
@@ -21,9 +21,9 @@ constexpr int kSplitPages = 16;  // a context is summed in runs of this many pag
 constexpr int kBlockQueries = 48;
 
 // One token's activations in 8 bits. `starts` holds what a dot product begins from to cancel a format's offset.
-struct alignas(32) CoarsePanel {  // one scale, for the K formats
+struct alignas(32) CoarsePanel {  // one scale, for blocks of 256
   int8_t codes[kPanel];
-  int32_t starts[16];  // Q6_K
+  int32_t starts[16];  // of each 16 codes
   int16_t sums[8];     // of each 32 codes, in the order 0 2 1 3 4 6 5 7
   float scale;
 };
@@ -31,15 +31,20 @@ struct alignas(32) CoarsePanel {  // one scale, for the K formats
 struct alignas(32) FinePanel {  // a scale for every 32
   int8_t codes[kPanel];
   float scales[8];
-  int32_t starts[3][8];  // Q4_0, Q5_0, Q8_0
+  float sums[8];         // of the values that the codes stand for
+  int32_t starts[3][8];  // for offsets of 8 and 16, and for signed bytes
+};
+
+struct CoarseForm {
+  CoarsePanel* panels;  // [panels, tokens]
+  void* crossed;        // the same again, for as many whole blocks of tokens as there are
 };
 
 // The input of a linear call in each form that its weights need. The others are null.
 struct Activations {
-  float* floats;        // [tokens, columns]
-  CoarsePanel* coarse;  // [panels, tokens]
-  FinePanel* fine;      // [panels, tokens]
-  void* crossed;        // `coarse` again, for as many whole blocks of tokens as there are
+  float* floats;         // [tokens, columns]
+  CoarseForm coarse[2];  // the second is for formats with large levels
+  FinePanel* fine;       // [panels, tokens]
   int64_t tokens, columns;
 };
 
@@ -106,8 +111,8 @@ struct Kernels {
   void (*rms_norm)(const float* x, const float* weight, float eps, int64_t size, float* out);
   void (*rope)(const float* x, const float* cos, const float* sin, int64_t heads, int64_t dim, float* out);
   void (*quantize_token)(const float* x, int64_t token, const Activations& into);
-  // Copies kCrossedGroup tokens from `coarse` to `crossed`. Null where that form does not pay.
-  void (*cross_tokens)(const Activations&, int64_t first_token);
+  // Copies kCrossedGroup tokens from `panels` to `crossed`. Null where that form does not pay.
+  void (*cross_tokens)(const Activations&, const CoarseForm&, int64_t first_token);
   void (*project)(const Projection&, const Activations&, int64_t first_tile, int64_t end_tile);
   void (*write_token)(const float* key, const float* value, int dim, int row, const Page& exact);
   void (*pack_page)(const Page& exact, CacheShape, bool is_first, const Page& packed);

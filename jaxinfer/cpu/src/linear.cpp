@@ -12,21 +12,25 @@ int64_t tile_count(const Projection& projection) { return (projection.rows + kTi
 
 // Normalizes each token and rounds it once into every form that the weights need.
 Activations prepare(const LinearCall& call, const Kernels& vector, Team& team) {
-  bool floats = false, coarse = false, fine = false;
+  bool floats = false, coarse[2] = {}, fine = false;
   for (const Projection& projection : call.projections)
     for (const Matrix& matrix : {projection.matrix, projection.gate})
       if (matrix.tiles)
-        with_format(matrix.format, [&](auto w) { (w.values == kPanel ? coarse : w.packed ? fine : floats) = true; });
+        with_format(matrix.format, [&](auto w) {
+          (w.values == kPanel ? coarse[w.large_levels] : w.packed ? fine : floats) = true;
+        });
   const int64_t panels = (call.columns + kPanel - 1) / kPanel * call.tokens;
-  const int64_t coarse_bytes = coarse * panels * sizeof(CoarsePanel), fine_bytes = fine * panels * sizeof(FinePanel);
-  const int64_t crossed_tokens = coarse && vector.cross_tokens ? call.tokens / kBlockTokens * kBlockTokens : 0;
+  const int64_t coarse_bytes = panels * sizeof(CoarsePanel), fine_bytes = fine * panels * sizeof(FinePanel);
+  const int coarse_forms = coarse[0] + coarse[1];
+  const int64_t crossed_tokens = coarse_forms && vector.cross_tokens ? call.tokens / kBlockTokens * kBlockTokens : 0;
   const int64_t crossed_bytes =
       (crossed_tokens + crossed_tokens % kCrossedTokens) * (call.columns / kPanel) * sizeof(CoarsePanel);
   const int64_t float_bytes = (floats && call.norm_weight) * call.tokens * call.columns * sizeof(float);
-  uint8_t* scratch = team.scratch(crossed_bytes + coarse_bytes + fine_bytes + float_bytes);
+  uint8_t* scratch = team.scratch(coarse_forms * (crossed_bytes + coarse_bytes) + fine_bytes + float_bytes);
   auto take = [&](int64_t bytes) -> void* { return bytes ? (scratch += bytes) - bytes : nullptr; };
-  Activations prepared{const_cast<float*>(call.x), nullptr, nullptr, take(crossed_bytes), call.tokens, call.columns};
-  prepared.coarse = static_cast<CoarsePanel*>(take(coarse_bytes));
+  Activations prepared{const_cast<float*>(call.x), {}, nullptr, call.tokens, call.columns};
+  for (int i : {0, 1}) prepared.coarse[i].crossed = take(coarse[i] * crossed_bytes);
+  for (int i : {0, 1}) prepared.coarse[i].panels = static_cast<CoarsePanel*>(take(coarse[i] * coarse_bytes));
   prepared.fine = static_cast<FinePanel*>(take(fine_bytes));
   if (float_bytes) prepared.floats = static_cast<float*>(take(float_bytes));
   auto quantize = [&](int64_t token) {
@@ -42,7 +46,8 @@ Activations prepare(const LinearCall& call, const Kernels& vector, Team& team) {
   const int64_t group = crossed_tokens ? kCrossedGroup : 1;
   team.for_each((call.tokens + group - 1) / group, 16 / group, [&](int64_t i) {
     for (int64_t token = i * group; token < std::min((i + 1) * group, call.tokens); ++token) quantize(token);
-    if (i * group < crossed_tokens) vector.cross_tokens(prepared, i * group);
+    for (const CoarseForm& form : prepared.coarse)
+      if (form.crossed && i * group < crossed_tokens) vector.cross_tokens(prepared, form, i * group);
   });
   return prepared;
 }

@@ -107,6 +107,12 @@ INLINE Ints add_scaled(Ints totals, Ints sums, Ints factor) {
 
 INLINE Ints widen(Ints sums) { return add_scaled(Ints{}, sums, as_factor(Ints{} + 1)); }
 
+INLINE Words gather(const uint32_t* table, Words indices) {
+  Words entries;
+  UNROLLED_FOR (int i = 0; i < kLanes; ++i) entries[i] = table[indices[i]];
+  return entries;
+}
+
 // Walks ahead of a loop through memory that will be needed next.
 struct Prefetcher {
   uintptr_t address;

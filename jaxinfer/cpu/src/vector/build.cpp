@@ -35,6 +35,7 @@ namespace {
 #include "arithmetic.h"
 #include "rowwise.h"
 #include "float_tile.h"
+#include "unpack.h"
 #include "packed_tile.h"
 #ifdef JAXINFER_ISA_avx2
 #include "token_tile.h"

@@ -28,6 +28,14 @@ static __attribute__((noinline)) Vector dot(const Vector& sums, const Vector& a,
   });
 }
 
+template <class Vector>
+static __attribute__((noinline)) Vector shuffle_bytes(const Vector& table, const Vector& indices) {
+  return vector_of<Vector, uint8_t>([&](int i) {
+    const uint8_t index = at<uint8_t>(indices, i);
+    return index & 128 ? 0 : at<uint8_t>(table, (i & ~15) | (index & 15));
+  });
+}
+
 }  // namespace jaxinfer::emulated
 
 #undef _mm512_cvtps_ph
@@ -37,6 +45,7 @@ static __attribute__((noinline)) Vector dot(const Vector& sums, const Vector& a,
 #define _mm256_dpwssd_avx_epi32 emulated::dot<int16_t, int16_t, __m256i>
 #define _mm512_dpbusd_epi32 emulated::dot<uint8_t, int8_t, __m512i>
 #define _mm512_dpwssd_epi32 emulated::dot<int16_t, int16_t, __m512i>
+#define _mm512_shuffle_epi8 emulated::shuffle_bytes<__m512i>
 #define _mm512_fmadd_ps(a, b, c) EACH(__m512, float, __builtin_fmaf(a[i], b[i], c[i]))
 #define _mm512_max_ps(a, b) EACH(__m512, float, a[i] > b[i] ? a[i] : b[i])
 #define _mm512_min_ps(a, b) EACH(__m512, float, a[i] < b[i] ? a[i] : b[i])

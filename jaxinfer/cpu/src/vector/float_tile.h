@@ -17,9 +17,9 @@ INLINE void float_tile(const float* a, int64_t a_stride, const uint8_t* b, int64
 #pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k, b += b_stride) {
     ahead.advance();
-    if constexpr (Vectors * kLanes * W::bytes > 64) ahead.advance();
+    if constexpr (Vectors * kLanes * W::plain_bytes > 64) ahead.advance();
     Floats columns[Vectors];
-    UNROLLED_FOR (int c = 0; c < Vectors; ++c) columns[c] = load_as_floats<W>(b + c * kLanes * W::bytes);
+    UNROLLED_FOR (int c = 0; c < Vectors; ++c) columns[c] = load_as_floats<W>(b + c * kLanes * W::plain_bytes);
     UNROLLED_FOR (int r = 0; r < Rows; ++r) {
       const Floats factor = all(a[r * a_stride + k]);
       UNROLLED_FOR (int c = 0; c < Vectors; ++c) sums[r][c] = multiply_add(factor, columns[c], sums[r][c]);

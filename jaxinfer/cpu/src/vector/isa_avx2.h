@@ -3,6 +3,7 @@
 
 constexpr int kLanes = 8;
 constexpr int kRegisters = 16;
+constexpr int kLargeOffset = 128;
 
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
@@ -25,6 +26,10 @@ INLINE void store_bytes(int8_t* to, Ints x) {
 
 INLINE void store_crossed_shorts(int16_t* to, Ints x) {
   store(to, to_shorts(Ints(_mm256_shuffle_epi32(__m256i(x), 0xd8))));
+}
+
+INLINE Words look_up_bytes(Words table, Words indices) {
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 }
 
 #ifdef JAXINFER_ISA_avxvnni

@@ -4,7 +4,7 @@
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
 constexpr bool kNarrowSums = false;
-constexpr int kSignedOffset = 128;
+constexpr int kSignedOffset = 128, kLargeOffset = 128;
 
 using Floats = float __attribute__((vector_size(64)));
 using Ints = int32_t __attribute__((vector_size(64)));
@@ -20,6 +20,10 @@ INLINE void store_bytes(int8_t* to, Ints x) { store(to, _mm512_cvtepi32_epi8(__m
 
 INLINE void store_crossed_shorts(int16_t* to, Ints x) {
   store(to, _mm512_cvtepi32_epi16(_mm512_shuffle_epi32(__m512i(x), _MM_PERM_DBCA)));
+}
+
+INLINE Words look_up_bytes(Words table, Words indices) {
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
 }
 
 INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {

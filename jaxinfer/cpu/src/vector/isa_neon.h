@@ -4,7 +4,7 @@
 constexpr int kLanes = 4;
 constexpr int kRegisters = 32;
 constexpr bool kNarrowSums = false;
-constexpr int kSignedOffset = 0;
+constexpr int kSignedOffset = 0, kLargeOffset = 0;  // both operands of its dot product are signed
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
@@ -26,6 +26,10 @@ INLINE void store_bytes(int8_t* to, Ints x) {
 }
 
 INLINE void store_crossed_shorts(int16_t* to, Ints x) { store(to, vmovn_s32(int32x4_t(Ints{x[0], x[2], x[1], x[3]}))); }
+
+INLINE Words look_up_bytes(Words table, Words indices) {
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+}
 
 INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) {
   const int16x8_t left = int16x8_t(a), right = int16x8_t(b);

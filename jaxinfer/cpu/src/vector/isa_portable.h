@@ -5,6 +5,7 @@ constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
 constexpr bool kNarrowSums = true;  // `dot_bytes` keeps two wrapping int16 sums in a lane, not one int32
 constexpr int kSignedOffset = 0;    // what `dot_signed_bytes` adds to each weight
+constexpr int kLargeOffset = 128;   // makes any level a byte that `dot_bytes` takes
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
@@ -40,6 +41,14 @@ INLINE void store_bytes(int8_t* to, Ints x) {
 // Stores every four in the order 0 2 1 3, which pairs them with the even and the odd bytes of a word.
 INLINE void store_crossed_shorts(int16_t* to, Ints x) { to[0] = x[0], to[1] = x[2], to[2] = x[1], to[3] = x[3]; }
 
+// Each byte of `indices`, which is below 16, picks a byte of `table`. A wider table repeats its 16 bytes.
+NOINLINE Words look_up_bytes(Words table, Words indices) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes picked;
+  for (int i = 0; i < 16; ++i) picked[i] = Bytes(table)[Bytes(indices)[i]];
+  return Words(picked);
+}
+
 INLINE Ints low_short(Ints x) { return Ints(Words(x) << 16) >> 16; }
 INLINE Halfwords low_byte(Ints x) { return Halfwords(Shorts(Halfwords(x) << 8) >> 8); }
 INLINE Halfwords high_byte(Ints x) { return Halfwords(Shorts(x) >> 8); }
@@ -47,7 +56,7 @@ INLINE Halfwords high_byte(Ints x) { return Halfwords(Shorts(x) >> 8); }
 // Adds, per lane, the dot product of two int16 pairs.
 INLINE Ints dot_shorts(Ints sums, Ints a, Ints b) { return sums + low_short(a) * low_short(b) + (a >> 16) * (b >> 16); }
 
-// Adds, per lane, the dot product of four codes below 128 with four signed bytes.
+// Adds, per lane, the dot product of four codes with four signed bytes. No two products may pass 16 bits.
 INLINE Ints dot_bytes(Ints sums, Ints codes, Ints x) {
   return Ints(Halfwords(sums) + (Halfwords(codes) & 255) * low_byte(x) + (Halfwords(codes) >> 8) * high_byte(x));
 }

@@ -3,37 +3,12 @@
 // does not depend on which tokens it is computed with.
 #pragma once
 
-constexpr int kTileVectors = kTileRows / kLanes;
 using TileRow = Floats[kTileVectors];  // one token's results for the rows of a tile
 
 // Up to this many tokens meet a block where it lies.
 constexpr int kTileTokens = kRegisters / 2 / kTileVectors > 8 ? 8 : kRegisters / 2 / kTileVectors;
 // With more tokens than that, this many tiles meet this many tokens at a time.
 constexpr int kGroupTiles = kLanes == 16 ? 2 : 1, kGroupTokens = kLanes == 16 ? 6 : kTileTokens;
-
-template <class W>
-struct BlockScales {
-  static constexpr int runs = W::values / W::scale_run;
-
-  Floats block[W::halves][kTileVectors];
-  Ints factors[runs][kTileVectors];
-  Ints minimums[W::halves == 2 ? 4 : 1][kTileVectors];  // int16 pairs, in the order of CoarsePanel::sums
-
-  INLINE void read(const uint8_t* data) {
-    UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) {
-      UNROLLED_FOR (int i = 0; i < W::halves; ++i) block[i][v] = load_halves(data + 2 * (i * kTileRows + v * kLanes));
-      auto word = [&](int i) { return load<Words>(data + W::scales_at + i * kWordRowBytes + v * sizeof(Words)); };
-      if constexpr (W::halves == 2) {
-        Words scales[2], lows[2];
-        split_six_bit_scales({word(0), word(1), word(2)}, scales, lows);
-        UNROLLED_FOR (int run = 0; run < runs; ++run) factors[run][v] = byte_as_factor<false>(scales[run / 4], run % 4);
-        UNROLLED_FOR (int i = 0; i < 4; ++i) minimums[i][v] = Ints(lows[i / 2] >> i % 2 * 8 & 0x00ff00ff);
-      } else if constexpr (runs > 1) {
-        UNROLLED_FOR (int run = 0; run < runs; ++run) factors[run][v] = byte_as_factor<true>(word(run / 4), run % 4);
-      }
-    }
-  }
-};
 
 // Prefetches weights at the pace they are used. One core reads memory faster from several distant places at once, line
 // by line in turn, than from one, so with few tokens kStreams tiles are worked on together.
@@ -64,7 +39,7 @@ struct WeightPrefetcher {
 // A group of tiles is quick enough to wait for activations too, so it also fetches those of the next pass.
 template <class W>
 struct LinePrefetcher {
-  static constexpr int kBytes = W::tile_bytes * (kPanel / W::values), kRuns = kPanel / W::scale_run;
+  static constexpr int kBytes = W::tile_bytes * (kPanel / W::values), kRuns = kPanel / W::group;
   static constexpr int kLines = (kBytes / kRuns / 2 + 63) / 64;  // enough for two passes
   static constexpr int kInputLines = kGroupTiles > 1 ? kGroupTokens * sizeof(CoarsePanel) / kRuns / 64 : 0;
 
@@ -88,69 +63,6 @@ struct LinePrefetcher {
   void skip_pass() { lines.address += kRuns * kLines * lines.step; }
 };
 
-// Codes 4 * group to 4 * group + 3 of a run, one in each byte.
-template <class W>
-INLINE Ints unpack_codes(const uint8_t* data, int run, int group, int v) {
-  auto word = [&](int at, int i) { return load<Words>(data + at + i * kWordRowBytes + v * sizeof(Words)); };
-  if constexpr (W::low_bits == 8) return Ints(word(W::low_at, group));
-  Words codes = word(W::low_at, run * (W::scale_run / 8) + group / 2) >> group % 2 * 4 & 0x0f0f0f0f;
-  if constexpr (W::high_bits > 0) {
-    const Words high = word(W::high_at, run);
-    const int at = group * W::high_bits;
-    codes |= (at < 4 ? high << (4 - at) : high >> (at - 4)) & 0x10101010 * ((1 << W::high_bits) - 1);
-  }
-  return Ints(codes);
-}
-
-// A block read where it lies, unpacked in registers: for few tokens, where memory is the limit.
-template <class W>
-struct PackedBlock {
-  const uint8_t* data;
-  BlockScales<W> scales;
-
-  INLINE explicit PackedBlock(const uint8_t* block) : data(block) { scales.read(block); }
-
-  INLINE Ints codes(int run, int group, int v) const { return unpack_codes<W>(data, run, group, v); }
-};
-
-// A block unpacked once into the first-level cache: for many tokens, where arithmetic is the limit.
-template <class W>
-struct UnpackedBlock {
-  Ints bytes[BlockScales<W>::runs][W::scale_run / 4][kTileVectors];
-  BlockScales<W> scales;
-
-  INLINE void read(const uint8_t* data) {
-    scales.read(data);
-    for (int run = 0; run < BlockScales<W>::runs; ++run) {
-      UNROLLED_FOR (int group = 0; group < W::scale_run / 4; ++group)
-        UNROLLED_FOR (int v = 0; v < kTileVectors; ++v) bytes[run][group][v] = unpack_codes<W>(data, run, group, v);
-    }
-  }
-
-  INLINE Ints codes(int run, int group, int v) const { return bytes[run][group][v]; }
-};
-
-// Fills an UnpackedBlock as the first tokens pass, so that the arithmetic hides the loads and stores.
-template <class W>
-struct UnpackingBlock {
-  const uint8_t* data;
-  UnpackedBlock<W>* into;
-
-  INLINE Ints codes(int run, int group, int v) const {
-    return into->bytes[run][group][v] = unpack_codes<W>(data, run, group, v);
-  }
-};
-
-template <class Block>
-INLINE const auto& scales_of(const Block& block) {
-  return block.scales;
-}
-
-template <class W>
-INLINE const auto& scales_of(const UnpackingBlock<W>& block) {
-  return block.into->scales;
-}
-
 // The same block of `Count` tiles, as one wider tile. Each activation that is loaded then serves them all.
 template <class Block, int Count>
 struct BlockGroup {
@@ -160,80 +72,103 @@ struct BlockGroup {
   TileRow* totals;  // [tile, token]
   int tokens;
 
-  INLINE Ints codes(int run, int group, int v) const {
-    return blocks[v / kTileVectors].codes(run, group, v % kTileVectors);
+  INLINE Ints codes(int run, int quad, int v) const {
+    return blocks[v / kTileVectors].codes(run, quad, v % kTileVectors);
   }
   INLINE const auto& scales(int v) const { return scales_of(blocks[v / kTileVectors]); }
   INLINE Floats& total(int t, int v) const { return totals[v / kTileVectors * tokens + t][v % kTileVectors]; }
 };
 
 template <class W, int Tokens, class Group, class Panel>
-INLINE void dot_groups(const Group& block, int run, int first_group, int groups, const Panel* x, int column,
-                       Ints (&sums)[Tokens][Group::vectors]) {
-  UNROLLED_FOR (int group = first_group; group < first_group + groups; ++group) {
+INLINE void dot_quads(const Group& block, int run, int first_quad, int quads, const Panel* x, int column,
+                      Ints (&sums)[Tokens][Group::vectors]) {
+  UNROLLED_FOR (int quad = first_quad; quad < first_quad + quads; ++quad) {
     Ints codes[Group::vectors];
-    UNROLLED_FOR (int v = 0; v < Group::vectors; ++v) codes[v] = block.codes(run, group, v);
+    UNROLLED_FOR (int v = 0; v < Group::vectors; ++v) codes[v] = block.codes(run, quad, v);
     UNROLLED_FOR (int t = 0; t < Tokens; ++t) {
-      const Ints four = all_words(x[t].codes + column + 4 * group);
+      const Ints four = all_words(x[t].codes + column + 4 * quad);
       UNROLLED_FOR (int v = 0; v < Group::vectors; ++v)
         sums[t][v] =
-            W::low_bits == 8 ? dot_signed_bytes(sums[t][v], codes[v], four) : dot_bytes(sums[t][v], codes[v], four);
+            kSignedBytes<W> ? dot_signed_bytes(sums[t][v], codes[v], four) : dot_bytes(sums[t][v], codes[v], four);
     }
   }
 }
 
-// A block of 256. Narrow sums may wrap on the way, since the final value, with the offset taken off, fits 16 bits.
+// How many quads of a block of 256 share a sum. Narrow sums may wrap on the way, since the final value, with the
+// offset taken off, fits 16 bits.
+template <class W>
+constexpr int kQuadsPerSum = kNarrowSums && (W::largest_level > 15 || byte_offset<W>()) ? 4 : W::group / 4;
+
+// Takes a block's minimums off `value`. `minimum(i)` gives BlockScales::minimums[i], and `word(at)` the word that is
+// `at` bytes into a CoarsePanel.
+template <class W, class Minimum, class Word>
+INLINE Floats less_minimums(Floats value, Floats factor, Minimum minimum, Word word) {
+  Ints dots = {};
+  if constexpr (W::scales == Scales::kSixBitPairs) {
+    UNROLLED_FOR (int i = 0; i < 4; ++i) dots = dot_shorts(dots, minimum(i), word(offsetof(CoarsePanel, sums) + 4 * i));
+    return multiply_add(-to_floats(dots), factor, value);
+  } else if constexpr (W::scales == Scales::kNibblePairs) {  // a start is the sum of 16 codes times -kCoarseOffset
+    UNROLLED_FOR (int i = 0; i < 16; ++i)
+      dots = add_scaled(dots, word(offsetof(CoarsePanel, starts) + 4 * i), minimum(i));
+    return multiply_add(to_floats(dots), factor * (1.f / kCoarseOffset), value);
+  }
+  return value;
+}
+
+// A block of 256.
 template <class W, int Tokens, class Group, class Ahead>
 INLINE void add_block(const Group& block, const CoarsePanel* x, int, Ahead& ahead) {
-  constexpr int groups = W::scale_run / 4, groups_per_sum = kNarrowSums && W::high_bits ? 4 : groups;
+  constexpr int quads = W::group / 4;
   Ints dots[Tokens][Group::vectors] = {};
 #pragma GCC unroll 1
   for (int run = 0; run < BlockScales<W>::runs; ++run) {
     ahead.advance();
-    UNROLLED_FOR (int first = 0; first < groups; first += groups_per_sum) {
+    UNROLLED_FOR (int first = 0; first < quads; first += kQuadsPerSum<W>) {
       Ints sums[Tokens][Group::vectors];
-      UNROLLED_FOR (int t = 0; t < Tokens; ++t)
-        UNROLLED_FOR (int v = 0; v < Group::vectors; ++v)
-          sums[t][v] = W::offset ? all_words(x[t].starts + run) : Ints{};
-      dot_groups<W>(block, run, first, groups_per_sum, x, run * W::scale_run, sums);
+      UNROLLED_FOR (int t = 0; t < Tokens; ++t) {
+        const int32_t* starts = x[t].starts + run * (quads / 4) + first / 4;
+        const int32_t start = !byte_offset<W>() ? 0 : kQuadsPerSum<W> == 4 ? starts[0] : starts[0] + starts[1];
+        UNROLLED_FOR (int v = 0; v < Group::vectors; ++v) sums[t][v] = Ints{} + start;
+      }
+      dot_quads<W>(block, run, first, kQuadsPerSum<W>, x, run * W::group, sums);
       UNROLLED_FOR (int v = 0; v < Group::vectors; ++v) {
-        const Ints factor = block.scales(v).factors[run][v % kTileVectors];
-        UNROLLED_FOR (int t = 0; t < Tokens; ++t) dots[t][v] = add_scaled(dots[t][v], sums[t][v], factor);
+        const Ints scale = block.scales(v).scales[run][v % kTileVectors];
+        UNROLLED_FOR (int t = 0; t < Tokens; ++t) dots[t][v] = add_scaled(dots[t][v], sums[t][v], scale);
       }
     }
   }
-  Ints lows[Tokens][Group::vectors] = {};
-  if constexpr (W::halves == 2)
-    UNROLLED_FOR (int i = 0; i < 4; ++i)
-      UNROLLED_FOR (int t = 0; t < Tokens; ++t)
-        UNROLLED_FOR (int v = 0; v < Group::vectors; ++v)
-          lows[t][v] =
-              dot_shorts(lows[t][v], block.scales(v).minimums[i][v % kTileVectors], all_words(x[t].sums + 2 * i));
   UNROLLED_FOR (int v = 0; v < Group::vectors; ++v) {
-    const Floats scale = block.scales(v).block[0][v % kTileVectors];
-    const Floats low_scale = block.scales(v).block[W::halves - 1][v % kTileVectors];
+    const BlockScales<W>& scales = block.scales(v);
+    const Floats first = scales.factors[0][v % kTileVectors], second = scales.factors[W::factors - 1][v % kTileVectors];
     UNROLLED_FOR (int t = 0; t < Tokens; ++t) {
-      Floats value = to_floats(dots[t][v]) * scale;
-      if constexpr (W::halves == 2) value = multiply_add(-to_floats(lows[t][v]), low_scale, value);
+      const Floats value = less_minimums<W>(
+          to_floats(dots[t][v]) * first, second, [&](int i) { return scales.minimums[i][v % kTileVectors]; },
+          [&](int at) { return all_words(reinterpret_cast<const char*>(x + t) + at); });
       block.total(t, v) = multiply_add(value, all(x[t].scale), block.total(t, v));
     }
   }
 }
 
-// A block of 32, number `index` in its panel.
+// A block of 32, number `index` in its panel. Codes with a minimum are summed about their middle, to fit narrow sums.
 template <class W, int Tokens, class Group, class Ahead>
 INLINE void add_block(const Group& block, const FinePanel* x, int index, Ahead& ahead) {
-  constexpr int kind = W::low_bits == 8 ? 2 : W::high_bits;
+  constexpr int offset = W::has_minimums ? (W::largest_level + 1) / 2 : byte_offset<W>();
+  constexpr int kind = kSignedBytes<W> ? 2 : offset / 16;
   ahead.advance();
   Ints sums[Tokens][Group::vectors];
   UNROLLED_FOR (int t = 0; t < Tokens; ++t)
     UNROLLED_FOR (int v = 0; v < Group::vectors; ++v) sums[t][v] = all_words(x[t].starts[kind] + index);
-  dot_groups<W>(block, 0, 0, 8, x, 32 * index, sums);
+  dot_quads<W>(block, 0, 0, 8, x, 32 * index, sums);
   UNROLLED_FOR (int t = 0; t < Tokens; ++t)
     UNROLLED_FOR (int v = 0; v < Group::vectors; ++v) {
-      const Floats dot = to_floats(W::low_bits == 8 ? sums[t][v] : widen(sums[t][v]));
-      const Floats scale = block.scales(v).block[0][v % kTileVectors] * x[t].scales[index];
-      block.total(t, v) = multiply_add(dot, scale, block.total(t, v));
+      const Floats dot = to_floats(kSignedBytes<W> ? sums[t][v] : widen(sums[t][v]));
+      const Floats step = block.scales(v).factors[0][v % kTileVectors];
+      Floats total = multiply_add(dot, step * x[t].scales[index], block.total(t, v));
+      if constexpr (W::has_minimums) {
+        const Floats middle = multiply_add(step, all(offset), block.scales(v).factors[1][v % kTileVectors]);
+        total = multiply_add(middle, all(x[t].sums[index]), total);
+      }
+      block.total(t, v) = total;
     }
 }
 
@@ -244,6 +179,16 @@ struct Tiles {
   int64_t stride;
 };
 
+template <class W, bool HasGrid = (W::grid_values > 0)>
+struct BlockForFewTokens {
+  using type = PackedBlock<W>;
+};
+
+template <class W>
+struct BlockForFewTokens<W, true> {
+  using type = UnpackedBlock<W>;
+};
+
 template <class W, int Tokens, class Panel>
 NOINLINE void add_packed_tiles(Tiles tiles, int64_t blocks, const Panel* x, int64_t stride, TileRow* totals) {
   constexpr int per_panel = kPanel / W::values;
@@ -252,8 +197,9 @@ NOINLINE void add_packed_tiles(Tiles tiles, int64_t blocks, const Panel* x, int6
       const uint8_t* panel = tiles.first + first * W::tile_bytes;
       WeightPrefetcher<W> ahead(panel, tiles.count, tiles.stride, tile);
       for (int i = 0; i < lesser<int64_t>(per_panel, blocks - first); ++i) {
-        const PackedBlock<W> block(panel + tile * tiles.stride + i * W::tile_bytes);
-        add_block<W, Tokens>(BlockGroup<PackedBlock<W>, 1>{&block, totals + tile * Tokens, Tokens}, x, i, ahead);
+        typename BlockForFewTokens<W>::type block;
+        block.read(panel + tile * tiles.stride + i * W::tile_bytes);
+        add_block<W, Tokens>(BlockGroup<decltype(block), 1>{&block, totals + tile * Tokens, Tokens}, x, i, ahead);
       }
     }
 }

@@ -27,13 +27,14 @@ void multiply(const Matrix& matrix, const Activations& x, const Piece& piece, Ti
     if constexpr (W::values == kPanel)
       if (piece.tokens >= kBlockTokens)
         return with_constant<kCrossedTokens / kBlockTokens>(piece.tokens / kBlockTokens, [&](auto blocks) {
-          multiply_crossed<W, blocks.value * kBlockTokens / kLanes>(tiles.first, x.columns,
-                                                                    crossed_panels(x, piece.first_token), totals);
+          const CrossedPanel* panels = crossed_panels(x.coarse[W::large_levels], x.columns, piece.first_token);
+          multiply_crossed<W, blocks.value * kBlockTokens / kLanes>(tiles.first, x.columns, panels, totals);
         });
 #endif
     __builtin_memset(totals, 0, greater(piece.tiles, kGroupTiles) * piece.tokens * sizeof(TileRow));
     if constexpr (W::values == kPanel) {
-      add_tiles<W>(tiles, x.columns, x.coarse + piece.first_token, x.tokens, piece.tokens, totals);
+      add_tiles<W>(tiles, x.columns, x.coarse[W::large_levels].panels + piece.first_token, x.tokens, piece.tokens,
+                   totals);
     } else if constexpr (W::packed) {
       add_tiles<W>(tiles, x.columns, x.fine + piece.first_token, x.tokens, piece.tokens, totals);
     } else {
@@ -72,8 +73,9 @@ void project(const Projection& p, const Activations& x, int64_t first_tile, int6
     for (int64_t i = 0; i < step; ++i) project_piece(p, x, {first_tile + i, step, kStreams, 0, int(x.tokens)});
     first_tile += step * kStreams;
   }
+  const bool crossed = x.coarse[0].crossed || x.coarse[1].crossed;
   for (int64_t token = 0, left = x.tokens; left > 0;) {
-    const int tokens = x.crossed && left >= kCrossedTokens ? kCrossedTokens : lesser<int64_t>(kBlockTokens, left);
+    const int tokens = crossed && left >= kCrossedTokens ? kCrossedTokens : lesser<int64_t>(kBlockTokens, left);
     for (int64_t tile = first_tile; tile < end_tile; tile += kGroupTiles)
       project_piece(p, x, {tile, 1, int(lesser<int64_t>(kGroupTiles, end_tile - tile)), token, tokens});
     token += tokens, left -= tokens;

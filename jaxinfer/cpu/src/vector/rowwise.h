@@ -24,13 +24,37 @@ void rope(const float* x, const float* cos, const float* sin, int64_t heads, int
     }
 }
 
-// Returns the scale. Magnitudes are compared as integers, so that a NaN wins and reaches the result.
+// Magnitudes are compared as integers, so that a NaN wins and reaches the result.
+INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
+
 template <int Count>
-INLINE float round_to_bytes(const float* x, int8_t* codes) {
-  auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
+INLINE float largest_magnitude(const float* x) {
   Ints largest = {};
   for (int i = 0; i < Count; i += kLanes) largest = larger(largest, Ints(abs(load<Floats>(x + i))));
-  const float peak = Floats(across(largest, larger))[0];
+  return Floats(across(largest, larger))[0];
+}
+
+// The peak to round a panel to for weights with levels of up to 127. `dot_bytes` may add two products in 16 bits, and
+// four such pairs share a narrow sum. Neither overflows if two codes' sizes add up to 127, and those eight's to 254.
+// Signed bytes would take full-size codes, at twice the instructions.
+INLINE float peak_for_large_levels(const float* x) {
+  Ints largest = {};
+  for (int i = 0; i < kPanel; i += 16) {
+    Floats eights = {};
+    UNROLLED_FOR (int j = 0; j < 16; j += kLanes) {
+      const Floats sizes = abs(load<Floats>(x + i + j)), pairs = sizes + swap_lanes<1>(sizes);
+      largest = larger(largest, Ints(pairs)), eights += pairs;
+    }
+    if constexpr (kLanes > 4) eights += swap_lanes<4>(eights);
+    if constexpr (kLanes > 8) eights += swap_lanes<8>(eights);
+    largest = larger(largest, Ints(eights * 0.5f));
+  }
+  return Floats(across(largest, larger))[0];
+}
+
+// Rounds so that `peak` would become 127, and returns the scale.
+template <int Count>
+INLINE float round_to_bytes(const float* x, float peak, int8_t* codes) {
   const bool usable = peak > 1e-30f && peak < __builtin_inff();
   const Floats inverse = all(127 / peak);
   for (int i = 0; i < Count; i += kLanes)
@@ -59,24 +83,31 @@ INLINE CodeSums sum_codes(const int8_t* codes) {
   return {int(shorts & 0xffff) - 64 * Count, int(shorts >> 16 & 0xffff) - 64 * Count};
 }
 
-void quantize_token(const float* x, int64_t token, const Activations& into) {
+INLINE void fill_panel(const float* x, float peak, int offset, CoarsePanel& panel) {
+  panel.scale = round_to_bytes<kPanel>(x, peak, panel.codes);
+  for (int run = 0; run < 8; ++run) {
+    const CodeSums a = sum_codes<16>(panel.codes + 32 * run), b = sum_codes<16>(panel.codes + 32 * run + 16);
+    panel.starts[2 * run] = a.start(offset), panel.starts[2 * run + 1] = b.start(offset);
+    panel.sums[(run & 4) | (run >> 1 & 1) | (run << 1 & 2)] = a.first + a.last + b.first + b.last;
+  }
+}
+
+INLINE void fill_block(const float* x, int block, FinePanel& panel) {
+  panel.scales[block] = round_to_bytes<32>(x, largest_magnitude<32>(x), panel.codes + 32 * block);
+  const CodeSums sums = sum_codes<32>(panel.codes + 32 * block);
+  panel.sums[block] = panel.scales[block] * (sums.first + sums.last);
+  panel.starts[0][block] = sums.start(8);
+  panel.starts[1][block] = sums.start(16);
+  panel.starts[2][block] = sums.start(kSignedOffset);
+}
+
+void quantize_token(const float* row, int64_t token, const Activations& into) {
+  CoarsePanel *usual = into.coarse[0].panels, *for_large_levels = into.coarse[1].panels;
   for (int64_t column = 0; column < into.columns; column += kPanel, token += into.tokens) {
-    if (into.coarse) {
-      CoarsePanel& panel = into.coarse[token];
-      panel.scale = round_to_bytes<kPanel>(x + column, panel.codes);
-      for (int run = 0; run < 8; ++run) {
-        const CodeSums a = sum_codes<16>(panel.codes + 32 * run), b = sum_codes<16>(panel.codes + 32 * run + 16);
-        panel.starts[2 * run] = a.start(Q6_K::offset), panel.starts[2 * run + 1] = b.start(Q6_K::offset);
-        panel.sums[(run & 4) | (run >> 1 & 1) | (run << 1 & 2)] = a.first + a.last + b.first + b.last;
-      }
-    }
-    for (int block = 0; into.fine && block < lesser<int64_t>(kPanel, into.columns - column) / 32; ++block) {
-      FinePanel& panel = into.fine[token];
-      panel.scales[block] = round_to_bytes<32>(x + column + 32 * block, panel.codes + 32 * block);
-      const CodeSums sums = sum_codes<32>(panel.codes + 32 * block);
-      panel.starts[0][block] = sums.start(Q4_0::offset);
-      panel.starts[1][block] = sums.start(Q5_0::offset);
-      panel.starts[2][block] = sums.start(kSignedOffset);
-    }
+    const float* x = row + column;
+    if (usual) fill_panel(x, largest_magnitude<kPanel>(x), kCoarseOffset, usual[token]);
+    if (for_large_levels) fill_panel(x, peak_for_large_levels(x), kLargeOffset, for_large_levels[token]);
+    for (int block = 0; into.fine && block < lesser<int64_t>(kPanel, into.columns - column) / 32; ++block)
+      fill_block(x + 32 * block, block, into.fine[token]);
   }
 }

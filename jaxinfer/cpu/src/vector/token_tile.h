@@ -1,4 +1,4 @@
-// The products of `packed_tile.h` for a K format and many tokens, with a token in each lane. A weight row's 32 codes
+// The products of `packed_tile.h` for blocks of 256 and many tokens, with a token in each lane. A weight row's 32 codes
 // stay in registers while the activations pass as memory operands, which saves a fifth of the instructions on AVX2.
 // The integers and the float steps are the same, and so are the bits.
 #pragma once
@@ -15,8 +15,8 @@ struct CrossedPanel {
 };
 static_assert(sizeof(CrossedPanel) == kCrossedTokens * sizeof(CoarsePanel));
 
-INLINE CrossedPanel* crossed_panels(const Activations& x, int64_t token) {
-  return static_cast<CrossedPanel*>(x.crossed) + token / kCrossedTokens * (x.columns / kPanel);
+INLINE CrossedPanel* crossed_panels(const CoarseForm& form, int64_t columns, int64_t token) {
+  return static_cast<CrossedPanel*>(form.crossed) + token / kCrossedTokens * (columns / kPanel);
 }
 
 template <int Distance = kLanes / 2>
@@ -31,10 +31,10 @@ INLINE void transpose(Ints (&rows)[kLanes]) {
   if constexpr (Distance > 1) transpose<Distance / 2>(rows);
 }
 
-void cross_tokens(const Activations& x, int64_t first_token) {
+void cross_tokens(const Activations& x, const CoarseForm& form, int64_t first_token) {
   static_assert(kLanes == kCrossedGroup);
-  CrossedPanel* to = crossed_panels(x, first_token);
-  const CoarsePanel* from = x.coarse + first_token;
+  CrossedPanel* to = crossed_panels(form, x.columns, first_token);
+  const CoarsePanel* from = form.panels + first_token;
   for (int64_t column = 0; column < x.columns; column += kPanel, from += x.tokens, ++to)
     for (int part = 0; part < kPanelWords / kLanes; ++part) {
       Ints rows[kLanes];
@@ -72,7 +72,7 @@ struct CrossedProduct {
   // The 32 columns from 32 * step on.
   template <bool First>
   INLINE void add_columns(int step) {
-    constexpr int groups = W::scale_run / 4, runs = 8 / groups, groups_per_sum = W::high_bits ? 4 : 8;
+    constexpr int quads = W::group / 4, runs = 8 / quads;
     constexpr int chains = 2;  // one alone would wait for its own additions
 #pragma GCC unroll 1
     for (int row = 0; row < kTileRows; ++row) {
@@ -81,18 +81,18 @@ struct CrossedProduct {
       const int32_t* weights = unhoisted(reinterpret_cast<const int32_t*>(block.bytes[step * runs]) + row);
       const Ints* inputs = unhoisted(x.words[step][0]);
       const Ints* starts = unhoisted(&x.at(offsetof(CoarsePanel, starts) + 8 * step, 0));
-      Ints codes[8], factors[runs];
+      Ints codes[8], scales[runs];
       UNROLLED_FOR (int i = 0; i < 8; ++i) codes[i] = all_words(weights + i * kTileRows);
-      UNROLLED_FOR (int i = 0; i < runs; ++i) factors[i] = of_row(block.scales.factors[step * runs + i], row);
+      UNROLLED_FOR (int i = 0; i < runs; ++i) scales[i] = of_row(block.scales.scales[step * runs + i], row);
       UNROLLED_FOR (int v = 0; v < Vectors; v += chains) {
         Ints dot[chains] = {};
-        UNROLLED_FOR (int first = 0; first < 8; first += groups_per_sum) {
+        UNROLLED_FOR (int first = 0; first < 8; first += kQuadsPerSum<W>) {
           Ints sums[chains] = {};
-          UNROLLED_FOR (int i = first; i < first + groups_per_sum; ++i)
+          UNROLLED_FOR (int i = first; i < first + kQuadsPerSum<W>; ++i)
             UNROLLED_FOR (int c = 0; c < chains; ++c) sums[c] = dot_bytes(sums[c], codes[i], inputs[8 * (v + c) + i]);
           UNROLLED_FOR (int c = 0; c < chains; ++c) {
-            if constexpr (W::offset != 0) sums[c] = add_shorts(sums[c], starts[8 * (v + c) + first / groups]);
-            dot[c] = dot_shorts(dot[c], sums[c], factors[first / groups]);
+            if constexpr (byte_offset<W>() != 0) sums[c] = add_shorts(sums[c], starts[8 * (v + c) + first / 4]);
+            dot[c] = dot_shorts(dot[c], sums[c], scales[first / quads]);
           }
         }
         UNROLLED_FOR (int c = 0; c < chains; ++c) dots[row][v + c] = First ? dot[c] : dots[row][v + c] + dot[c];
@@ -106,18 +106,11 @@ struct CrossedProduct {
       UNROLLED_FOR (int i = 0; i < kCrossedVectors / 2; ++i) next_inputs.advance();
       const CrossedPanel& inputs = *unhoisted(&x);
       const BlockScales<W>& scales = block.scales;
-      const Floats scale = of_row(scales.block[0], row), low_scale = of_row(scales.block[W::halves - 1], row);
-      Ints minimums[4];
-      if constexpr (W::halves == 2)
-        UNROLLED_FOR (int i = 0; i < 4; ++i) minimums[i] = of_row(scales.minimums[i], row);
+      const Floats first = of_row(scales.factors[0], row), second = of_row(scales.factors[W::factors - 1], row);
       UNROLLED_FOR (int v = 0; v < Vectors; ++v) {
-        Floats value = to_floats(dots[row][v]) * scale;
-        if constexpr (W::halves == 2) {
-          Ints lows = {};
-          UNROLLED_FOR (int i = 0; i < 4; ++i)
-            lows = dot_shorts(lows, minimums[i], inputs.at(offsetof(CoarsePanel, sums) + 4 * i, v));
-          value = multiply_add(-to_floats(lows), low_scale, value);
-        }
+        const Floats value = less_minimums<W>(
+            to_floats(dots[row][v]) * first, second, [&](int i) { return of_row(scales.minimums[i], row); },
+            [&](int at) { return inputs.at(at, v); });
         totals[row][v] = multiply_add(value, Floats(inputs.at(offsetof(CoarsePanel, scale), v)), totals[row][v]);
       }
     }
