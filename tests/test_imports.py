@@ -40,10 +40,14 @@ def test_packages_form_no_cycle():
 def test_the_host_side_never_imports_jax():
     needs = defaultdict(set)
     for importer, imported in imports():
-        needs[importer[1]].add(imported[1] if imported[0] == "jaxinfer" and imported[1:] else imported[0])
-    assert "jax" in needs["runtime"]
+        # Importing a module runs its packages too. The top one imports lazily, which the next test checks.
+        needs[".".join(importer).removesuffix(".__init__")].update(
+            ".".join(imported[:end]) for end in range(1 + (imported[0] == "jaxinfer"), len(imported) + 1)
+        )
+    assert "jax" in needs["jaxinfer.runtime.programs"]
     for package in HOST_SIDE:
-        reached = {package}
+        reached = {name for name in needs if name.split(".")[1:2] == [package]}
+        assert reached
         while more := set().union(*(needs[name] for name in reached)) - reached:
             reached |= more
         assert not reached & {"jax", "flax"}, f"{package} reaches JAX through one of {sorted(reached)}"

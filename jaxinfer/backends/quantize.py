@@ -19,7 +19,7 @@ _LARGEST = float(np.finfo(np.float16).max)
 
 
 def quantize(values: np.ndarray, target: Format, threads: int | None = None) -> np.ndarray:
-    """[N, K] of one of FLOAT_DTYPES to GGUF rows, uint8 [N, row bytes], of F16 or a quantized format.
+    """[N, K] of one of FLOAT_DTYPES to GGUF rows, uint8 [N, row bytes], of F16 or a format in QUANTIZERS.
 
     The bytes are the same on every machine. Raises OverflowError for a value that float16 cannot hold.
     """

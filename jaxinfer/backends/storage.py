@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.backends.dispatch import Backend, choose_backend
+from jaxinfer.backends.widening import find_widening, is_decodable, widen
 from jaxinfer.cpu import bindings, library
 from jaxinfer.cpu.threads import available_threads
-from jaxinfer.errors import InputError
+from jaxinfer.errors import InputError, warn_once
 from jaxinfer.quant.array import QuantArray, StackedWeight, abstract_array
-from jaxinfer.quant.formats import FORMATS
+from jaxinfer.sources.ggml_types import GGML_TYPES_BY_NAME
 
 Tree = TypeVar("Tree")
 MAX_READERS = 4  # enough to keep up with a fast disk, and few enough that its reads stay sequential
@@ -56,9 +57,10 @@ def fill_bank(
 
 def pack(rows: np.ndarray, format: str, *, backend: str | Backend = "auto") -> StackedWeight:
     """A weight for `matmul` from a GGUF tensor's bytes, uint8 [N, row bytes], in a format such as "Q4_K"."""
-    kind = FORMATS.get(str(format).upper())
+    known = {name: kind for name, kind in GGML_TYPES_BY_NAME.items() if is_decodable(kind)}
+    kind = known.get(str(format).upper())
     if kind is None:
-        raise InputError(f"format={format!r} has no kernel; choose one of {', '.join(FORMATS)}")
+        raise InputError(f"format={format!r} has no kernel and cannot be decoded; choose one of {', '.join(known)}")
     rows = np.ascontiguousarray(rows)
     if rows.ndim != 2 or rows.dtype != np.uint8 or rows.size == 0 or rows.shape[1] % kind.block_bytes:
         raise InputError(
@@ -66,6 +68,12 @@ def pack(rows: np.ndarray, format: str, *, backend: str | Backend = "auto") -> S
         )
     chosen = choose_backend(backend)
     columns = rows.shape[1] // kind.block_bytes * kind.block_values
+    if widening := find_widening(kind, columns, chosen.kernels.formats):
+        warn_once(
+            f"The {chosen.name} back end has no {kind.name} kernel, so it holds the weight as {widening}: "
+            f"{widening.target.row_bytes(columns):,} bytes a row instead of {rows.shape[1]:,}"
+        )
+        rows, kind = widen(rows, kind, chosen.kernels.formats), widening.target
     bank = abstract_array(kind, chosen.kernels.layout, 1, len(rows), columns)
     return StackedWeight((fill_bank(bank, [[rows]], chosen, default_device(chosen)),), ((0,),))
 

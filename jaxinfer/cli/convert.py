@@ -13,7 +13,8 @@ def convert(
     model: ModelArgument,
     output: Annotated[str, Argument(help="The .gguf file to write.")],
     quantize: Annotated[
-        str | None, Option(help="q4_k_m, q4_0, q5_k_m, q6_k, q8_0 or f16. Default: keep the weights as they are.")
+        str | None,
+        Option(help="q3_k_m, iq4_xs, q4_0, q4_k_m, q5_k_m, q6_k, q8_0 or f16. Default: keep the weights as they are."),
     ] = None,
     revision: Annotated[str | None, Option(help="Pin a hub revision.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")] = False,

@@ -56,7 +56,7 @@ class FlagGroup:
 class WeightFlags(FlagGroup):
     """Which weights to load, and what runs them."""
 
-    quantize: Annotated[str | None, _loading(help="Quantize float weights while loading: q4_k_m, q8_0, ...")] = None
+    quantize: Annotated[str | None, _loading(help="Quantize float weights while loading: q4_k_m, iq4_xs, ...")] = None
     tokenizer: Annotated[str | None, _loading(help="Take the tokenizer and template from another model.")] = None
     revision: Annotated[str | None, _loading(help="Pin a hub revision.")] = None
     backend: Annotated[str | None, _hardware(help=f"One of {', '.join(BACKEND_NAMES)}.")] = None

@@ -10,10 +10,12 @@ from tqdm import tqdm
 
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.storage import default_device, fill_bank
+from jaxinfer.backends.widening import widen
 from jaxinfer.config import ModelConfig
 from jaxinfer.errors import InputError
 from jaxinfer.layer_spec import Part
 from jaxinfer.loaders.checkpoint import Checkpoint, TensorInfo
+from jaxinfer.loaders.held import held_tensors
 from jaxinfer.models.block import Block, Place
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.family import MAX_LOOPS
@@ -32,6 +34,7 @@ def _build(
 
     The model holds the parts whose tensors are among `tensors`.
     """
+    tensors = held_tensors(tensors, backend)
 
     def role(stems: list[str]) -> Any:
         names = [f"{stem}.weight" for stem in stems]
@@ -102,7 +105,7 @@ def assemble(
             raise InputError(f"num_loops={num_loops!r} must be a whole number from 1 to {MAX_LOOPS}")
         config = replace(config, num_loops=num_loops)
     target = device or default_device(backend)
-    total = sum(info.format.row_bytes(int(np.prod(info.shape))) for info in tensors.values())
+    total = sum(info.nbytes for info in tensors.values())
     hidden = None if progress is None else not progress
     with tqdm(total=total, desc="Loading", unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
 
@@ -111,8 +114,11 @@ def assemble(
                 yield chunk
                 bar.update(chunk.nbytes)
 
+        def held_chunks(name: str) -> Iterator[np.ndarray]:
+            return (widen(chunk, tensors[name].format, backend.kernels.formats) for chunk in chunks(name))
+
         def bank(shapes: QuantArray, names: Sequence[str]) -> QuantArray:
-            return fill_bank(shapes, map(chunks, names), backend, target)
+            return fill_bank(shapes, map(held_chunks, names), backend, target)
 
         def vectors(names: Sequence[str]) -> jax.Array:
             rows = [chunk.view(np.float32).copy() for name in names for chunk in chunks(name)]

@@ -1,5 +1,6 @@
 """What every file format offers to `assemble`: a config and tensors that can be streamed."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
@@ -14,8 +15,13 @@ CHUNK_ROW_MULTIPLE = 128  # every layout's tile height divides this
 
 @dataclass(frozen=True)
 class TensorInfo:
-    format: Format  # as `read` yields it: after widening or quantizing. Vectors are always F32.
+    format: Format  # as `read` yields it: after quantizing, but before any widening. Vectors are always F32.
     shape: tuple[int, ...]  # [N, K] or [N]
+
+    @property
+    def nbytes(self) -> int:
+        """In a file."""
+        return self.format.row_bytes(math.prod(self.shape))
 
 
 class Checkpoint(Protocol):

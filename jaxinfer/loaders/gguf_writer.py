@@ -1,7 +1,6 @@
 """Writing a checkpoint as a GGUF, a chunk at a time."""
 
 import errno
-import math
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -34,7 +33,7 @@ def write_gguf(
     if spec.rope.divisors:
         tensors[ROPE_DIVISORS] = TensorInfo(F32, (len(spec.rope.divisors),))
     keys = spec_to_gguf(spec) | dict(metadata) | {"general.quantization_version": 2, FORMAT_VERSION_KEY: FORMAT_VERSION}
-    with _writing(path, sum(map(tensor_bytes, tensors.values()))) as partial:
+    with _writing(path, sum(info.nbytes for info in tensors.values())) as partial:
         _write_header(partial, keys, tensors)
         with partial.open("ab") as file:
             for name in tensors:
@@ -42,10 +41,6 @@ def write_gguf(
                 for chunk in _chunks(checkpoint, name):
                     advance(file.write(np.ascontiguousarray(chunk).data))
             file.write(bytes(-file.tell() % DEFAULT_ALIGNMENT))
-
-
-def tensor_bytes(info: TensorInfo) -> int:
-    return info.format.row_bytes(math.prod(info.shape))
 
 
 def add_keys(writer: GGUFWriter, keys: Mapping[str, Any]) -> None:
@@ -75,7 +70,7 @@ def _write_header(path: Path, keys: dict[str, Any], tensors: Mapping[str, Tensor
     add_keys(writer, keys)
     for name, info in tensors.items():
         kind = GGMLQuantizationType(info.format.ggml_type)
-        writer.add_tensor_info(name, info.shape, np.dtype(np.float32), tensor_bytes(info), raw_dtype=kind)
+        writer.add_tensor_info(name, info.shape, np.dtype(np.float32), info.nbytes, raw_dtype=kind)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

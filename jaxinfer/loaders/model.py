@@ -5,6 +5,7 @@ from os import PathLike
 from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.forks import refuse_if_forked
 from jaxinfer.loaders.assemble import assemble
+from jaxinfer.loaders.held import warn_of_widening
 from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.models.decoder import Decoder
 
@@ -23,4 +24,5 @@ def load_model(
     refuse_if_forked()
     chosen = choose_backend(backend, threads)
     checkpoint = open_checkpoint(model, quantize=quantize, revision=revision, threads=threads, progress=progress)
+    warn_of_widening(checkpoint.config, checkpoint.tensors, chosen)
     return assemble(checkpoint, chosen, num_loops=num_loops, progress=progress)

@@ -1,6 +1,5 @@
 """Opening a model of any format as a checkpoint, or only describing it."""
 
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,9 +12,7 @@ from jaxinfer.loaders.recipes import find_recipe
 from jaxinfer.loaders.safetensors import open_folder
 from jaxinfer.loaders.stored import StoredModel
 from jaxinfer.loaders.streaming import StreamingCheckpoint
-from jaxinfer.quant.formats import F16, FORMATS
 from jaxinfer.sources import local
-from jaxinfer.sources.files import format_bytes
 from jaxinfer.sources.resolve import ModelName, Source, resolve
 
 
@@ -54,7 +51,7 @@ def open_checkpoint(
             _open_stored(source)
         source = resolve(source, progress=progress)
     checkpoint = StreamingCheckpoint(_open_stored(source), recipe, threads)
-    _warn_of_changes(checkpoint)
+    _warn_of_packed_matrices(checkpoint)
     return checkpoint
 
 
@@ -68,24 +65,11 @@ def _open_stored(source: Source) -> StoredModel:
     return open_folder(source.name, source.folder, shards)
 
 
-def _warn_of_changes(checkpoint: StreamingCheckpoint) -> None:
+def _warn_of_packed_matrices(checkpoint: StreamingCheckpoint) -> None:
     stored = checkpoint.stored
     matrices = {name: at.tensor for name, at in stored.tensors.items() if len(at.tensor.shape) == 2}
-    if checkpoint.recipe and (packed := sum(tensor.type.block_values > 1 for tensor in matrices.values())):
+    if checkpoint.recipe and (packed := sum(tensor.type.quantized for tensor in matrices.values())):
         warn_once(
             f"quantize={checkpoint.recipe.name!r} applies to float weights only; {packed} of the {len(matrices)} "
             f"matrices in {stored.name} are quantized already and stay as they are"
-        )
-    changes, growth = set(), 0
-    for name, tensor in matrices.items():
-        if tensor.type.name not in FORMATS:
-            target = checkpoint.tensors[name].format
-            changes.add(f"{tensor.type.name} as {target.name} ({'rounded' if target == F16 else 'exact'})")
-            growth += target.row_bytes(math.prod(tensor.shape)) - tensor.nbytes
-    if changes:
-        before = sum(at.tensor.nbytes for at in stored.tensors.values())
-        warn_once(
-            f"{stored.name} uses types without a kernel, so it loads {', '.join(sorted(changes))}. Its weights take "
-            f"{format_bytes(before + growth)} instead of {format_bytes(before)}, and decoding slows in proportion; "
-            "a Q4_K_M, Q5_K_M, Q6_K, Q4_0 or Q8_0 file avoids this"
         )

@@ -1,10 +1,15 @@
 """Which format each matrix gets under a `quantize` setting. The mixes are llama.cpp's, so sizes match its files."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
+from jaxinfer.config import ModelConfig
 from jaxinfer.errors import InputError
-from jaxinfer.models.spec import ModelSpec
-from jaxinfer.quant.formats import F16, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format
+from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.quant.formats import F16, IQ4_NL, IQ4_XS, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
+
+# What a format becomes in rows that are no multiple of 256.
+_NARROW_ROWS = {Q3_K: Q4_0, IQ4_XS: IQ4_NL, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
 
 
 @dataclass(frozen=True)
@@ -13,30 +18,68 @@ class Recipe:
     file_type: int  # GGUF's label for the mix
     usual: Format
     output: Format
-    sensitive: Format  # for attn_v and ffn_down in about half of the layers
+    # The format of a layer's matrix, from its role and layer, if it gets more bits than usual.
+    upgrade: Callable[[str, int, ModelConfig], Format | None] = lambda role, layer, config: None
+    narrow_rows: Mapping[Format, Format] = field(default_factory=_NARROW_ROWS.copy)
 
-    def format_for(self, name: str, columns: int, spec: ModelSpec) -> Format:
+    def format_for(self, name: str, columns: int, config: ModelConfig, tied: bool) -> Format:
         chosen = self.usual
-        if name == ("token_embd.weight" if spec.tied else "output.weight"):
+        if name == ("token_embd.weight" if tied else "output.weight"):
             chosen = self.output
-        elif _is_sensitive(name, spec):
-            chosen = self.sensitive
-        return next(f for f in (chosen, _NARROW_ROWS.get(chosen, F16), F16) if columns % f.block_values == 0)
+        elif name.startswith("blk."):
+            _, layer, role, _ = name.split(".")
+            chosen = self.upgrade(role, int(layer), config) or chosen
+        return next(f for f in (chosen, self.narrow_rows.get(chosen, F16), F16) if columns % f.block_values == 0)
+
+    def applied(self, config: ModelConfig, tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+        """The tensors that it would give if all matrices were floats."""
+        tied = "output.weight" not in tensors
+        return {
+            name: replace(info, format=self.format_for(name, info.shape[1], config, tied))
+            if len(info.shape) == 2
+            else info
+            for name, info in tensors.items()
+        }
+
+
+def _layer_count(role: str, config: ModelConfig) -> int:
+    """llama.cpp counts every pass for ffn_down alone."""
+    return config.layers * (config.num_loops if role == "ffn_down" else 1)
+
+
+def _half_in_q6_k(role: str, layer: int, config: ModelConfig) -> Format | None:
+    """The first and last eighth of the layers, and every third one between."""
+    layers = _layer_count(role, config)
+    sensitive = layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+    return Q6_K if sensitive and role in ("attn_v", "ffn_down") else None
+
+
+def _iq4_xs_upgrade(role: str, layer: int, config: ModelConfig) -> Format | None:
+    if role == "attn_v" and config.heads >= 4 * config.kv_heads:  # the matrix is small then
+        return Q5_K
+    return Q5_K if role == "ffn_down" and layer < _layer_count(role, config) // 8 else None
+
+
+def _q3_k_m_upgrade(role: str, layer: int, config: ModelConfig) -> Format | None:
+    first_layers = {"attn_v": 2, "ffn_down": _layer_count(role, config) // 16, "attn_output": 0}
+    if role not in first_layers:
+        return None
+    return Q5_K if layer < first_layers[role] else Q4_K
 
 
 RECIPES = {
     recipe.name: recipe
     for recipe in (
-        Recipe("q4_0", 2, Q4_0, Q6_K, Q4_0),
-        Recipe("q4_k_m", 15, Q4_K, Q6_K, Q6_K),
-        Recipe("q5_k_m", 17, Q5_K, Q6_K, Q6_K),
-        Recipe("q6_k", 18, Q6_K, Q6_K, Q6_K),
-        Recipe("q8_0", 7, Q8_0, Q8_0, Q8_0),
-        Recipe("f16", 1, F16, F16, F16),
+        Recipe("q3_k_m", 12, Q3_K, Q6_K, _q3_k_m_upgrade),
+        Recipe("iq4_xs", 30, IQ4_XS, Q6_K, _iq4_xs_upgrade),
+        Recipe("q4_0", 2, Q4_0, Q6_K),
+        Recipe("q4_k_m", 15, Q4_K, Q6_K, _half_in_q6_k),
+        Recipe("q5_k_m", 17, Q5_K, Q6_K, _half_in_q6_k, _NARROW_ROWS | {Q5_K: Q8_0}),  # a TPU has no Q5_1 kernel
+        Recipe("q6_k", 18, Q6_K, Q6_K),
+        Recipe("q8_0", 7, Q8_0, Q8_0),
+        Recipe("f16", 1, F16, F16),
     )
 }
-# For rows that are no multiple of 256. llama.cpp turns Q5_K into Q5_1, which has no kernel here.
-_NARROW_ROWS = {Q4_K: Q5_0, Q5_K: Q8_0, Q6_K: Q8_0}
 
 
 def find_recipe(quantize: str | None) -> Recipe | None:
@@ -44,16 +87,3 @@ def find_recipe(quantize: str | None) -> Recipe | None:
     if key != "none" and key not in RECIPES:
         raise InputError(f"quantize={quantize!r} is not known; choose one of {', '.join(RECIPES)}")
     return RECIPES.get(key)
-
-
-def _is_sensitive(name: str, spec: ModelSpec) -> bool:
-    """The first and last eighth of the layers, and every third one between."""
-    match name.split("."):
-        case ["blk", index, "attn_v", "weight"]:
-            layers = spec.config.layers
-        case ["blk", index, "ffn_down", "weight"]:
-            layers = spec.config.layers * spec.config.num_loops  # llama.cpp counts every pass here
-        case _:
-            return False
-    layer = int(index)
-    return layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2

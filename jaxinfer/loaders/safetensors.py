@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxinfer.backends.widening import to_float32
 from jaxinfer.errors import ModelError, warn_once
 from jaxinfer.loaders.stored import Located, StoredModel, check_tensors
-from jaxinfer.loaders.widen import to_float32
 from jaxinfer.models.hf_config import spec_from_hf
 from jaxinfer.sources import layout
 from jaxinfer.sources.files import read_json

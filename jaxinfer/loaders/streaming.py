@@ -1,4 +1,4 @@
-"""The checkpoint of every file format: stored tensors, read in chunks and brought into formats with kernels."""
+"""The checkpoint of every file format: stored tensors, read in chunks and quantized if that is asked for."""
 
 import math
 from collections.abc import Iterator
@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxinfer.backends.quantize import FLOAT_DTYPES, quantize
-from jaxinfer.errors import ModelError
+from jaxinfer.backends.widening import is_decodable, to_float32
+from jaxinfer.errors import ModelError, UnsupportedError
 from jaxinfer.loaders.checkpoint import CHUNK_ROW_MULTIPLE, TensorInfo
 from jaxinfer.loaders.gguf import deinterleave_heads
 from jaxinfer.loaders.recipes import Recipe
 from jaxinfer.loaders.stored import ALL, StoredModel
-from jaxinfer.loaders.widen import to_float32, widen, widened_format
-from jaxinfer.quant.formats import F32, FORMATS, Format
+from jaxinfer.quant.formats import F32, Format
 
 CHUNK_BYTES = 4 << 20
 
@@ -39,29 +39,30 @@ class StreamingCheckpoint:
             yield (deinterleave_heads(values, head_dim) if interleaved else values).view(np.uint8)[None]
             return
 
-        # Widening passes through float32, so its chunks are sized by that.
-        row_bytes = (kind if kind.name in FORMATS else F32).row_bytes(info.shape[1])
+        row_bytes = kind.row_bytes(info.shape[1])
         step = math.lcm(CHUNK_ROW_MULTIPLE, head_dim)
-        kept, as_read = range(info.shape[1])[columns], FORMATS.get(kind.name, info.format)
+        kept = range(info.shape[1])[columns]
         for rows in located.read_rows(step * max(1, CHUNK_BYTES // (step * row_bytes)), part):
             if interleaved:
                 rows = deinterleave_heads(rows, head_dim)
-            if kind.name not in FORMATS:
-                rows = widen(rows, kind)
             if len(kept) < info.shape[1]:
-                rows = np.ascontiguousarray(rows[:, as_read.row_bytes(kept.start) : as_read.row_bytes(kept.stop)])
-            if as_read != info.format:
+                rows = np.ascontiguousarray(rows[:, kind.row_bytes(kept.start) : kind.row_bytes(kept.stop)])
+            if kind != info.format:
                 rows = self._quantize(name, rows.view(FLOAT_DTYPES[kind.name]), info.format)
             yield rows
 
     def _format_of(self, name: str) -> Format:
         tensor = self.stored.tensors[name].tensor
-        kept = FORMATS.get(tensor.type.name) or widened_format(tensor.type, f"{self.stored.name}: the tensor {name}")
+        if not is_decodable(tensor.type):
+            raise UnsupportedError(
+                f"{self.stored.name}: the tensor {name} has the type {tensor.type.name}, which cannot be decoded; "
+                "use a Q4_K_M or Q8_0 file"
+            )
         if len(tensor.shape) == 1:
             return F32
         if self.recipe and tensor.type.name in FLOAT_DTYPES:
-            return self.recipe.format_for(name, tensor.shape[1], self.stored.spec)
-        return kept
+            return self.recipe.format_for(name, tensor.shape[1], self.config, self.stored.spec.tied)
+        return tensor.type
 
     def _quantize(self, name: str, values: np.ndarray, target: Format) -> np.ndarray:
         try:

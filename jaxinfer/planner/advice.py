@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any
 
 from jaxinfer.backends.dispatch import Backend
@@ -20,7 +19,7 @@ from jaxinfer.planner.options import Machine, Options
 from jaxinfer.planner.search import Planner
 from jaxinfer.sources.files import format_bytes
 
-SUGGESTED_RECIPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
+SUGGESTED_RECIPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "iq4_xs", "q4_0", "q3_k_m")
 USUAL_RECIPE = "q4_k_m"
 WORTHWHILE_GAIN = 1.25  # in context on the device, for advice to quantize
 USEFUL_CONTEXT = 2048  # a remedy has to leave this much when no context was asked for
@@ -87,17 +86,6 @@ def compare_settings(
     return settings
 
 
-def quantized_tensors(config: ModelConfig, tensors: Mapping[str, TensorInfo], recipe: str) -> dict[str, TensorInfo]:
-    """The tensors that `quantize=recipe` would give."""
-    spec: Any = SimpleNamespace(config=config, tied="output.weight" not in tensors)
-    return {
-        name: replace(info, format=RECIPES[recipe].format_for(name, info.shape[1], spec))
-        if len(info.shape) == 2
-        else info
-        for name, info in tensors.items()
-    }
-
-
 def quantize_advice(
     config: ModelConfig, tensors: Mapping[str, TensorInfo], backend: Backend, options: Options, machine: Machine
 ) -> str | None:
@@ -110,7 +98,7 @@ def quantize_advice(
     if now is None or now.device_context >= wanted or any(info.format.quantized for info in tensors.values()):
         return None
     for recipe in SUGGESTED_RECIPES[: SUGGESTED_RECIPES.index(USUAL_RECIPE) + 1]:
-        plan = planned(quantized_tensors(config, tensors, recipe))
+        plan = planned(RECIPES[recipe].applied(config, tensors))
         if plan is None:
             continue
         helps = plan.device_context > now.device_context * WORTHWHILE_GAIN
@@ -194,12 +182,12 @@ class Refusal:
 
         @cache
         def quantized(recipe: str) -> Footprint:
-            return self._footprint(quantized_tensors(self.config, self.tensors, recipe))
+            return self._footprint(RECIPES[recipe].applied(self.config, self.tensors))
 
         def described(recipe: str) -> str:
             size = format_bytes(quantized(recipe).weights)
             if any(info.format.quantized for info in self.tensors.values()):
-                return f"a {recipe.upper()} file, or quantize={recipe!r} on the float model ({size} of weights)"
+                return f"its {recipe.upper()} file, or quantize={recipe!r} on the float model ({size} of weights)"
             return f"quantize={recipe!r} ({size} of weights)"
 
         smaller = [recipe for recipe in SUGGESTED_RECIPES if quantized(recipe).weights < footprint.weights]

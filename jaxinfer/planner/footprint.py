@@ -9,6 +9,7 @@ from jaxinfer.backends.dispatch import Backend
 from jaxinfer.cache.state import abstract_state
 from jaxinfer.config import CACHE_FORMATS, CacheFormat, ModelConfig
 from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.shares import Split
 from jaxinfer.models.parts.attention import Attention
 from jaxinfer.planner.budget import reserve_for
@@ -45,6 +46,7 @@ class Footprint:
         if devices > 1:
             split = Split(config, tensors, devices)
             config, tensors = split.config, split.tensors
+        tensors = held_tensors(tensors, backend)
         self.config, self.on_cpu, self.devices = config, on_cpu, devices
         self._attention = [part for part in config.parts if isinstance(part, Attention)]
         self._row_bytes = sum(4 * slots * math.prod(geometry.shape) for geometry, slots in config.rows.items())

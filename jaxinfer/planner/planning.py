@@ -6,6 +6,7 @@ from jaxinfer.backends.dispatch import Backend
 from jaxinfer.config import ModelConfig
 from jaxinfer.errors import CapacityError, UnsupportedError, warn_once
 from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.loaders.held import warn_of_widening
 from jaxinfer.planner.advice import Refusal
 from jaxinfer.planner.footprint import Footprint
 from jaxinfer.planner.memory_plan import Plan
@@ -27,6 +28,7 @@ def make_plan(
         raise UnsupportedError("LLM does not run layers with recurrent state; `load_model` does")
     options = options.checked(config)
     machine = machine or probe(backend, options.memory)
+    warn_of_widening(config, tensors, backend)
     footprint = Footprint(config, tensors, backend, machine.on_cpu, machine.devices)
     if machine.devices > 1 and (options.kv_placement == "host" or options.device_layers not in (None, config.layers)):
         raise UnsupportedError(

@@ -1,10 +1,13 @@
 """Packed weights as pytrees."""
 
 import jax
-from flax import struct
 
 from jaxinfer.quant.formats import Format
 from jaxinfer.quant.layouts import LAYOUTS
+from jaxinfer.versions import check_jax_and_flax
+
+check_jax_and_flax()  # here and not in `__init__`, since the host side reads `formats` and must not load JAX
+from flax import struct  # noqa: E402
 
 
 class QuantArray(struct.PyTreeNode):

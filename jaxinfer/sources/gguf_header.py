@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import ModelError, UnsupportedError
+from jaxinfer.quant.formats import Format
 from jaxinfer.sources.files import format_bytes, open_file, read_at, refuse_placeholder
-from jaxinfer.sources.ggml_types import GGML_TYPES, GgmlType
+from jaxinfer.sources.ggml_types import GGML_TYPES
 
 MAX_HEADER_BYTES = 128 << 20
 MAX_KEYS = 1 << 14
@@ -30,7 +31,7 @@ _FIRST_READ = 1 << 20
 class StoredTensor:
     """Where a tensor lies in its file."""
 
-    type: GgmlType
+    type: Format
     shape: tuple[int, ...]  # NumPy's order
     offset: int  # from the start of the file
 

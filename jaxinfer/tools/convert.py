@@ -7,7 +7,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from jaxinfer.errors import InputError, warn_once
-from jaxinfer.loaders.gguf_writer import tensor_bytes, write_gguf
+from jaxinfer.loaders.gguf_writer import write_gguf
 from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.loaders.recipes import find_recipe
 from jaxinfer.loaders.streaming import StreamingCheckpoint
@@ -45,7 +45,7 @@ def convert(
     metadata = _carried_metadata(source)
     checkpoint = open_checkpoint(source, quantize=quantize, threads=threads, progress=progress)
     _warn_about_llama_cpp(checkpoint.stored.spec)
-    total = sum(map(tensor_bytes, checkpoint.tensors.values()))
+    total = sum(info.nbytes for info in checkpoint.tensors.values())
     hidden = None if progress is None else not progress
     with tqdm(total=total, desc="Converting", unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
         write_gguf(checkpoint, metadata | _file_type(checkpoint), path, bar.update)

@@ -13,8 +13,9 @@ import llama_cpp
 import numpy as np
 
 from jaxinfer.backends.quantize import FLOAT_DTYPES, quantize
+from jaxinfer.backends.reference.quantize import QUANTIZERS
 from jaxinfer.loaders.open import open_checkpoint
-from jaxinfer.quant.formats import FORMATS, Format
+from jaxinfer.quant.formats import Format
 
 BLOCKS_PER_MATRIX = 128
 
@@ -41,7 +42,7 @@ def main() -> None:
     parser.add_argument("model")
     values = sample(parser.parse_args().model)
     print("| Type | RMS error / llama.cpp's | ns per value | llama.cpp's |\n|---|---|---|---|")
-    for target in (target for target in FORMATS.values() if target.quantized):
+    for target in QUANTIZERS:
         errors, nanoseconds = [], []
         for quantizer in (partial(quantize, threads=1), peer_quantize):
             start = time.process_time_ns()

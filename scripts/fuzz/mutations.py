@@ -72,7 +72,10 @@ def damage_json(data: bytes, draw: Random) -> bytes:
 def damage_gguf(header: Header, data: bytes, draw: Random) -> bytes:
     """A well-formed file whose keys or tensor table say something else."""
     keys, family = dict(header.metadata), header.metadata["general.architecture"]
-    table = {name: [list(t.shape[::-1]), t.type.id, t.offset - header.data_start] for name, t in header.tensors.items()}
+    table = {
+        name: [list(t.shape[::-1]), t.type.ggml_type, t.offset - header.data_start]
+        for name, t in header.tensors.items()
+    }
     for _ in range(draw.choice([1, 1, 2])):
         if (chance := draw.random()) < 0.3:
             key, like = draw.choice(list(_OPTIONAL_KEYS.items()))

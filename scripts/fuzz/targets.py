@@ -21,7 +21,6 @@ from jaxinfer.batch.records import Schema
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.grammar.constraints import Constraints
-from jaxinfer.loaders.gguf_writer import tensor_bytes
 from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.planner.planning import Machine, Options, make_plan
 from jaxinfer.sources.gguf_header import read_header
@@ -48,7 +47,7 @@ def read_without_running(model: Path) -> None:
     config = checkpoint.config
     make_plan(config, checkpoint.tensors, choose_backend("xla"), Options(), Machine(True, 1 << 30, 0))
     for name, info in checkpoint.tensors.items():
-        assert sum(chunk.nbytes for chunk in checkpoint.read(name)) == tensor_bytes(info)
+        assert sum(chunk.nbytes for chunk in checkpoint.read(name)) == info.nbytes
     tokenizer = Tokenizer.load(model)
     tokenizer.decode(range(config.vocab_size))
     prompts = Prompts(ChatTemplate(tokenizer), config.vocab_size, config.context, sampling_defaults(resolve(model)))

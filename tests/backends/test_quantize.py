@@ -6,19 +6,23 @@ import numpy as np
 import pytest
 
 from jaxinfer.backends.quantize import FLOAT_DTYPES, quantize
-from jaxinfer.backends.reference.quantize import quantize_reference
+from jaxinfer.backends.reference.quantize import QUANTIZERS, quantize_reference
 from jaxinfer.cpu import library
 from jaxinfer.errors import JaxinferWarning
-from jaxinfer.quant.formats import F16, FORMATS, Q4_0, Q4_K, Q8_0
+from jaxinfer.quant.formats import F16, Q4_0, Q4_K, Q8_0
 
 needs_library = pytest.mark.skipif(library.load() is None, reason="the C++ library is not built")
-each_format = pytest.mark.parametrize("target", [f for f in FORMATS.values() if f.quantized], ids=lambda f: f.name)
+each_format = pytest.mark.parametrize("target", QUANTIZERS, ids=lambda f: f.name)
 
 # Root mean square errors of ggml_quantize_chunk (llama-cpp-python 0.3.38) on `weights()`.
 LLAMA_CPP_ERRORS = {
     "Q4_0": 0.002626,
     "Q5_0": 0.001313,
     "Q8_0": 0.0001648,
+    "IQ4_NL": 0.002174,
+    "Q5_1": 0.001084,
+    "Q3_K": 0.004369,
+    "IQ4_XS": 0.002194,
     "Q4_K": 0.002061,
     "Q5_K": 0.001042,
     "Q6_K": 0.0005314,
@@ -67,7 +71,8 @@ def test_the_recorded_errors_are_llama_cpps(target):
 def test_awkward_values_stay_close(target):
     values = awkward()
     errors = np.abs(decode(quantize(values, target), target) - values).max(axis=1)
-    assert (errors <= np.abs(values).max(axis=1) / 6 + 2e-7).all()
+    floor = 12 * 2.0**-24 if target.codebook else 2e-7  # half of the codebook's widest gap, at the smallest step
+    assert (errors <= np.abs(values).max(axis=1) / 6 + floor).all()
     assert errors[10] == 0
 
 

@@ -13,7 +13,6 @@ import pytest
 from jaxinfer.errors import InputError, JaxinferWarning, ModelError, UnsupportedError
 from jaxinfer.loaders import streaming
 from jaxinfer.loaders.checkpoint import CHUNK_ROW_MULTIPLE
-from jaxinfer.loaders.gguf_writer import tensor_bytes
 from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.loaders.recipes import RECIPES
 from jaxinfer.models.gguf_config import spec_to_gguf
@@ -170,7 +169,7 @@ def test_config_json_alone_gives_the_size_of_llama_cpps_file(tmp_path):
     llama3 = hf_config(num_attention_heads=32, num_key_value_heads=8, **llama3)
     for config, size in [(nanbeige, 2_570_840_064), (llama3, 4_912_898_048)]:
         (tmp_path / "config.json").write_text(json.dumps(config))
-        assert sum(map(tensor_bytes, describe(tmp_path, quantize="Q4_K_M").tensors.values())) == size
+        assert sum(info.nbytes for info in describe(tmp_path, quantize="Q4_K_M").tensors.values()) == size
     assert describe(tmp_path).tensors["output.weight"].format.name == "BF16"
     with pytest.raises(ModelError, match="has no weights"):
         open_checkpoint(tmp_path)
@@ -179,9 +178,50 @@ def test_config_json_alone_gives_the_size_of_llama_cpps_file(tmp_path):
 @pytest.mark.parametrize("path", sorted(GOLDEN.glob("*.gguf")), ids=lambda path: path.stem)
 def test_mixes_are_llama_cpps(path):
     checkpoint, recipe = open_checkpoint(path), RECIPES[path.stem.rpartition("-")[2]]
-    for name, info in checkpoint.tensors.items():
+    assert recipe.applied(checkpoint.config, checkpoint.tensors) == checkpoint.tensors
+
+
+# What llama_model_quantize (llama-cpp-python 0.3.38) makes of these shapes, as runs of layers.
+@pytest.mark.parametrize(
+    ("recipe", "family", "width", "layers", "kv_heads", "usual", "others"),
+    [
+        ("iq4_xs", "llama", 256, 16, 1, "IQ4_XS", "output Q6_K, ffn_down 2*Q5_K 14*IQ4_XS, attn_v 16*Q5_K"),
+        ("iq4_xs", "llama", 64, 16, 1, "IQ4_NL", "output Q8_0, ffn_down 2*Q5_1 14*IQ4_NL, attn_v 16*Q5_1"),
+        ("iq4_xs", "nanbeige", 256, 8, 2, "IQ4_XS", "output Q6_K, ffn_down 2*Q5_K 6*IQ4_XS"),
+        (
+            "q3_k_m",
+            "llama",
+            256,
+            16,
+            1,
+            "Q3_K",
+            "output Q6_K, ffn_down Q5_K 15*Q4_K, attn_v 2*Q5_K 14*Q4_K, attn_output 16*Q4_K",
+        ),
+        (
+            "q3_k_m",
+            "llama",
+            64,
+            16,
+            1,
+            "Q4_0",
+            "output Q8_0, ffn_down Q5_1 15*Q5_0, attn_v 2*Q5_1 14*Q5_0, attn_output 16*Q5_0",
+        ),
+    ],
+)
+def test_the_small_mixes_are_llama_cpps(tmp_path, recipe, family, width, layers, kv_heads, usual, others):
+    sizes = {"hidden_size": width, "intermediate_size": width, "head_dim": width // 4}
+    config = hf_config(family, num_hidden_layers=layers, num_key_value_heads=kv_heads, **sizes)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    by_role = {}
+    for name, info in describe(tmp_path, quantize=recipe).tensors.items():
         if len(info.shape) == 2:
-            assert recipe.format_for(name, info.shape[1], checkpoint.stored.spec) == info.format, name
+            by_role.setdefault(name.split(".")[-2], []).append(info.format.name)
+    found = set()
+    for role, names in by_role.items():
+        if set(names) != {usual}:
+            runs = (f"{len(list(run))}*{name}".removeprefix("1*") for name, run in itertools.groupby(names))
+            found.add(" ".join([role, *runs]))
+    assert found == set(others.split(", "))
 
 
 def test_rows_that_fit_no_block(tmp_path):
@@ -194,7 +234,7 @@ def test_rows_that_fit_no_block(tmp_path):
 
 
 def test_quantize_is_checked_and_never_ignored_silently(tmp_path):
-    with pytest.raises(InputError, match="choose one of q4_0, q4_k_m"):
+    with pytest.raises(InputError, match="choose one of q3_k_m, iq4_xs, q4_0, q4_k_m"):
         open_checkpoint(NARROW, quantize="q4")
     with pytest.warns(JaxinferWarning, match="quantized already"):
         assert open_checkpoint(NARROW, quantize="q4_0").tensors == open_checkpoint(NARROW).tensors

@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 from jaxinfer import InputError
+from jaxinfer.backends.widening import to_float32
 from jaxinfer.layer_spec import ROWS
 from jaxinfer.loaders import stored, streaming
 from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.loaders.shares import Share, Split
-from jaxinfer.loaders.widen import to_float32
-from jaxinfer.sources.ggml_types import GGML_TYPES_BY_NAME
-from tests.tiny_models import read_raw_gguf, read_rows, write_folder, write_gguf, write_raw_gguf
+from tests.tiny_models import read_rows, write_folder, write_gguf
 
 # On four devices: heads that end inside a block, three blocks of feed-forward width, and an odd vocabulary.
 AWKWARD = {
@@ -29,21 +28,18 @@ AWKWARD = {
 
 def values(checkpoint, name):
     info = checkpoint.tensors[name]
-    return to_float32(read_rows(checkpoint, name), GGML_TYPES_BY_NAME[info.format.name]).reshape(info.shape)
+    return to_float32(read_rows(checkpoint, name), info.format).reshape(info.shape)
 
 
 def quantized_on_loading(folder):
     return open_checkpoint(write_folder(folder, "qwen2", **AWKWARD), quantize="q4_k_m")
 
 
-def interleaved_and_widened(folder):
-    keys, tensors = read_raw_gguf(write_gguf(folder / "model.gguf", quantize="q4_0", **AWKWARD))
-    tensors = {name: ("IQ4_NL" if kind == "Q4_0" else kind, rows) for name, (kind, rows) in tensors.items()}
-    with pytest.warns(match="IQ4_NL as Q8_0"):
-        return open_checkpoint(write_raw_gguf(folder / "widened.gguf", keys, tensors))
+def interleaved_with_a_codebook(folder):
+    return open_checkpoint(write_gguf(folder / "model.gguf", quantize="iq4_xs", **AWKWARD))
 
 
-@pytest.mark.parametrize("make", [quantized_on_loading, interleaved_and_widened])
+@pytest.mark.parametrize("make", [quantized_on_loading, interleaved_with_a_codebook])
 def test_shares_are_exact_parts_of_the_whole(make, tmp_path, monkeypatch):
     monkeypatch.setattr(streaming, "CHUNK_BYTES", 1)
     whole = make(tmp_path)

@@ -217,7 +217,7 @@ def test_mistakes_are_named():
         (lambda: ops.matmul(np.ones((2, 32)), weight, backend="xla"), "rows of 64"),
         (lambda: ops.matmul(np.ones(64), weight, 1, backend="xla"), "layer=1"),
         (lambda: ops.matmul(np.ones(64), weight, backend="cuda"), "choose one of"),
-        (lambda: ops.pack(raw, "IQ1_S"), "no kernel"),
+        (lambda: ops.pack(raw, "Q8_K"), "no kernel"),
         (lambda: ops.pack(raw[:, 1:], "Q4_0"), "multiple of 18"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -20,7 +20,7 @@ from jaxinfer.pallas.tpu import matmul as tpu_matmul
 from jaxinfer.pallas.tpu import schedule as tpu_schedule
 from jaxinfer.quant import tpu_layout
 from jaxinfer.quant.array import abstract_array
-from jaxinfer.quant.formats import FORMATS, Q4_0, Q4_K, Q6_K
+from jaxinfer.quant.formats import Q4_0, Q4_K, Q6_K
 from tests.models.test_golden import NAMES, rms_error
 from tests.ops.backends import slow, strict_tpu_interpreter
 from tests.ops.test_attention import Sequences
@@ -52,7 +52,7 @@ def test_the_rotation_as_a_matrix_is_the_same(dim):
     np.testing.assert_array_equal(kv_codec.hadamard_matrix(dim), jax.jit(kv_codec.hadamard)(np.eye(dim, dtype="f")))
 
 
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+@pytest.mark.parametrize("format", tpu_layout.TPU_FORMATS, ids=str)
 def test_weights_fill_whole_registers_at_the_size_of_the_file(format):
     planes = abstract_array(format, "tpu", 1, 1024, 4096).planes
     size = sum(tpu_layout.tiled_bytes(plane.shape, plane.dtype.itemsize) for plane in planes)

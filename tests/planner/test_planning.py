@@ -73,6 +73,13 @@ def test_llama_3_8b_fits_what_a_desktop_leaves_of_6_gb(tmp_path):
     assert "the embedding" in str(plan)
 
 
+def test_at_iq4_xs_it_fits_there_with_12k_of_context(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA3_8B | {"max_position_embeddings": 131_072}))  # as 3.1 has
+    plan = on_card(describe(tmp_path, quantize="iq4_xs"), 5330 * MIB, context=12_288)
+    assert (plan.device_context, plan.device_layers, plan.host["cache"]) == (12_288, 32, 0)
+    assert plan.device_bytes <= 5330 * MIB
+
+
 @pytest.mark.parametrize(
     ("gib", "context", "kv_cache"),
     [  # the whole context takes 44 GiB in f16 and 23 GiB in q8

@@ -44,7 +44,7 @@ def test_the_gguf_packages_reader_agrees(monkeypatch, first_read):
     monkeypatch.setattr(gguf_header, "_FIRST_READ", first_read)
     ours, theirs = read_header(SAMPLE), gguf.GGUFReader(SAMPLE)
     assert ours.metadata == {k: field.contents() for k, field in theirs.fields.items() if not k.startswith("GGUF.")}
-    assert [(name, t.type.id, t.shape, t.offset, t.nbytes) for name, t in ours.tensors.items()] == [
+    assert [(name, t.type.ggml_type, t.shape, t.offset, t.nbytes) for name, t in ours.tensors.items()] == [
         (t.name, t.tensor_type, tuple(t.shape[::-1]), t.data_offset, t.n_bytes) for t in theirs.tensors
     ]
 

@@ -37,6 +37,8 @@ def assert_same_model(first, second):
         ("llama", "q4_k_m", {"hidden_size": 256, "rope_scaling": LLAMA3_ROPE, "attention_bias": True}),
         ("llama", None, {"head_dim": 96, "num_attention_heads": 10}),
         ("nanbeige", "q5_k_m", {"intermediate_size": 256, "skip_loop_final_norm": True}),
+        ("llama", "iq4_xs", {"intermediate_size": 256, "num_key_value_heads": 1}),
+        ("qwen3", "q3_k_m", {"hidden_size": 256}),
         ("qwen2", "q4_0", {"tie_word_embeddings": True}),
         ("qwen3", "f16", {"rope_scaling": YARN_ROPE}),
     ],

@@ -10,11 +10,13 @@ from itertools import product
 
 import numpy as np
 
-from jaxinfer.quant import block_packing
-from jaxinfer.quant.formats import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format
+from jaxinfer.quant.block_packing import pack_blocks
+from jaxinfer.quant.formats import IQ4_NL, IQ4_XS, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
 
 _NEGLIGIBLE = 2.0**-30
 _EMPHASIS = 0.5  # the extra weight of a value of average size
+_THREE_BIT_EMPHASIS = 2  # with so few codes, less emphasis would shrink the whole matrix
+_LARGEST_HALF = 65504
 _GRID_MARGINS = np.array([-0.6, -0.3, 0.0, 0.3, 0.6], np.float32)  # in steps
 
 
@@ -22,51 +24,81 @@ def quantize_reference(values: np.ndarray, target: Format) -> np.ndarray:
     """float32 [a multiple of the block size], within float16's range, to uint8 [blocks, block bytes]."""
     values = np.where(np.abs(values) < _NEGLIGIBLE, np.float32(0), values)
     with np.errstate(all="ignore"):
-        if target == Q6_K:
-            return _q6_k(values)
-        if target in (Q4_K, Q5_K):
-            return _offset_blocks(values, target)
-        return _small_blocks(values, target)
+        return QUANTIZERS[target](values, target)
+
+
+def _symmetric_groups(values: np.ndarray, target: Format) -> tuple["_Groups", np.ndarray]:
+    """The groups of a format without minimums, and the places among its codes at which their peaks are tried."""
+    if target.codebook:  # these codes and Q3_K's are lopsided, so the peak is tried at both ends
+        return _CodebookGroups(values, target.codebook), np.r_[-142:-101:5, 102:127:6]
+    if target == Q3_K:
+        return _Groups(values, 16, -4, 3, _THREE_BIT_EMPHASIS), np.r_[-5:-2.9:0.25, 2.75:3.6:0.25]
+    if target == Q8_0:  # kernels that negate int8 codes cannot take -128
+        return _Groups(values, 32, -127, 127), np.arange(4) - 127
+    lowest = -target.offset
+    return _Groups(values, 32, lowest, -lowest - 1), lowest + np.arange(10) / 4 - 0.75
 
 
 def _small_blocks(values: np.ndarray, target: Format) -> np.ndarray:
-    lowest, highest, places, pack = {
-        Q4_0: (-8, 7, np.arange(10) / 4 - 0.75, block_packing.pack_q4_0),
-        Q5_0: (-16, 15, np.arange(10) / 4 - 0.75, block_packing.pack_q5_0),
-        Q8_0: (-127, 127, np.arange(4), block_packing.pack_q8_0),  # kernels that negate int8 codes cannot take -128
-    }[target]
-    groups = _Groups(values, 32, lowest, highest)
-    step = _unit(groups.fit_step(places.astype(np.float32)))
-    return pack(step, groups.codes(step).T)
+    groups, places = _symmetric_groups(values, target)
+    fitted = groups.fit_step(places)
+    # A codebook has no level of zero, so a block of zeros needs a step of zero.
+    step = np.where(fitted != 0, _unit(fitted), 0) if target.codebook else _unit(fitted)
+    return pack_blocks(target, [step], groups.encode(step))
+
+
+def _q5_1(values: np.ndarray, target: Format) -> np.ndarray:
+    groups = _Groups(values, 32, 0, 31)
+    steps, offsets = groups.fit_grid()
+    steps, offsets = _unit(steps), np.where(offsets > 0, _unit(np.minimum(offsets, _LARGEST_HALF)), 0)
+    return pack_blocks(target, [steps, 0 - offsets], groups.encode(steps, offsets))
+
+
+def _signed_scale_blocks(values: np.ndarray, target: Format) -> np.ndarray:
+    groups, places = _symmetric_groups(values, target)
+    steps, count = groups.fit_step(places), 256 // target.group
+    step_unit = _unit(_largest_in_size(steps.reshape(-1, count)) / -32).repeat(count)
+    scales = groups.snap_scale(steps, step_unit)
+    codes = groups.encode(scales * step_unit).reshape(-1, 256)
+    return pack_blocks(target, [step_unit[::count]], codes, scales.reshape(-1, count))
 
 
 def _offset_blocks(values: np.ndarray, target: Format) -> np.ndarray:
-    highest, pack = (15, block_packing.pack_q4_k) if target == Q4_K else (31, block_packing.pack_q5_k)
-    groups = _Groups(values, 32, 0, highest)
+    groups = _Groups(values, 32, 0, target.largest_level)
     steps, offsets = groups.fit_grid()
     step_unit, offset_unit = (_unit(part.reshape(-1, 8).max(axis=1) / 63).repeat(8) for part in (steps, offsets))
     scales, minimums = groups.snap_grid(steps, offsets, step_unit, offset_unit)
-    codes = groups.codes(scales * step_unit, minimums * offset_unit).T.reshape(-1, 256)
-    return pack(step_unit[::8], offset_unit[::8], scales.reshape(-1, 8), minimums.reshape(-1, 8), codes)
+    codes = groups.encode(scales * step_unit, minimums * offset_unit).reshape(-1, 256)
+    return pack_blocks(
+        target, [step_unit[::8], offset_unit[::8]], codes, scales.reshape(-1, 8), minimums.reshape(-1, 8)
+    )
 
 
-def _q6_k(values: np.ndarray) -> np.ndarray:
+def _q6_k(values: np.ndarray, target: Format) -> np.ndarray:
     groups = _Groups(values, 16, -32, 31)
-    peaks = groups.peak().reshape(-1, 16)
-    peak = peaks[np.arange(len(peaks)), np.abs(peaks).argmax(axis=1)]
+    peak = _largest_in_size(groups.peak().reshape(-1, 16))
     step_unit = _unit(peak / (128 * 30)).repeat(16)  # leaves the largest group, too, a choice of scales
     scales = groups.snap_step(step_unit)
-    codes = groups.codes(scales * step_unit).T.reshape(-1, 256)
-    return block_packing.pack_q6_k(step_unit[::16], scales.reshape(-1, 16), codes)
+    codes = groups.encode(scales * step_unit).reshape(-1, 256)
+    return pack_blocks(target, [step_unit[::16]], codes, scales.reshape(-1, 16))
+
+
+QUANTIZERS = {
+    **dict.fromkeys((Q4_0, Q5_0, Q8_0, IQ4_NL), _small_blocks),
+    Q5_1: _q5_1,
+    **dict.fromkeys((Q3_K, IQ4_XS), _signed_scale_blocks),
+    **dict.fromkeys((Q4_K, Q5_K), _offset_blocks),
+    Q6_K: _q6_k,
+}
 
 
 class _Groups:
     """Values as [group size, G]; a grid is `step * code - offset`, with float32 [G] steps and offsets."""
 
-    def __init__(self, values: np.ndarray, size: int, lowest: int, highest: int) -> None:
+    def __init__(self, values: np.ndarray, size: int, lowest: int, highest: int, emphasis: float = _EMPHASIS) -> None:
         self.x = np.ascontiguousarray(values.reshape(-1, size).T)
         self.lowest, self.highest = np.float32(lowest), np.float32(highest)
-        self.weight = 1 + np.abs(self.x) * _ratio(size * _EMPHASIS, _sum(np.abs(self.x)))
+        self.weight = 1 + np.abs(self.x) * _ratio(size * emphasis, _sum(np.abs(self.x)))
 
     def peak(self) -> np.ndarray:
         """The value of largest magnitude, with its sign."""
@@ -74,17 +106,26 @@ class _Groups:
         return np.where(high > -low, high, low)
 
     def codes(self, step: np.ndarray, offset: np.ndarray | float = 0.0) -> np.ndarray:
-        return _nearest((self.x + offset) * _ratio(1, step), self.lowest, self.highest)
+        return self._nearest_codes((self.x + offset) * _ratio(1, step))
+
+    def encode(self, step: np.ndarray, offset: np.ndarray | float = 0.0) -> np.ndarray:
+        """What `pack_blocks` takes, as [G, group size]."""
+        return self.codes(step, offset).T
 
     def fit_step(self, places: np.ndarray) -> np.ndarray:
-        """Tries putting the peak at `places` above the lowest code, each with the least-squares step for its codes."""
+        """Tries putting the peak at each of the `places`, with the least-squares step for the codes that this gives."""
         inverse_peak = _ratio(1, self.peak())
         trials = [(np.zeros_like(inverse_peak),) * 2]
-        for place in places:
-            _, code_x, code_code = self._moments(self.x * ((self.lowest + place) * inverse_peak))
+        for place in places.astype(np.float32):
+            _, code_x, code_code = self._moments(self.x * (place * inverse_peak))
             step = _ratio(code_x, code_code)
             trials.append((-step * code_x, step))
         return _least(trials)[0]
+
+    def snap_scale(self, step: np.ndarray, step_unit: np.ndarray) -> np.ndarray:
+        """The best signed 6-bit multiple of `step_unit` around `step`."""
+        scales = (_nearest(step / step_unit + move, -32, 31) for move in (0, -1, 1))
+        return _least((self._error(scale * step_unit), scale) for scale in scales)[0]
 
     def snap_step(self, step_unit: np.ndarray) -> np.ndarray:
         """The best int8 multiple of `step_unit` among those that put the peak near the lowest code."""
@@ -123,15 +164,36 @@ class _Groups:
             trials.append((self._error(scale * step_unit, minimum * offset_unit), scale, minimum))
         return _least(trials)
 
+    def _nearest_codes(self, positions: np.ndarray) -> np.ndarray:
+        return _nearest(positions, self.lowest, self.highest)
+
     def _moments(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Weighted sums of code, code * x and code * code, for the codes nearest to `positions`."""
-        codes = _nearest(positions, self.lowest, self.highest)
+        codes = self._nearest_codes(positions)
         weighted = self.weight * codes
         return _sum(weighted), _sum(weighted * self.x), _sum(weighted * codes)
 
     def _error(self, step: np.ndarray, offset: np.ndarray | float = 0.0) -> np.ndarray:
         miss = self.codes(step, offset) * step - (self.x + offset)
         return _sum(self.weight * miss * miss)
+
+
+class _CodebookGroups(_Groups):
+    """Groups of 32 whose codes are the entries of an ascending codebook."""
+
+    def __init__(self, values: np.ndarray, codebook: tuple[int, ...]) -> None:
+        super().__init__(values, 32, codebook[0], codebook[-1])
+        self.codebook = np.array(codebook, np.float32)
+
+    def encode(self, step: np.ndarray, offset: np.ndarray | float = 0.0) -> np.ndarray:
+        return np.searchsorted(self.codebook, super().encode(step, offset))
+
+    def _nearest_codes(self, positions: np.ndarray) -> np.ndarray:
+        return self.codebook[np.searchsorted((self.codebook[:-1] + self.codebook[1:]) / 2, positions)]
+
+
+def _largest_in_size(rows: np.ndarray) -> np.ndarray:
+    return rows[np.arange(len(rows)), np.abs(rows).argmax(axis=1)]
 
 
 def _least(trials: Iterable[tuple[np.ndarray, ...]]) -> np.ndarray:

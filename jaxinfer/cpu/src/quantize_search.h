@@ -16,8 +16,10 @@ template <class V>
 constexpr int lanes = sizeof(V) / sizeof(float);
 
 constexpr float kNegligible = 0x1p-30f;  // below every format's smallest step; zeroing such values keeps sums normal
-constexpr float kEmphasis = 0.5f;  // the extra weight of a value of average size
+constexpr float kEmphasis = 0.5f;        // the extra weight of a value of average size
+constexpr float kThreeBitEmphasis = 2;   // with so few codes, less emphasis would shrink the whole matrix
 constexpr float kGridMargins[] = {-0.6f, -0.3f, 0.0f, 0.3f, 0.6f};  // in steps
+constexpr float kIq4Levels[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
 template <class To, class From>
 To cast_bits(const From& from) {
@@ -81,11 +83,18 @@ struct Grid {  // value = step * code - offset
   V step, offset;
 };
 
-template <class V, int kSize>
+struct Places {  // evenly spaced positions among the codes
+  int count;
+  float first, spacing;
+};
+
+template <class V, int kSize, bool kCodebook = false>
 class Groups {
  public:
-  // `values` holds the groups one after another. Codes run from `lowest` to `highest`.
-  Groups(const float* values, float lowest, float highest) : lowest_(V{} + lowest), highest_(V{} + highest) {
+  // `values` holds the groups one after another. Codes run from `lowest` to `highest`: through the integers, or with
+  // kCodebook through kIq4Levels.
+  Groups(const float* values, float lowest, float highest, float emphasis = kEmphasis)
+      : lowest_(V{} + lowest), highest_(V{} + highest) {
     V total{};
     for (int i = 0; i < kSize; ++i) {
       V x;
@@ -93,8 +102,8 @@ class Groups {
       x_[i] = x;
       total += magnitude(x);
     }
-    const V emphasis = ratio(V{} + kSize * kEmphasis, total);
-    for (int i = 0; i < kSize; ++i) weight_[i] = 1 + magnitude(x_[i]) * emphasis;
+    const V slope = ratio(V{} + kSize * emphasis, total);
+    for (int i = 0; i < kSize; ++i) weight_[i] = 1 + magnitude(x_[i]) * slope;
   }
 
   // The value of largest magnitude, with its sign.
@@ -103,23 +112,37 @@ class Groups {
     return high > -low ? high : low;
   }
 
-  // Tries putting the peak at several places near the lowest code, each with the least-squares step for its codes.
-  V fit_step(int trials, float first_place, float spacing) const {
+  // Tries putting the peak at each of the places, with the least-squares step for the codes that this gives.
+  V fit_step(std::initializer_list<Places> runs) const {
     const V inverse_peak = ratio(V{} + 1, peak());
     V best_gain{}, best_step{};
-    for (int trial = 0; trial < trials; ++trial) {
-      const V inverse_step = (lowest_ + (first_place + trial * spacing)) * inverse_peak;
-      V code_x{}, code_code{};
-      for (int i = 0; i < kSize; ++i) {
-        const V code = nearest(x_[i] * inverse_step, lowest_, highest_), weighted = weight_[i] * code;
-        code_x += weighted * x_[i];
-        code_code += weighted * code;
+    for (const Places& places : runs) {
+      for (int trial = 0; trial < places.count; ++trial) {
+        const V inverse_step = (places.first + trial * places.spacing) * inverse_peak;
+        V code_x{}, code_code{};
+        for (int i = 0; i < kSize; ++i) {
+          const V code = nearest_code(x_[i] * inverse_step), weighted = weight_[i] * code;
+          code_x += weighted * x_[i];
+          code_code += weighted * code;
+        }
+        const V step = ratio(code_x, code_code), gain = step * code_x;
+        best_step = gain > best_gain ? step : best_step;
+        best_gain = larger(gain, best_gain);
       }
-      const V step = ratio(code_x, code_code), gain = step * code_x;
-      best_step = gain > best_gain ? step : best_step;
-      best_gain = larger(gain, best_gain);
     }
     return best_step;
+  }
+
+  // The best signed 6-bit multiple of `step_unit` around `wanted`.
+  V snap_scale(V wanted, float step_unit) const {
+    V best_error = V{} + INFINITY, best_scale{};
+    for (const float move : {0.0f, -1.0f, 1.0f}) {
+      const V scale = nearest(wanted / step_unit + move, V{} - 32, V{} + 31);
+      const V trial_error = error({scale * step_unit, V{}});
+      best_scale = trial_error < best_error ? scale : best_scale;
+      best_error = smaller(trial_error, best_error);
+    }
+    return best_scale;
   }
 
   // The best int8 multiple of `step_unit` among those that put the peak near the lowest code.
@@ -189,17 +212,33 @@ class Groups {
     return best;
   }
 
-  // Writes each value's nearest code plus `bias`, in the order of the values.
+  // Writes each value's nearest code plus `bias`, or its index in the codebook, in the order of the values.
   void encode(V step, V offset, float bias, uint8_t* codes) const {
     const V inverse_step = ratio(V{} + 1, step);
     for (int i = 0; i < kSize; ++i) {
-      const V code = nearest((x_[i] + offset) * inverse_step, lowest_, highest_) + bias;
+      const V position = (x_[i] + offset) * inverse_step;
+      const V code = kCodebook ? level_index(position) : nearest_code(position) + bias;
       const auto whole = __builtin_convertvector(code, decltype(code < code));
       for (int lane = 0; lane < lanes<V>; ++lane) codes[lane * kSize + i] = uint8_t(whole[lane]);
     }
   }
 
  private:
+  static auto passes_level(V position, int level) { return position > (kIq4Levels[level] + kIq4Levels[level + 1]) / 2; }
+
+  static V level_index(V position) {
+    V index{};
+    for (int level = 0; level < 15; ++level) index += passes_level(position, level) ? V{} + 1 : V{};
+    return index;
+  }
+
+  V nearest_code(V position) const {
+    if (!kCodebook) return nearest(position, lowest_, highest_);
+    V code = lowest_;
+    for (int level = 0; level < 15; ++level) code = passes_level(position, level) ? V{} + kIq4Levels[level + 1] : code;
+    return code;
+  }
+
   V minimum() const {
     V result = x_[0];
     for (const V& x : x_) result = smaller(result, x);
@@ -217,7 +256,7 @@ class Groups {
     V total{};
     for (int i = 0; i < kSize; ++i) {
       const V shifted = x_[i] + grid.offset;
-      const V miss = nearest(shifted * inverse_step, lowest_, highest_) * grid.step - shifted;
+      const V miss = nearest_code(shifted * inverse_step) * grid.step - shifted;
       total += weight_[i] * miss * miss;
     }
     return total;

@@ -14,7 +14,7 @@ def work_per_token(row: Row, config: ModelConfig, tensors: Mapping[str, TensorIn
         return None
     layers = [info for name, info in tensors.items() if name.startswith("blk.") and len(info.shape) == 2]
     head = tensors.get("output.weight") or tensors["token_embd.weight"]
-    step_bytes = config.num_loops * sum(map(_bytes, layers)) + _bytes(head)
+    step_bytes = config.num_loops * sum(info.nbytes for info in layers) + head.nbytes
     layer_macs = config.num_loops * sum(math.prod(info.shape) for info in layers)
 
     prefill = row.kind == "prefill"
@@ -25,7 +25,3 @@ def work_per_token(row: Row, config: ModelConfig, tensors: Mapping[str, TensorIn
     if prefill:
         return (step_bytes + cache_bytes) / row.prompt, layer_macs + attention_macs + math.prod(head.shape) / row.prompt
     return step_bytes / row.sequences + cache_bytes, layer_macs + attention_macs + math.prod(head.shape)
-
-
-def _bytes(info: TensorInfo) -> int:
-    return info.format.row_bytes(math.prod(info.shape))

@@ -120,6 +120,8 @@ def check_target(
     name, backend = name.strip().lower(), backend and backend.strip().lower()
     with _cpu_only():
         target = (_tpu_target if name.startswith("tpu") else _card_target)(name, None if backend == "auto" else backend)
+        if not (ops := cases.offered(ops, target.backend)) and not with_model:
+            raise InputError(f"the {target.backend.name} back end has no kernel for the types that --only names")
         traces = {f"{op.name}, {step}": partial(_trace_op, op, STEPS[step], target) for op in ops for step in STEPS}
         if with_model:
             traces |= _engine_steps(TinyCheckpoint() if model is None else describe(model, **describing), target)  # type: ignore[arg-type]

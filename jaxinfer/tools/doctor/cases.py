@@ -88,10 +88,11 @@ def _look_up(embed: Callable[..., Any], tokens: jax.Array, tables: Sequence[Quan
 
 
 def _compare_embed(backend: Backend) -> Agreement:
-    """A table in each format."""
+    """A table in each of its formats."""
+    formats = backend.kernels.formats
     tokens = np.random.default_rng(0).permutation(150).astype(np.int32)
     plain, packed = (
-        [kernel_cases.random_weight(format, kernels, 1, len(tokens), 256).banks[0] for format in FORMATS.values()]
+        [kernel_cases.random_weight(format, kernels, 1, len(tokens), 256).banks[0] for format in formats]
         for kernels in (REFERENCE, backend.kernels)
     )
     want = run_reference(_look_up, REFERENCE.embed, tokens, plain)
@@ -131,6 +132,12 @@ OPS = [
     Op("embed", _compare_embed, _float32_limit, workloads.embed, workloads.PREFILL_TOKENS),
     Op("sample", _compare_sampler, _float32_limit, workloads.sample, 16),
 ]
+
+
+def offered(ops: Sequence[Op], backend: Backend) -> list[Op]:
+    """Without the matmuls of the formats that this back end widens, and so never multiplies."""
+    widened = {f"matmul:{name}" for name, format in FORMATS.items() if format not in backend.kernels.formats}
+    return [op for op in ops if op.name not in widened]
 
 
 def select(only: Sequence[str]) -> tuple[list[Op], bool]:

@@ -46,11 +46,15 @@ def check_machine(
     except UnsupportedError as error:
         plans, report["advice"] = [], [str(error), *report["advice"]]
     hidden = None if progress is None else not progress
-    with tqdm(total=len(plans) * (len(ops) + with_model), unit="row", leave=False, disable=hidden) as bar:
+    total = sum(len(cases.offered(ops, chosen)) + with_model for _, chosen, _ in plans)
+    with tqdm(total=total, unit="row", leave=False, disable=hidden) as bar:
         for device, chosen, why in plans:
             bar.set_description(f"{chosen.name} on {machine.device_name(device)}")
-            report["checks"].append(_check_backend(device, chosen, why, ops, with_model, bar.update))
-    return report | {"ok": bool(plans) and all(row["ok"] for check in report["checks"] for row in check["rows"])}
+            own = cases.offered(ops, chosen)
+            report["checks"].append(_check_backend(device, chosen, why, own, with_model, bar.update))
+    if plans and not total:
+        report["advice"].append("Nothing was checked: no back end here has a kernel for the types that --only names")
+    return report | {"ok": total > 0 and all(row["ok"] for check in report["checks"] for row in check["rows"])}
 
 
 def _plans(

@@ -15,6 +15,7 @@ from jaxinfer.backends.storage import default_device
 from jaxinfer.config import ModelConfig
 from jaxinfer.errors import CapacityError, InputError
 from jaxinfer.loaders.assemble import assemble
+from jaxinfer.loaders.held import warn_of_widening
 from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.loaders.recipes import find_recipe
 from jaxinfer.models.decoder import Decoder
@@ -53,6 +54,7 @@ def _loaded(
     chosen = choose_backend(backend, threads)
     source = resolve(source, progress=progress)
     checkpoint = open_checkpoint(source, quantize=quantize or None, threads=threads, progress=progress)
+    warn_of_widening(checkpoint.config, checkpoint.tensors, chosen)
     versions = ", ".join(f"{name} {version}" for name, version in machine.versions().items())
     name = "".join(character if character.isprintable() else "?" for character in source.name)
     origin = Origin(

@@ -42,7 +42,9 @@ class TinyCheckpoint:
         spec, recipe = spec_from_hf(_SETTINGS, "the tiny model"), RECIPES["q4_k_m"]
         self.config = spec.config
         self.tensors = {
-            name: TensorInfo(recipe.format_for(name, shape[1], spec) if len(shape) == 2 else F32, shape)
+            name: TensorInfo(
+                recipe.format_for(name, shape[1], spec.config, spec.tied) if len(shape) == 2 else F32, shape
+            )
             for name, shape in spec.shapes().items()
         }
 

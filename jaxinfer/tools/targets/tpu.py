@@ -24,7 +24,6 @@ from jaxinfer.ops.paged_attention import partial_attention
 from jaxinfer.pallas.tpu.calls import SMEM_BUDGET, VMEM_BUDGET
 from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.quant.array import StackedWeight, abstract_array
-from jaxinfer.quant.formats import FORMATS
 from jaxinfer.quant.tpu_layout import tiled_bytes
 from jaxinfer.runtime.programs import DECODE, FORWARD, Programs
 
@@ -127,10 +126,10 @@ def lower_kernels(chip: str = "v5e") -> Iterator[Lowered]:
     batch = RaggedBatch(array(sequences + 1), array(sequences), array(sequences, entries), array(sequences))
     for step, tokens in ("decode", sequences), ("prefill", 512):
         x, q, k = (array(tokens, *rest, dtype=np.float32) for rest in ([14336], [32, 128], [8, 128]))
-        for name, format in FORMATS.items():
+        for format in backend.kernels.formats:
             weight = StackedWeight((abstract_array(format, "tpu", 2, 4096, 14336),), ((0, 1),))
             trace = partial(project.trace, x, weight, array(), array())
-            yield lower(f"{name} matmul, {step}", trace, {f"matmul_{name.lower()}"}, chip)
+            yield lower(f"{format.name} matmul, {step}", trace, {f"matmul_{format.name.lower()}"}, chip)
         for name, cache in CACHE_FORMATS.items():
             pool = abstract_pool(PageGeometry(8, 128), 2, cache, entries, sequences)
             trace = partial(attend.trace, q, (k, k), pool, batch, array())
