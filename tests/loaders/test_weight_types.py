@@ -51,9 +51,13 @@ def random_rows(name, rows, columns=256, peaks=(1e-5, 1e3), seed=0):
     return rng.choice(fitting, rows * columns // kind.block_values).reshape(rows, -1)
 
 
+def float_tensors(folder):
+    return read_raw_gguf(write_gguf(folder / "source.gguf", dtype=np.float32, **SHAPE))
+
+
 @pytest.fixture(scope="module")
 def float_model(tmp_path_factory):
-    return read_raw_gguf(write_gguf(tmp_path_factory.mktemp("float") / "m.gguf", dtype=np.float32, **SHAPE))
+    return float_tensors(tmp_path_factory.mktemp("float"))
 
 
 def write_models(folder, float_model, name):

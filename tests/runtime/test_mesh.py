@@ -23,6 +23,7 @@ from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.plan import Sequence, Span
 from tests.engine.checks import scheduling
 from tests.loaders.test_shares import AWKWARD
+from tests.loaders.test_weight_types import float_tensors, write_models
 from tests.models.mixed_model import mixed_checkpoint, plain_logits
 from tests.ops.backends import slow
 from tests.tiny_models import write_folder
@@ -92,6 +93,14 @@ def test_a_split_model_equals_the_whole(awkward, four, backend, quantize, tolera
     whole = logits_on(four[:1], checkpoint, backend, tokens)
     assert whole.shape == (40, 1101)
     assert error(logits_on(four, checkpoint, backend, tokens), whole) < tolerance
+
+
+@slow
+@pytest.mark.parametrize("name", ["IQ4_XS", "IQ2_XS", "MXFP4", "TQ2_0", "NVFP4"])
+def test_codebooks_grids_and_widened_types_are_split_too(tmp_path, four, name):
+    packed, floats = map(open_checkpoint, write_models(tmp_path, float_tensors(tmp_path), name))
+    split, whole = logits_on(four[:2], packed, "xla", IDS[:16]), logits_on(four[:1], floats, "xla", IDS[:16])
+    assert error(split, whole) < (2**-5 if name == "NVFP4" else 1e-3)  # it alone is rounded
 
 
 def test_layers_that_differ_are_split_too(tmp_path, four):

@@ -20,6 +20,13 @@ def test_a_kernel_lowers_for_a_tpu_and_one_that_cannot_fit_fails(doctor, monkeyp
     assert jax.config.values["jax_platforms"] == before
 
 
+def test_a_type_that_the_back_end_widens_has_no_row(doctor):
+    status, _, err = doctor("--target", "tpu", "--only", "matmul:IQ4_XS")
+    assert status == 1 and "no kernel for the types that --only names" in err
+    status, report, _ = doctor("--backend", "interpret-tpu", "--only", "matmul:IQ4_XS", "--json")
+    assert status == 1 and "Nothing was checked" in report["advice"][-1]
+
+
 @slow
 def test_a_model_lowers_for_a_tpu(doctor):
     status, report, _ = doctor("--target", "tpu-v4", "--model", GOLDEN / "qwen3-q8_0.gguf", "--json")
