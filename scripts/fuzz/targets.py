@@ -16,11 +16,13 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from jaxinfer import LLM, JaxinferError, SamplingParams, Tokenizer, merge_shards, run_batch
 from jaxinfer.backends.dispatch import choose_backend
+from jaxinfer.backends.widening import widen
 from jaxinfer.batch.inputs import read_rows
 from jaxinfer.batch.records import Schema
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.grammar.constraints import Constraints
+from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.planner.planning import Machine, Options, make_plan
 from jaxinfer.sources.gguf_header import read_header
@@ -44,10 +46,12 @@ PARAMS = SamplingParams(max_tokens=4, seed=0, logprobs=1, ignore_eos=True)
 def read_without_running(model: Path) -> None:
     """All that a model's files meet before a kernel: its spec, plan, tensors, tokenizer, template and grammar."""
     checkpoint = open_checkpoint(model, threads=1)
-    config = checkpoint.config
-    make_plan(config, checkpoint.tensors, choose_backend("xla"), Options(), Machine(True, 1 << 30, 0))
+    config, backend = checkpoint.config, choose_backend("xla")
+    held = held_tensors(checkpoint.tensors, backend)
+    make_plan(config, checkpoint.tensors, backend, Options(), Machine(True, 1 << 30, 0))
     for name, info in checkpoint.tensors.items():
-        assert sum(chunk.nbytes for chunk in checkpoint.read(name)) == info.nbytes
+        chunks = (widen(chunk, info.format, backend.kernels.formats) for chunk in checkpoint.read(name))
+        assert sum(chunk.nbytes for chunk in chunks) == held[name].nbytes
     tokenizer = Tokenizer.load(model)
     tokenizer.decode(range(config.vocab_size))
     prompts = Prompts(ChatTemplate(tokenizer), config.vocab_size, config.context, sampling_defaults(resolve(model)))

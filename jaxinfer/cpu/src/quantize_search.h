@@ -7,6 +7,8 @@
 #include <cstring>
 #include <initializer_list>
 
+#include "formats.h"
+
 namespace jaxinfer::quantize {
 
 typedef float Float4 __attribute__((vector_size(16)));
@@ -19,7 +21,7 @@ constexpr float kNegligible = 0x1p-30f;  // below every format's smallest step; 
 constexpr float kEmphasis = 0.5f;        // the extra weight of a value of average size
 constexpr float kThreeBitEmphasis = 2;   // with so few codes, less emphasis would shrink the whole matrix
 constexpr float kGridMargins[] = {-0.6f, -0.3f, 0.0f, 0.3f, 0.6f};  // in steps
-constexpr float kIq4Levels[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+constexpr auto& kIq4Levels = IQ4_NL::codebook;
 
 template <class To, class From>
 To cast_bits(const From& from) {
@@ -224,7 +226,9 @@ class Groups {
   }
 
  private:
-  static auto passes_level(V position, int level) { return position > (kIq4Levels[level] + kIq4Levels[level + 1]) / 2; }
+  static auto passes_level(V position, int level) {
+    return position > (kIq4Levels[level] + kIq4Levels[level + 1]) * 0.5f;
+  }
 
   static V level_index(V position) {
     V index{};
@@ -235,7 +239,8 @@ class Groups {
   V nearest_code(V position) const {
     if (!kCodebook) return nearest(position, lowest_, highest_);
     V code = lowest_;
-    for (int level = 0; level < 15; ++level) code = passes_level(position, level) ? V{} + kIq4Levels[level + 1] : code;
+    for (int level = 0; level < 15; ++level)
+      code = passes_level(position, level) ? V{} + float(kIq4Levels[level + 1]) : code;
     return code;
   }
 

@@ -13,6 +13,7 @@ import jax
 from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.errors import CapacityError, InputError, warn_once
 from jaxinfer.llm import LLM
+from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.open import describe
 from jaxinfer.results import Result, throughput
 from jaxinfer.sampling_params import SamplingParams
@@ -88,7 +89,8 @@ class Runner:
     def record(self, row: Row, samples: Sequence[float]) -> dict[str, Any]:
         fields = asdict(row)
         record = {"row": fields.pop("name"), **fields, "unit": row.unit, "jaxinfer": spread(samples)}
-        if self._limits and (work := work_per_token(row, self.header.config, self.header.tensors)):
+        held = held_tensors(self.header.tensors, self.backend)
+        if self._limits and (work := work_per_token(row, self.header.config, held)):
             for key, cost, limit in zip(("of_read_bandwidth", "of_integer_peak"), work, self._limits, strict=True):
                 record[key] = statistics.median(samples) * cost / limit
         return record
