@@ -1,24 +1,43 @@
-"""Packed words to f16, in plain `jnp` that every lowering shares.
+"""Packed words to f16, two values to an instruction, as both GPU lowerings do it.
 
-No integer is converted to a float. A code is OR-ed into the mantissa of the f16 number 1024, two codes to a word, and
-a subtraction then leaves it exactly.
+No integer is converted to a float. A code is OR-ed into the mantissa of an f16 power of two, chosen so that the code
+counts in the right unit where it lies, and a subtraction then leaves it exactly.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
 
 from jaxinfer.cache.codec import F16_MAX
-from jaxinfer.quant.formats import Q4_K, Q5_K, Q6_K, Format
-from jaxinfer.quant.gpu_layout import CODE_BITS, OFFSETS
 
 PAGE_UNIT = 16  # pages are unpacked in these units, since a rotation can take f16 values beyond f16's range
-WEIGHT_BASE, PAGE_BASE = 1024, 32  # f16 numbers whose mantissas count in ones and in 32nds
-_EXPONENTS = {WEIGHT_BASE: 0x6400, PAGE_BASE: 0x5000}
+_MANTISSA_BITS = 10
+
+
+class Instructions(Protocol):
+    """What a lowering does in its own way to int32 words [rows, n]. Other arithmetic on them is plain `jnp`."""
+
+    def interleave(self, *arrays: jax.Array) -> jax.Array:
+        """Takes from each of 2**n arrays in turn, along a row."""
+
+    def repeat(self, x: jax.Array, runs: int) -> jax.Array:
+        """Repeats a row's words, so that each of a step's `runs` equal runs of columns has its own."""
+
+    def mask_and_merge(self, words: jax.Array, mask: int, others: jax.Array | int) -> jax.Array:
+        """`words & mask | others`."""
+
+    def subtract_from_halves(self, words: jax.Array, number: float) -> jax.Array:
+        """Subtracts from both f16 numbers in each word."""
+
+    def pick_bytes(self, table: Sequence[int], choices: jax.Array) -> jax.Array:
+        """`picked_bytes`, in one instruction."""
+
+    def look_up(self, table: jax.Array, indices: jax.Array) -> jax.Array:
+        """Loads entries of an int32 vector in device memory."""
 
 
 def join(*parts: jax.Array) -> jax.Array:
@@ -44,70 +63,57 @@ def low_half(words: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(words.astype(jnp.int16), jnp.float16)
 
 
-def shifted_pairs(words: jax.Array, bits: int, at: int) -> list[jax.Array]:
-    """The words, shifted so that each of their pairs of codes in turn lies under `pair_mask`, in `pair_order`."""
-    shifts = [bits * field + 8 * byte - at for field in range(8 // bits) for byte in range(2)]
-    return [lax.shift_right_logical(words, shift) if shift >= 0 else words << -shift for shift in shifts]
+def table_words(table: Sequence[int]) -> list[int]:
+    """Eight bytes as the two registers of `prmt`."""
+    return np.array(table, np.uint8).view("<i4").tolist()
 
 
-def pair_mask(bits: int, at: int) -> int:
+def picked_bytes(table: Sequence[int], choices: jax.Array) -> jax.Array:
+    """What `prmt` makes of eight bytes below 128: each of the low four nibbles picks one, or with its top bit 0."""
+    first, second = table_words(table)
+    nibbles = choices[..., None] >> np.arange(0, 16, 4, dtype=np.int32)
+    picked = jnp.where(nibbles & 4, second, first) >> 8 * (nibbles & 3) & 255
+    return (jnp.where(nibbles & 8, 0, picked) << np.arange(0, 32, 8, dtype=np.int32)).sum(-1, dtype=jnp.int32)
+
+
+def _moved_down(words: jax.Array, bits: int) -> jax.Array:
+    return lax.shift_right_logical(words, bits) if bits >= 0 else words << -bits
+
+
+def _pair_starts(bits: int) -> list[tuple[int, int]]:
+    """For each pair of a word's codes, in `pair_order`: the first one's bit in its byte, and that byte's bit."""
+    return [(start, byte) for start in range(0, 8, bits) for byte in (0, 8)]
+
+
+def _pair_mask(bits: int, at: int) -> int:
     """Two codes, at bits `at` and 16 + `at`."""
     return ((1 << bits) - 1) * 0x10001 << at
 
 
-def marked(pairs: jax.Array, base: int) -> jax.Array:
-    """Each half of a word becomes the f16 number `base` with that half for its mantissa."""
-    return pairs | _EXPONENTS[base] * 0x10001
+def level_pairs(
+    lowering: Instructions, planes: Sequence[jax.Array], plane_bits: Sequence[int], middle: float, unit: float
+) -> jax.Array:
+    """`unit * (code - middle)`, as words of two f16 numbers in `pair_order`.
 
-
-def centered(format: Format, mantissas: jax.Array) -> jax.Array:
-    """Weights' codes, `marked` with `WEIGHT_BASE`, as the numbers that their scales multiply."""
-    return mantissas - np.float16(WEIGHT_BASE + OFFSETS[format])
-
-
-def page_values(mantissas: jax.Array, scale: jax.Array, center: jax.Array, bits: int) -> jax.Array:
-    """A page's codes, taken at bit 1 and `marked` with `PAGE_BASE`, as its values in `PAGE_UNIT`s."""
-    # Doubling the codes makes the middle of their range, which lies between two of them, a whole number.
-    levels = mantissas - np.float16(PAGE_BASE + ((1 << bits) - 1) / 32)
-    return levels * scale + center * np.float16(1 / PAGE_UNIT)
-
-
-def _small_integers(values: jax.Array) -> jax.Array:
-    """int32 from 0 to 1023, as f16."""
-    return low_half(values | _EXPONENTS[1024]) - np.float16(1024)
-
-
-def scale_rows(format: Format, step: jax.Array) -> tuple[jax.Array, ...]:
-    """Which entry of each plane belongs to a step."""
-    codes = (step,) * len(CODE_BITS.get(format, ()))
-    if format in (Q4_K, Q5_K):
-        return *codes, step, step >> 1, step >> 1
-    return (*codes, step, step >> 2) if format == Q6_K else (*codes, step)
-
-
-def scale_numbers(format: Format, step: jax.Array) -> pl.Slice:
-    """The numbers of a step's scales, counted from the start of the widest word that holds any."""
-    if format == Q6_K:
-        return pl.ds((step & 3) * 8, 8)
-    return pl.ds((step & 1) * 4 if format in (Q4_K, Q5_K) else 0, 4)
-
-
-def scales(
-    format: Format, planes: Sequence[jax.Array], numbers: jax.Array, spread: Callable[[jax.Array], jax.Array]
-) -> tuple[jax.Array, jax.Array | None]:
-    """The f16 scales with these `numbers`, and the minimums to subtract if the format has them.
-
-    `spread` gives each number the word of a plane that holds its field.
+    The planes have the codes' low and any high bits, packed as `fields` describes.
     """
+    bits, starts = plane_bits[0], _pair_starts(plane_bits[0])
+    lowest = int(middle % 1 > 0)  # a middle between two codes needs one mantissa bit below them
+    bytes_in_place = {byte: _moved_down(planes[0], byte - lowest) for byte in (0, 8)}
+    pairs = []
+    for number, (start, byte) in enumerate(starts):
+        at = lowest + start
+        base = unit * 2 ** (_MANTISSA_BITS - at)  # the f16 number whose mantissa counts in units at bit `at`
+        exponents = int(np.float16(base).view(np.uint16)) * 0x10001
+        pair = lowering.mask_and_merge(bytes_in_place[byte], _pair_mask(bits, at), exponents)
+        if len(plane_bits) == 2:
+            high_starts = _pair_starts(plane_bits[1])[number :: len(starts)]
+            high = lowering.interleave(*(_moved_down(planes[1], sum(start) - at - bits) for start in high_starts))
+            pair = lowering.mask_and_merge(high, _pair_mask(plane_bits[1], at + bits), pair)
+        pairs.append(lowering.subtract_from_halves(pair, base + unit * middle))
+    return lowering.interleave(*pairs)
 
-    def fields(words: jax.Array, bits: int) -> jax.Array:
-        return spread(words) >> (numbers * bits & 31)
 
-    if format == Q6_K:
-        signed = low_half((fields(planes[0], 8) & 255) ^ 0x6480) - np.float16(1024 + 128)
-        return signed * low_half(planes[1] >> (numbers & 16)), None
-    if format not in (Q4_K, Q5_K):
-        return low_half(fields(planes[0], 16)), None
-    packed, factors = fields(planes[0], 8), planes[2]
-    minimums = fields(planes[1], 4) & 15 | (packed >> 2) & 48
-    return _small_integers(packed & 63) * low_half(factors), _small_integers(minimums) * low_half(factors >> 16)
+def page_level_pairs(lowering: Instructions, words: jax.Array, bits: int) -> jax.Array:
+    """A cache page's codes, counted from the middle of their range, in `PAGE_UNIT`s."""
+    return level_pairs(lowering, [words], [bits], ((1 << bits) - 1) / 2, 1 / PAGE_UNIT)

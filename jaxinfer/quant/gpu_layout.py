@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +10,15 @@ import numpy as np
 from jax import lax
 
 from jaxinfer.errors import warn_once
-from jaxinfer.quant.blocks import FLOAT_TYPES, split_blocks
-from jaxinfer.quant.fields import unpack_words
-from jaxinfer.quant.formats import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format
+from jaxinfer.quant.blocks import FLOAT_TYPES, grid_codes, levels, scales_and_minimums, split_blocks
+from jaxinfer.quant.formats import Format
+from jaxinfer.quant.plain_blocks import plain_rows
 
 TILE_ROWS = 128
-STEP = 128  # columns that a kernel unpacks at once
-GROUP = 32  # columns that one thread unpacks, and that share a scale (two scales in Q6_K)
-CODE_BITS = {Q4_0: (4,), Q5_0: (4, 1), Q8_0: (8,), Q4_K: (4,), Q5_K: (4, 1), Q6_K: (4, 2)}  # low bits, high bits
-OFFSETS = {format: format.offset for format in CODE_BITS} | {Q8_0: 128}  # every stored code is unsigned
+STEP = 128  # columns that a kernel unpacks at once; each of four threads has a quarter of them
+WORD_CODES = 8  # codes of a codebook in one word
 _REPACK_THREADS = 8
 _LARGEST_WEIGHT = 128  # below it, no f16 sum of a step's products can overflow
-_LARGEST_MULTIPLE = {Q4_0: 8, Q5_0: 16, Q8_0: 128, Q4_K: 63 * 15, Q5_K: 63 * 31, Q6_K: 128 * 32}  # of a block's scale
 
 
 def steps_for(columns: int) -> int:
@@ -48,19 +46,94 @@ def in_dot_order(x: jax.Array, axis: int = -1) -> jax.Array:
     return deal(pair_order(x, axis), axis)
 
 
+class Plane(NamedTuple):
+    """One list of unsigned integers for each row, packed into int32 words.
+
+    A word is cut into `lanes` equal parts, which take its entries in turn, each from its low end. With four lanes,
+    that is the packing which `fields` describes.
+    """
+
+    bits: int  # of an entry
+    span: int  # the columns that an entry belongs to
+    lanes: int = 1
+
+    @property
+    def words(self) -> int:
+        """Those that a step of one row reads."""
+        return max(STEP * self.bits // (32 * self.span), 1)
+
+    @property
+    def steps(self) -> int:
+        """Those that share a word."""
+        return max(32 * self.span // (STEP * self.bits), 1)
+
+    @property
+    def shifts(self) -> np.ndarray:
+        """Where each of a word's entries starts."""
+        turn, lane = np.divmod(np.arange(32 // self.bits, dtype=np.int32), self.lanes)
+        return lane * (32 // self.lanes) + turn * self.bits
+
+
+def planes_of(format: Format) -> dict[str, Plane]:
+    """A quantized format's planes, in their order.
+
+    - "codes" and "high codes": the low and the high bits of the codes, or of the indices into a grid.
+    - "signs": with a grid, in a lane for each code of a word.
+    - "scales": a byte for each group. Beside a minimum, it has the scale and above it the minimum's top bits.
+    - "minimums": the low bits of the minimums, if that byte has no room for them.
+    - "factors": each block's one or two, as one entry.
+    """
+    # A codebook is looked up by consecutive nibbles, and other codes are masked out of all four bytes at once.
+    span, lanes = format.block_values // format.code_count, 1 if format.codebook else 4
+    names = "codes", "high codes"
+    planes = {name: Plane(bits, span, lanes) for name, bits in zip(names, format.code_bits, strict=False)}
+    if format.grid:
+        planes["signs"] = Plane(1, 1, WORD_CODES)
+    if format.scales:
+        planes["scales"] = Plane(8, format.group)
+    if format.scales and format.has_minimums and (low_bits := _pair_bits(format)[1]):
+        planes["minimums"] = Plane(low_bits, format.group)
+    return planes | {"factors": Plane(16 * format.factor_count, format.block_values)}
+
+
+def plane_entries(format: Format, step: jax.Array) -> list[jax.Array]:
+    """Where a step lies along each plane's first axis."""
+    if not format.quantized:
+        return [step]
+    return [step >> plane.steps.bit_length() - 1 if plane.steps > 1 else step for plane in planes_of(format).values()]
+
+
+def code_bias(format: Format) -> int:
+    """What is added to a file's signed codes, since every stored code is unsigned."""
+    return 128 if format.code_bits == (8,) and not format.grid else 0
+
+
+def _pair_bits(format: Format) -> tuple[int, int]:
+    """The bits of a scale, which a minimum has too, and how many of the two's do not fit one byte."""
+    both = 8 * format.scale_bytes * format.group // format.block_values
+    return both // 2, both - 8
+
+
+def scale_and_minimum(format: Format, scales: jax.Array, minimums: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """A group's two integers from its entries in these planes. Bits above an entry are ignored."""
+    bits, low_bits = _pair_bits(format)
+    minimum = scales >> bits - low_bits & (1 << bits) - (1 << low_bits)
+    return scales & (1 << bits) - 1, minimum if minimums is None else minimums & (1 << low_bits) - 1 | minimum
+
+
+def grid_table(format: Format) -> np.ndarray:
+    """int32 [2 ** index bits], so that no index can pass its end. Each entry has its codes as consecutive nibbles."""
+    codes = grid_codes(format.name).astype(np.int32)
+    assert len(codes) == 2 ** sum(format.code_bits)
+    return np.bitwise_or.reduce(codes << Plane(4, 1).shifts[: codes.shape[1]], 1)
+
+
 class GpuTiles:
     """128 rows, cut into steps of 128 columns, so that a kernel's next load is one contiguous block.
 
-    Every plane is [n, 128 rows, m]. A float format has one, [steps, 128, 128], `in_dot_order`. A quantized format has
-    int32 planes: the low bits of its codes [steps, 128, 4 * bits], their high bits if any, both packed along the row
-    as `fields` describes, and then the scales:
-
-    - Q4_0, Q5_0, Q8_0: [steps, 128, 2], four f16 scales.
-    - Q4_K, Q5_K: [steps, 128, 1], a byte per group with its 6-bit scale and, above it, the top 2 bits of its minimum;
-      [blocks, 128, 1], the low 4 bits of the 8 minimums; [blocks, 128, 1], the block's two f16 factors.
-    - Q6_K: [steps, 128, 2], eight int8 scales; [blocks / 2, 128, 1], the f16 factors of two blocks.
-
-    Columns are padded with zeros to whole steps. Apart from that and the padded rows, the size is the file's.
+    A float format has one plane, [steps, 128 rows, 128], `in_dot_order`. A quantized format has those of `planes_of`,
+    each int32 [n, 128 rows, words]. Columns are padded with zeros to whole steps, and planes to whole words. Apart from
+    that and the padded rows, a block takes its format's `held_bytes`.
     """
 
     tile_rows = TILE_ROWS
@@ -69,12 +142,10 @@ class GpuTiles:
         steps = steps_for(columns)
         if not format.quantized:
             return (jax.ShapeDtypeStruct((steps, TILE_ROWS, STEP), FLOAT_TYPES[format]),)
-        sizes = [(steps, STEP * bits // 32) for bits in CODE_BITS[format]]
-        if format in (Q4_K, Q5_K):
-            sizes += [(steps, 1), (steps // 2, 1), (steps // 2, 1)]
-        else:
-            sizes += [(steps, 2), (-(-steps // 4), 1)] if format == Q6_K else [(steps, 2)]
-        return tuple(jax.ShapeDtypeStruct((count, TILE_ROWS, words), np.int32) for count, words in sizes)
+        return tuple(
+            jax.ShapeDtypeStruct((-(-steps // plane.steps), TILE_ROWS, plane.words), np.int32)
+            for plane in planes_of(format).values()
+        )
 
     def dequantize(self, format: Format, planes: Sequence[jax.Array]) -> jax.Array:
         """The planes may hold any number of each tile's rows."""
@@ -82,41 +153,63 @@ class GpuTiles:
         if not format.quantized:
             order = np.argsort(in_dot_order(np.arange(STEP)))  # type: ignore[arg-type]
             return rows[0].reshape(-1, STEP)[:, order].reshape(rows[0].shape).astype(jnp.float32)
-        plane_bits = CODE_BITS[format]
-        codes = sum(unpack_words(rows[i][..., None], bits)[..., 0] << 4 * i for i, bits in enumerate(plane_bits))
-        values = jnp.asarray(codes - OFFSETS[format], jnp.float32)
-        scales = rows[len(plane_bits) :]
+        described, columns = planes_of(format), planes[0].shape[1] * STEP
+        parts = {
+            name: _unpack(words, plane)[:, : columns // plane.span]
+            for (name, plane), words in zip(described.items(), rows, strict=True)
+        }
+        codes = parts["codes"] ^ code_bias(format)
+        if "high codes" in parts:
+            codes |= parts["high codes"] << described["codes"].bits
+        scales: Any = parts["scales"].astype(jnp.int8) if format.scales else 1
+        minimums: Any = -1
+        if format.scales and format.has_minimums:
+            scales, minimums = scale_and_minimum(format, parts["scales"], parts.get("minimums"))
 
-        def parts(words: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
-            return lax.bitcast_convert_type(words, dtype).reshape(len(words), -1)
+        def times_factor(number: int, integers: Any, unit: float = 1) -> jax.Array:
+            """For each column, from one integer for each group."""
+            factors = lax.bitcast_convert_type((parts["factors"] >> 16 * number).astype(jnp.int16), format.factor_type)
+            by_group = jnp.repeat(factors.astype(jnp.float32) * unit, format.block_values // format.group, -1)
+            return jnp.repeat(by_group * integers, format.group, -1)
 
-        def spread(factors: jax.Array, columns: int) -> jax.Array:
-            return jnp.repeat(factors.astype(jnp.float32), columns, -1)[:, : values.shape[1]]
-
-        if format == Q6_K:
-            return spread(parts(scales[1], jnp.float16), 256) * spread(parts(scales[0], jnp.int8), 16) * values
-        if format not in (Q4_K, Q5_K):
-            return spread(parts(scales[0], jnp.float16), GROUP) * values
-        packed, factors = parts(scales[0], jnp.uint8), parts(scales[2], jnp.float16)
-        minimums = ((scales[1][..., None] >> np.arange(0, 32, 4, dtype=np.int32)) & 15).reshape(
-            packed.shape
-        ) | packed >> 6 << 4
-        scaled = spread(factors[:, ::2], 256) * spread(packed & 63, GROUP) * values
-        return scaled - spread(factors[:, 1::2], 256) * spread(minimums, GROUP)
-
-
-def _pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
-    """uint8 codes [R, K] to uint32 [R, K * bits / 32], four bytes at a time."""
-    fields = codes.view(np.uint32).reshape(len(codes), -1, 8 // bits)
-    words = fields[..., 0].copy()
-    for field in range(1, 8 // bits):
-        words |= fields[..., field] << np.uint32(bits * field)
-    return words
+        values = times_factor(0, scales, format.unit) * levels(format, codes, parts.get("signs"))
+        return values - times_factor(1, minimums) if format.has_minimums else values
 
 
-def _warn_of_large_weights(format: Format, halves: np.ndarray) -> None:
-    sizes = (halves.view(np.uint16) & 0x7FFF).max((0, 1)).view(np.float16).astype(np.float32)
-    if sizes[0] * _LARGEST_MULTIPLE[format] + sizes[1:].sum() * 63 >= _LARGEST_WEIGHT:  # the second scales minimums
+def _unpack(words: jax.Array, plane: Plane) -> jax.Array:
+    """int32 [R, words] to the entries, int32 [R, n]."""
+    if plane.bits == 32:
+        return words
+    return (words[..., None] >> plane.shifts & (1 << plane.bits) - 1).reshape(len(words), -1)
+
+
+def _pack(entries: np.ndarray, plane: Plane) -> np.ndarray:
+    """Entries as bytes, uint8 [R, n], to the bytes of their words. Whole bytes are left as they are."""
+    if plane.bits >= 8:
+        return entries
+    if plane.lanes == 4:  # the same shifts serve a word's four bytes at once
+        fields = entries.view(np.uint32)
+    else:
+        fields = entries.reshape(len(entries), -1, 32 // plane.bits // plane.lanes, plane.lanes).swapaxes(2, 3)
+    fields = fields.reshape(len(entries), -1, 8 // plane.bits)
+    packed = fields[..., 0].copy()
+    for field in range(1, 8 // plane.bits):
+        packed |= fields[..., field] << plane.bits * field
+    return packed
+
+
+def _warn_of_large_weights(format: Format, factors: np.ndarray, scales: Any, minimums: Any) -> None:
+    """From the largest of each part of some blocks, which need not all be in one block."""
+    magnitudes = np.ascontiguousarray(factors).view(np.uint16) & 0x7FFF
+    sizes = magnitudes.max((0, 1)).view(jnp.dtype(format.factor_type)).astype(np.float64)
+    scale = sizes[0] * max(int(np.max(scales)), -int(np.min(scales)))
+    largest = scale * format.unit * format.largest_level + (sizes[1] * np.max(minimums) if format.has_minimums else 0)
+    if max(scale, largest) > float(np.finfo(np.float16).max):
+        warn_once(
+            f"Some {format.name} weights may pass f16's range, which the GPU kernels unpack them to; "
+            "if results are not finite, use backend='xla'"
+        )
+    elif largest >= _LARGEST_WEIGHT:
         warn_once(
             f"Some {format.name} weights may reach {_LARGEST_WEIGHT} in size, which can overflow the Triton kernels' "
             "sums; if results are not finite, use backend='mosaic'"
@@ -125,23 +218,21 @@ def _warn_of_large_weights(format: Format, halves: np.ndarray) -> None:
 
 def _row_planes(format: Format, rows: np.ndarray) -> list[np.ndarray]:
     """GGUF rows to each plane's share of them, [R, n], without padding."""
-    blocks = split_blocks(format, rows.reshape(len(rows), -1, format.block_bytes))
-    _warn_of_large_weights(format, np.ascontiguousarray(blocks.factors))
-    codes = np.asarray(blocks.codes).view(np.uint8).reshape(len(rows), -1)
-    if format == Q8_0:
-        planes = [codes ^ np.uint8(128)]
-    elif len(CODE_BITS[format]) == 1:
-        planes = [_pack_codes(codes, 4)]
-    else:
-        planes = [_pack_codes(codes & np.uint8(15), 4), _pack_codes(codes >> np.uint8(4), CODE_BITS[format][1])]
-    if format in (Q4_K, Q5_K):
-        first, second, shared = np.split(np.asarray(blocks.scales), 3, -1)
-        scales = np.concatenate([first & 63, (shared & 15) | (first >> 6 << 4)], -1)
-        minimums = np.concatenate([second & 63, (shared >> 4) | (second >> 6 << 4)], -1)
-        planes += [scales | minimums >> 4 << 6, minimums[..., ::2] & 15 | minimums[..., 1::2] << 4]
-    elif format == Q6_K:
-        planes.append(np.asarray(blocks.scales))
-    return [*planes, np.asarray(blocks.factors)]
+    blocks = split_blocks(format, plain_rows(format, rows).reshape(len(rows), -1, format.plain_bytes))
+    planes = planes_of(format)
+    scales, minimums = scales_and_minimums(format, blocks.scales) if format.scales else (1, 1)
+    _warn_of_large_weights(format, blocks.factors, scales, minimums)
+    codes = blocks.codes ^ code_bias(format) if code_bias(format) else blocks.codes
+    parts = {"codes": codes, "signs": blocks.signs, "scales": blocks.scales, "factors": blocks.factors}
+    if "high codes" in planes:
+        parts |= {"codes": codes & (1 << planes["codes"].bits) - 1, "high codes": codes >> planes["codes"].bits}
+    if format.scales and format.has_minimums:
+        bits, low_bits = _pair_bits(format)
+        parts |= {"scales": scales | minimums >> low_bits << bits, "minimums": minimums & (1 << low_bits) - 1}
+    return [
+        _pack(np.ascontiguousarray(parts[name], np.uint8).reshape(len(rows), -1), plane)
+        for name, plane in planes.items()
+    ]
 
 
 def repack(format: Format, rows: np.ndarray, planes: Sequence[np.ndarray]) -> None:

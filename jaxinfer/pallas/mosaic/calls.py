@@ -4,7 +4,7 @@ Mosaic's own matrix product and asynchronous copies need sm_80, so these are the
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
 from jaxinfer.pallas.mosaic.warps import THREADS, Index, Ref, Warps
+from jaxinfer.pallas.unpack import table_words
 
 _MULTIPLY = "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {$0, $1, $2, $3}, {$4, $5}, {$6}, {$7, $8, $9, $10};"
 _READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()  # older JAX
@@ -134,11 +135,22 @@ class _Warps(Warps):
 
         _inline(build, values, _everywhere(mask, steps), *map(_everywhere, (*index, offset)), ref=ref)
 
+    def look_up(self, table: Ref, indices: jax.Array) -> jax.Array:
+        def build(memref: Any, registers: np.ndarray) -> list[Any]:
+            addresses = (_address(memref, table, [np.array(index, object)]) for index in registers.flat)
+            return [_ptx("ld.global.nc.b32 $0, [$1];", "r", address)[0] for address in addresses]
+
+        return _inline(build, indices, ref=table, shape=indices.shape)
+
     def _each(self, text: str, x: jax.Array) -> jax.Array:
         def build(registers: np.ndarray) -> list[Any]:
             return [_ptx(text, _CONSTRAINTS[str(register.type)], register)[0] for register in registers.flat]
 
         return _inline(build, x, shape=x.shape, dtype=x.dtype)
+
+    def pick_bytes(self, table: Sequence[int], choices: jax.Array) -> jax.Array:
+        first, second = table_words(table)
+        return self._each(f"prmt.b32 $0, {first}, {second}, $1;", choices)
 
     def exchange(self, x: jax.Array, distance: int) -> jax.Array:
         return self._each(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", x)

@@ -6,7 +6,7 @@ No shared memory is used. One launch covers every weight that shares an input, w
 """
 
 from functools import partial, reduce
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import jax
@@ -15,13 +15,13 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxinfer.pallas import unpack
 from jaxinfer.pallas.mosaic import rows as mosaic_rows
 from jaxinfer.pallas.mosaic.warps import Ref, Warps, half_bits, zip_halves
 from jaxinfer.pallas.tiles import DECODE_TOKENS, Tuning
+from jaxinfer.pallas.weight_step import WeightStep, grid_tables
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
-from jaxinfer.quant.formats import BF16, F16, Q6_K, Format
-from jaxinfer.quant.gpu_layout import CODE_BITS, TILE_ROWS, steps_for
+from jaxinfer.quant.formats import BF16, F16, Format
+from jaxinfer.quant.gpu_layout import TILE_ROWS, plane_entries, steps_for
 
 _ROWS = np.arange(0, 32, 8)  # a thread's, after its first
 _PAIRS = 16  # words in a quarter of a step
@@ -32,6 +32,7 @@ class _Inputs(NamedTuple):
     unscale: Ref
     banks: tuple[tuple[QuantArray, ...], ...]  # by weight
     indices: tuple[Ref, ...]  # int32 [banks, L] for each weight
+    grids: dict[str, Ref]  # from `grid_tables`
     layer: Ref  # int32 [1]
     count: Ref  # int32 [1]
 
@@ -52,7 +53,7 @@ def _read_step(
         starts = (_ROWS[:, None] * 32 + np.arange(0, 32, 4)) * run
         pieces = warps.load(bank.planes[0], (index_in_bank, tile, step), (row * 32 + warps.quarter) * run, starts, run)
         return [warps.move(lambda pieces: pieces.reshape(len(_ROWS), -1), pieces)]
-    for plane, entry in zip(bank.planes, unpack.scale_rows(bank.format, step), strict=True):
+    for plane, entry in zip(bank.planes, plane_entries(bank.format, step), strict=True):
         words = plane.shape[-1]
         offset = row * words + (warps.quarter * words >> 2)
         planes.append(warps.load(plane, (index_in_bank, tile, entry), offset, _ROWS * words, max(words // 4, 1)))
@@ -70,31 +71,23 @@ def _float_words(warps: Warps, format: Format, pieces: jax.Array) -> jax.Array:
     return half_bits(low) | half_bits(high) << 16
 
 
-def code_pairs(warps: Warps, words: jax.Array, bits: int, at: int = 0) -> jax.Array:
-    """Packed words [..., W] to [..., W * 16 / bits], with two codes in `pair_order` at bits `at` and 16 + `at`."""
-    return warps.interleave(*unpack.shifted_pairs(words, bits, at)) & unpack.pair_mask(bits, at)
-
-
-def _weights(warps: Warps, format: Format, planes: list[jax.Array], step: jax.Array) -> jax.Array:
+def _weights(
+    warps: Warps, format: Format, planes: list[jax.Array], grids: dict[str, Ref], step: jax.Array
+) -> jax.Array:
     """Words [4 rows, 16]."""
     if not format.quantized:
         return _float_words(warps, format, planes[0])
-    plane_bits, groups = CODE_BITS[format], 2 if format == Q6_K else 1
-    pairs = code_pairs(warps, planes[0], plane_bits[0])
-    if len(plane_bits) == 2:
-        pairs |= code_pairs(warps, planes[1], plane_bits[1], at=4)
 
-    def repeat(x: jax.Array, columns: int) -> jax.Array:
-        return warps.move(lambda x: x.repeat(columns // x.shape[1], 1), x)
+    def numbers(first: jax.Array, count: int) -> jax.Array:
+        return warps.constants(np.arange(count // 4)) + (first + warps.quarter * (count // 4))
 
     def doubled(factors: jax.Array) -> jax.Array:
-        return warps.as_halves(repeat(zip_halves(half_bits(factors), half_bits(factors))[0], _PAIRS))
+        return warps.as_halves(warps.repeat(zip_halves(half_bits(factors), half_bits(factors))[0], 4 * _PAIRS))
 
-    numbers = warps.constants(np.arange(groups)) + (unpack.scale_numbers(format, step).start + warps.quarter * groups)
-    scale_planes = [repeat(plane, groups) for plane in planes[len(plane_bits) :]]
-    scales, minimums = unpack.scales(format, scale_planes, numbers, lambda words: words)
-    values = unpack.centered(format, warps.as_halves(unpack.marked(pairs, unpack.WEIGHT_BASE))) * doubled(scales)
-    return warps.as_words(values if minimums is None else values - doubled(minimums))
+    parts = WeightStep(warps, format, planes, grids, step, numbers)
+    scales, offsets = parts.scales_and_offsets()
+    values = warps.as_halves(parts.level_pairs()) * doubled(scales)
+    return warps.as_words(values if offsets is None else values + doubled(offsets))
 
 
 def _bank_product(
@@ -109,7 +102,7 @@ def _bank_product(
         offset = token_tile * (octets * refs.x.shape[1]) + step
         pieces = warps.load(refs.x, (), offset * mosaic_rows.STEP_WORDS + (warps.thread & 31) * 4, starts, 4)
         inputs = warps.move(lambda pieces: pieces.reshape(octets, _PAIRS), pieces)
-        return warps.multiply(total, _weights(warps, bank.format, planes, step), inputs)
+        return warps.multiply(total, _weights(warps, bank.format, planes, refs.grids, step), inputs)
 
     def part(index: jax.Array) -> jax.Array:
         first, end = index * steps, (index + 1) * steps
@@ -166,12 +159,13 @@ def products(
     layers, counts = layer.reshape(1), count.reshape(1)
     operands = mosaic_rows.operands(launch, x, norm, layers, counts, token_tiles * plan.tokens)
     banks = tuple(weight.banks for weight in weights)
+    indices = tuple(jnp.asarray(weight.indices, jnp.int32) for weight in weights)
     results = launch(
         "_".join(["matmul", *dict.fromkeys(bank.format.name.lower() for some in banks for bank in some)]),
         partial(_kernel, plan),
         # Token tiles vary fastest, so that programs which run together find the same weights in the L2 cache.
         (token_tiles, sum(tiles), parts),
-        _Inputs(*operands, banks, tuple(jnp.asarray(weight.indices, jnp.int32) for weight in weights), layers, counts),
+        _Inputs(*operands, banks, indices, grid_tables(chain(*banks)), layers, counts),
         [jax.ShapeDtypeStruct((parts, token_tiles * plan.tokens, n * TILE_ROWS), jnp.float32) for n in tiles],
     )
     return [reduce(jnp.add, result[:, :tokens, : weight.rows]) for result, weight in zip(results, weights, strict=True)]

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from jaxinfer.pallas import unpack
-from jaxinfer.pallas.mosaic.matmul import code_pairs
 from jaxinfer.pallas.mosaic.warps import Index, Ref, Warps, pair_places, zip_halves
 
 
@@ -60,8 +59,7 @@ def quantized(warps: Warps, plane: Ref, ranges: Ref, at: Index, held: Any, bits:
     """A packed page, in `unpack.PAGE_UNIT`s."""
     size = ranges.shape[-1]
     words = _read(warps, plane, at, held, plane.shape[-2:], padded(size) * bits // 128, 1)
-    pairs = code_pairs(warps, warps.move(lambda words: words.reshape(len(words), -1).T, words), bits, at=1)
+    pairs = unpack.page_level_pairs(warps, warps.move(lambda words: words.reshape(len(words), -1).T, words), bits)
     both = vectors(warps, ranges, at, held, 2, size)
     scale, center = (warps.as_halves(warps.pick(both, which)) for which in range(2))
-    mantissas = warps.as_halves(unpack.marked(pairs, unpack.PAGE_BASE))
-    return warps.as_words(unpack.page_values(mantissas, scale, center, bits))
+    return warps.as_words(warps.as_halves(pairs) * scale + center * np.float16(1 / unpack.PAGE_UNIT))

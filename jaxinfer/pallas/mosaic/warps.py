@@ -8,7 +8,7 @@ A thread's `octet` (0 to 7) and `quarter` (0 to 3) are its place in its warp, as
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ Index = tuple[Any, ...]  # along an array's leading axes; each entry is a scalar
 
 
 class Warps(ABC):
-    """Four warps. `calls` has the real ones, and `warps_interpreter` an imitation."""
+    """Four warps. `calls` has the real ones, and `warps_interpreter` an imitation. They are `unpack.Instructions`."""
 
     def __init__(self, thread: jax.Array) -> None:
         self.thread, self.warp, self.octet, self.quarter = thread, thread >> 5, thread >> 2 & 7, thread & 3
@@ -52,6 +52,14 @@ class Warps(ABC):
     @abstractmethod
     def store(self, ref: Ref, index: Index, offset: Any, steps: Any, values: jax.Array, mask: Any = True) -> None:
         """Writes one piece for each of `steps`. No kernel may read what it writes."""
+
+    @abstractmethod
+    def look_up(self, table: Ref, indices: jax.Array) -> jax.Array:
+        """Loads an entry of an int32 vector for each register."""
+
+    @abstractmethod
+    def pick_bytes(self, table: Sequence[int], choices: jax.Array) -> jax.Array:
+        """`unpack.picked_bytes`."""
 
     @abstractmethod
     def exchange(self, x: jax.Array, distance: int) -> jax.Array:
@@ -84,6 +92,16 @@ class Warps(ABC):
     def interleave(self, *arrays: jax.Array) -> jax.Array:
         """Takes from each array in turn along the last register axis."""
         return self.move(lambda *parts: np.stack(parts, -1).reshape(*parts[0].shape[:-1], -1), *arrays)
+
+    def repeat(self, x: jax.Array, runs: int) -> jax.Array:
+        """Repeats each register of x [R, n] until there is one for each of this quarter's share of `runs`."""
+        return self.move(lambda x: x.repeat(runs // 4 // x.shape[1], 1), x)
+
+    def mask_and_merge(self, words: jax.Array, mask: int, others: jax.Array | int) -> jax.Array:
+        return words & mask | others
+
+    def subtract_from_halves(self, words: jax.Array, number: float) -> jax.Array:
+        return self.as_words(self.as_halves(words) - np.float16(number))
 
     def fold(self, combine: Callable[[Any, Any], Any], tree: Any) -> Any:
         """Reduces the first axis, a power of two, by halves."""

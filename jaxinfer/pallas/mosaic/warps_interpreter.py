@@ -5,7 +5,7 @@ lies outside an array, reads as NaN.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxinfer.pallas.mosaic.warps import THREADS, Index, Ref, Warps
+from jaxinfer.pallas.unpack import picked_bytes
 
 
 class _Output(NamedTuple):
@@ -56,6 +57,12 @@ class InterpretedWarps(Warps):
         start = sum(at * math.prod(ref.shape[axis + 1 :]) for axis, at in enumerate(index)) + offset
         places = jnp.broadcast_to(start + np.asarray(steps, np.int32)[..., None], values.shape)
         ref.flat[jnp.where(mask, places, math.prod(ref.shape))] = values
+
+    def look_up(self, table: Ref, indices: jax.Array) -> jax.Array:
+        return table.at[indices].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+
+    def pick_bytes(self, table: Sequence[int], choices: jax.Array) -> jax.Array:
+        return picked_bytes(table, choices)
 
     def exchange(self, x: jax.Array, distance: int) -> jax.Array:
         return lax.optimization_barrier(x).reshape(*x.shape[:-1], -1, 2, distance)[..., ::-1, :].reshape(x.shape)

@@ -1,6 +1,6 @@
 """The few calls that are particular to Pallas's Triton lowering."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
+
+from jaxinfer.pallas.unpack import picked_bytes, table_words
 
 Ref = Any  # a kernel's handle on a whole array in device memory
 
@@ -125,6 +127,13 @@ def subtract_from_halves(words: jax.Array, number: float, *, interpret: bool) ->
         return lax.bitcast_convert_type(lax.bitcast_convert_type(words, jnp.float16) - np.float16(number), jnp.int32)
     both = int(np.float16(number).view(np.uint16)) * 0x10001
     return _instruction(f"{{ .reg .b32 c; mov.b32 c, {both}; sub.f16x2 $0, $1, c; }}", "=r,r", words)
+
+
+def pick_bytes(table: Sequence[int], choices: jax.Array, *, interpret: bool) -> jax.Array:
+    if interpret:
+        return picked_bytes(table, choices)
+    first, second = table_words(table)
+    return _instruction(f"prmt.b32 $0, {first}, {second}, $1;", "=r,r", choices)
 
 
 def multiply_add(a: jax.Array, b: jax.Array, c: jax.Array | None, *, interpret: bool) -> jax.Array:

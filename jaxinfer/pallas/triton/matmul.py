@@ -24,9 +24,9 @@ from jaxinfer.pallas.tiles import DECODE_TOKENS, MOST_SPLIT_TILES, Tile, Tuning
 from jaxinfer.pallas.triton import operands, unpack
 from jaxinfer.pallas.triton.calls import Ref, add_scaled, dot, iota, is_last_to_arrive, launch, load, reload, store
 from jaxinfer.pallas.triton.operands import Operand, operand_type
-from jaxinfer.pallas.unpack import scale_numbers, scale_rows
+from jaxinfer.pallas.weight_step import grid_tables
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
-from jaxinfer.quant.gpu_layout import STEP, TILE_ROWS, steps_for
+from jaxinfer.quant.gpu_layout import STEP, TILE_ROWS, plane_entries, steps_for
 
 
 class _Inputs(NamedTuple):
@@ -35,6 +35,7 @@ class _Inputs(NamedTuple):
     tables: tuple[Ref | None, ...]  # each weight's `indices`, int32 [banks, L]; None for one bank in the layers' order
     residual: Ref | None
     counter: Ref  # `unpack.COUNTER`
+    grids: dict[str, Ref]  # from `grid_tables`
     layer: Ref  # int32 [1]
     count: Ref  # int32 [1]
 
@@ -73,10 +74,9 @@ class _Program:
     def _step_product(self, bank: QuantArray, matrix: jax.Array, step: jax.Array) -> jax.Array:
         refs, interpret = self.refs, self.plan.tuning.interpret
         block, rows = lax.div(self.row, TILE_ROWS), pl.ds(lax.rem(self.row, TILE_ROWS), self.plan.tile.rows)
-        entries = zip(bank.planes, scale_rows(bank.format, step), strict=True)
+        entries = zip(bank.planes, plane_entries(bank.format, step), strict=True)
         planes = [plane[matrix, block, at, rows, :] for plane, at in entries]
-        numbers = refs.counter[:, scale_numbers(bank.format, step)]
-        weights = unpack.weights(bank.format, planes, numbers, interpret=interpret)
+        weights = unpack.weights(bank.format, planes, refs.grids, step, refs.counter, interpret=interpret)
         index = self._tokens(0), step * STEP + iota((1, STEP), 1)
         inputs = load(refs.x.values[operand_type(bank)], index, self._tokens(0) < self.count)
         # GeForce cards sum in f16 at twice the rate. Its error is about that of rounding quantized weights to f16.
@@ -202,7 +202,7 @@ def linear(
         partial(_kernel, plan),
         # Token tiles vary fastest, so that programs which run together find the same weights in the L2 cache.
         (token_tiles, row_tiles, programs),
-        _Inputs(x.replace(arrivals=None), weights, tables, residual, unpack.COUNTER, *scalars),
+        _Inputs(x.replace(arrivals=None), weights, tables, residual, unpack.COUNTER, grid_tables(banks), *scalars),
         outputs,
         interpret=tuning.interpret,
         warps=tile.warps,
