@@ -71,9 +71,10 @@ def table_words(table: Sequence[int]) -> list[int]:
 def picked_bytes(table: Sequence[int], choices: jax.Array) -> jax.Array:
     """What `prmt` makes of eight bytes below 128: each of the low four nibbles picks one, or with its top bit 0."""
     first, second = table_words(table)
-    nibbles = choices[..., None] >> np.arange(0, 16, 4, dtype=np.int32)
+    places = lax.broadcasted_iota(jnp.int32, (*choices.shape, 4), choices.ndim)
+    nibbles = choices[..., None] >> 4 * places
     picked = jnp.where(nibbles & 4, second, first) >> 8 * (nibbles & 3) & 255
-    return (jnp.where(nibbles & 8, 0, picked) << np.arange(0, 32, 8, dtype=np.int32)).sum(-1, dtype=jnp.int32)
+    return (jnp.where(nibbles & 8, 0, picked) << 8 * places).sum(-1, dtype=jnp.int32)
 
 
 def _moved_down(words: jax.Array, bits: int) -> jax.Array:

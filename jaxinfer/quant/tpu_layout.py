@@ -14,6 +14,7 @@ from jaxinfer.quant.formats import BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K,
 
 SUBLANES, LANES = 8, 128  # a vector register, and the unit in which a TPU stores an array
 STEP = 256  # columns that are unpacked at once
+# The unpacking below knows no codebook, and only these formats' kinds of scales.
 TPU_FORMATS = F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K
 
 
@@ -23,7 +24,8 @@ def _code_bits(format: Format) -> tuple[int, ...]:
 
 def scale_words(format: Format) -> int:
     """Words of scales that a row has in each step."""
-    return 5 if format == Q6_K else 4 * format.quantized
+    blocks = STEP // format.block_values * format.quantized
+    return -(-blocks * (format.scale_bytes + 2 * format.factor_count) // 4)
 
 
 def tiled_bytes(shape: Sequence[int], itemsize: int) -> int:
@@ -88,19 +90,19 @@ def unpack_step(format: Format, planes: Sequence[jax.Array]) -> jax.Array:
     if format == F32:
         return as_float(planes[0])
     plane_bits, scales = _code_bits(format), planes[-1]
-    codes = _fields(planes[0], plane_bits[0], signed=format == Q8_0)
+    codes = _fields(planes[0], plane_bits[0], signed=plane_bits == (8,))
     if not format.quantized:
         return widen_half(codes) if format == F16 else as_float(codes << 16)
     if len(plane_bits) == 2:
         codes |= _fields(planes[1], plane_bits[1]) << 4
     values = (codes - format.offset if format.offset else codes).astype(jnp.float32)
-    if format in (Q4_K, Q5_K):
+    if format.has_minimums:
         scales, minimums = _scales_and_minimums(scales)
-        return repeat_rows(scales, 32) * values - repeat_rows(minimums, 32)
-    if format == Q6_K:
+        return repeat_rows(scales, format.group) * values - repeat_rows(minimums, format.group)
+    if format.scales:
         small = _fields(scales[..., :4, :], 8, signed=True).astype(jnp.float32)
-        return repeat_rows(widen_half(scales[..., 4:, :]) * small, 16) * values
-    return repeat_rows(widen_half(_fields(scales, 16)), 32) * values
+        return repeat_rows(widen_half(scales[..., 4:, :]) * small, format.group) * values
+    return repeat_rows(widen_half(_fields(scales, 16)), format.group) * values
 
 
 class TpuTiles:
@@ -156,10 +158,10 @@ def _row_words(format: Format, rows: np.ndarray) -> list[np.ndarray]:
         if len(plane_bits) == 1
         else [_pack(codes & 15, 4), _pack(codes >> 4, plane_bits[1])]
     )
-    if format in (Q4_K, Q5_K):
+    if format.has_minimums:
         return [*words, np.ascontiguousarray(rows[..., :16]).view("<u4")]
     halves = np.ascontiguousarray(blocks.factors).view("<u2").reshape(*lead, -1)
-    if format == Q6_K:
+    if format.scales:
         return [*words, np.concatenate([_pack(blocks.scales[:, :, 0], 8), halves], -1)]
     return [*words, _pack(halves, 16)]
 

@@ -18,8 +18,9 @@ needs_kernels = pytest.mark.skipif(library.load() is None, reason="the C++ kerne
 # The interpreter takes seconds to compile each shape, so by default it runs the cases whose names match one of these.
 QUICK_INTERPRETED = {
     "interpret": (
-        "lossless",
+        *(f"lossless[interpret-{name}]" for name in ("F32", "BF16", "Q5_0", "Q8_0", "Q4_K", "Q6_K", "IQ2_S")),
         "batch[interpret-Q4_K",
+        "precision[interpret-IQ2_XXS",
         "fused",
         "and_rope",
         "bit[interpret-f16",

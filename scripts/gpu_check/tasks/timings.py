@@ -65,7 +65,7 @@ def _products(kernels: Kernels, launches: int, x: jax.Array, weight: StackedWeig
 def matmul(variant: Variant, shape: str, formats: list[str]) -> Events:
     kernels, (layers, launches) = variant.backend().kernels, _sizes(variant)
     rows, columns = ALL_SHAPES[shape].width, ALL_SHAPES[shape].ffn_width
-    names = [name for name in formats if name in ("Q4_K", "Q6_K")] or formats[:1]
+    names = [name for name in formats if name in ("Q4_K", "Q6_K", "IQ4_XS", "IQ2_XXS")] or formats[:1]
     weights = {name: _weight_stack(kernels, FORMATS[name], layers, rows, columns) for name in names}
     dense = [jax.random.normal(key, (rows, columns), jnp.float16) for key in jax.random.split(jax.random.key(0), 4)]
     ours = jax.jit(partial(_products, kernels, launches))
