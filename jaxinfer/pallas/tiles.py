@@ -66,10 +66,28 @@ class Tuning:
     def tile(self, tokens: int, formats: set[Format]) -> Tile:
         tile = self.decode if tokens <= 8 else self.batch if tokens <= DECODE_TOKENS else self.prefill
         if all(format.quantized for format in formats):
-            return tile
+            return tile if tokens <= DECODE_TOKENS else _within_registers(tile, formats)
         # Float weights take 2 to 7 times the shared memory.
         stages = 2 if F32 in formats else min(tile.stages, 3)
         return Tile(min(tile.rows, 64), min(tile.tokens, 32), min(tile.warps, 4), stages)
+
+
+def sums_in_halves(format: Format) -> bool:
+    """Whether Triton sums a step's products as two f16 sums of 64.
+
+    Scales times a codebook's levels can make a row of equal weights far larger than the usual one. Its sum's roundings
+    all go one way, and over a whole step they would pass the kernels' bound on the error.
+    """
+    return bool(format.codebook and format.scales)
+
+
+def _within_registers(tile: Tile, formats: set[Format]) -> Tile:
+    """A prefill tile with fewer tokens, for the formats that would spill."""
+    if any(format.grid for format in formats):  # a thread also holds the addresses of its entries
+        return tile._replace(tokens=max(tile.tokens // 2, 8))
+    if tile.tokens > 32 and any(map(sums_in_halves, formats)):  # Triton then gives every warp all of the tokens
+        return tile._replace(tokens=32, warps=max(tile.warps // 2, 1))
+    return tile
 
 
 def tuning_for(capability: int, cores: int, lowering: str = "triton") -> Tuning:

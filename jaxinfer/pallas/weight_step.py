@@ -68,9 +68,9 @@ class WeightStep:
         signs = self.lowering.interleave(*(self.words["signs"] << 3 - number for number in range(4)))
         codes = signs & _TOP_OF_NIBBLES
         for number in range(WORD_CODES // values):
-            index, done = 0, 0
-            for words, bits in zip(parts.values(), self.format.code_bits, strict=True):
-                index, done = index | (words >> number * bits & (1 << bits) - 1) << done, done + bits
+            widths = zip(parts.values(), self.format.code_bits, strict=True)
+            low, *high = (words >> number * bits & (1 << bits) - 1 for words, bits in widths)
+            index = low | high[0] << self.format.code_bits[0] if high else low
             codes |= self.lowering.look_up(self.grids[self.format.name], index) << 4 * values * number
         return codes
 

@@ -76,11 +76,14 @@ class _Program:
         block, rows = lax.div(self.row, TILE_ROWS), pl.ds(lax.rem(self.row, TILE_ROWS), self.plan.tile.rows)
         entries = zip(bank.planes, plane_entries(bank.format, step), strict=True)
         planes = [plane[matrix, block, at, rows, :] for plane, at in entries]
-        weights = unpack.weights(bank.format, planes, refs.grids, step, refs.counter, interpret=interpret)
-        index = self._tokens(0), step * STEP + iota((1, STEP), 1)
-        inputs = load(refs.x.values[operand_type(bank)], index, self._tokens(0) < self.count)
-        # GeForce cards sum in f16 at twice the rate. Its error is about that of rounding quantized weights to f16.
-        return dot(weights, inputs.T, interpret=interpret, half_sums=bank.format.quantized)
+        pieces = unpack.weights(bank.format, planes, refs.grids, step, refs.counter, interpret=interpret)
+        width, products = STEP // len(pieces), []
+        for number, weights in enumerate(pieces):
+            index = self._tokens(0), step * STEP + number * width + iota((1, width), 1)
+            inputs = load(refs.x.values[operand_type(bank)], index, self._tokens(0) < self.count)
+            # GeForce cards sum in f16 at twice the rate. Its error is about that of rounding quantized weights to f16.
+            products.append(dot(weights, inputs.T, interpret=interpret, half_sums=bank.format.quantized))
+        return reduce(jnp.add, products)
 
     def _part(self, bank: QuantArray, matrix: jax.Array, number: jax.Array) -> jax.Array:
         """One part of the sums, as float32 [rows, tokens]."""

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
 from jaxinfer.pallas import unpack
+from jaxinfer.pallas.tiles import sums_in_halves
 from jaxinfer.pallas.triton import calls
 from jaxinfer.pallas.triton.calls import Ref, multiply_add
 from jaxinfer.pallas.unpack import PAGE_UNIT, join, low_half, repeat
@@ -60,14 +62,19 @@ def weights(
     counter: Ref,
     *,
     interpret: bool,
-) -> jax.Array:
-    """One step of `gpu_layout.GpuTiles`, each plane [R, words], to [R, 128] `in_dot_order`."""
+) -> list[jax.Array]:
+    """One step of `gpu_layout.GpuTiles`, each plane [R, words], to [R, 128] `in_dot_order`, whole or in halves."""
     if not format.quantized:
-        return planes[0]
+        return [planes[0]]
     parts = WeightStep(_Instructions(interpret), format, planes, grids, step, lambda *run: counter[:, pl.ds(*run)])
     levels, (scales, offsets) = _operand(parts.level_pairs()), parts.scales_and_offsets()
     offsets = None if offsets is None else deal(repeat(offsets, STEP))
-    return multiply_add(levels, deal(repeat(scales, STEP)), offsets, interpret=interpret)
+    terms = levels, deal(repeat(scales, STEP)), offsets
+    if not sums_in_halves(format):
+        return [multiply_add(*terms, interpret=interpret)]
+    # Cutting the products would cost an instruction a weight, and cutting their terms costs none.
+    halves = ((None, None) if x is None else jnp.split(x, 2, 1) for x in terms)
+    return [multiply_add(*half, interpret=interpret) for half in zip(*halves, strict=True)]
 
 
 def page(words: jax.Array, scale: jax.Array, center: jax.Array, bits: int, *, interpret: bool) -> jax.Array:
