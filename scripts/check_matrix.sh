@@ -13,10 +13,10 @@
 #   fuzz         damaged files and replies through every parser, under caps on time and memory
 #   tokenizers   llama.cpp's test vectors on their full vocabularies, from $LLAMA_CPP (a checkout of llama.cpp) or its sdist
 #   install      a wheel, an sdist and a git URL of the last commit on each interpreter in $PYTHONS (needs uv)
-#   pythons      a fresh install and the tests on each interpreter in $PYTHONS
-#   versions     the same with each allowed pair of jax and flax, lowest to newest, and the GPU compile report
+#   versions     a fresh install, the tests and the GPU compile report with each allowed pair of jax and flax, on Python 3.11 to 3.13
 #   newer        the same with $TRY, by default the latest jax and flax, before a bound is raised (only when named)
 set -euo pipefail
+unset PYTHONDONTWRITEBYTECODE  # many tests start a new process, which would compile JAX's source again
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -28,12 +28,22 @@ build_comparison() {
   cmake --build "$work/$step" --parallel 2 >/dev/null
 }
 
+# Usage: enter_fresh_install PYTHON EXTRAS, in a subshell. One wheel serves every Python and JAX, so it is built once.
+enter_fresh_install() {
+  cd "$root"
+  unset PYTHONPATH JAXINFER_CPU_LIBRARY
+  "$1" -m venv --clear "$work/env"
+  source "$work/env/bin/activate"
+  [ -d "$work/wheel" ] || pip wheel --quiet --no-deps --wheel-dir "$work/wheel" .
+  pip install --quiet --no-compile "$(echo "$work"/wheel/*.whl)[$2]"
+  # The install succeeds without the kernels too, and their tests would then be skipped.
+  python -c "from jaxinfer.cpu import library; print('CPU kernels:', *library.instruction_sets())"
+}
+
 # Usage: test_with PYTHON REQUIREMENT...; the requirements override the project's bounds.
 test_with() (
-  cd "$root"
-  "$1" -m venv --clear "$work/env" && source "$work/env/bin/activate"
-  pip install --quiet -e ".[dev]"
-  pip install --quiet --upgrade --no-warn-conflicts "${@:2}"
+  enter_fresh_install "$1" dev
+  pip install --quiet --no-compile --upgrade --no-warn-conflicts "${@:2}"
   pip list 2>/dev/null | grep -E "^(jax|flax) "
   pytest -q -n 2
   jax=$(python -c "import jax; print(jax.__version__)")
@@ -42,7 +52,7 @@ test_with() (
   PYTHONPATH="$work/cuda-$jax" python scripts/gpu_compile_report.py --cards rtx5060 --models nanbeige
 )
 
-[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret cards ptx eval batch fuzz tokenizers install pythons versions
+[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret cards ptx eval batch fuzz tokenizers install versions
 for step in "$@"; do
   echo "== $step"
   case $step in
@@ -79,10 +89,7 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
         (cd "$root" && pytest -q -n auto --backend "ptx:$card" tests/ops tests/ptx)
       done
       ;;
-    eval)
-      python3 -m venv "$work/eval"
-      (cd "$root" && "$work/eval/bin/pip" install --quiet -e ".[dev,eval]" && "$work/eval/bin/pytest" -q tests/test_harness.py)
-      ;;
+    eval) (enter_fresh_install python3 dev,eval; pytest -q tests/test_harness.py) ;;
     batch)
       python "$root/scripts/check/batch.py" kills
       python "$root/scripts/check/batch.py" memory
@@ -96,12 +103,6 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       python "$root/scripts/check/pre_tokenizers.py" vectors "${LLAMA_CPP:-$work/llama.cpp}/models"
       ;;
     install) python "$root/scripts/check/install.py" --pythons $pythons ;;
-    pythons)
-      for python in $pythons; do
-        "$python" -m venv --clear "$work/env"
-        (cd "$root" && "$work/env/bin/pip" install --quiet -e ".[dev]" && "$work/env/bin/pytest" -q -n 2)
-      done
-      ;;
     versions)
       test_with python3.11 jax==0.10.2 flax==0.12.8
       test_with python3.12 jax==0.11.2 flax==0.12.12
