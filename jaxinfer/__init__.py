@@ -6,17 +6,16 @@ Names are imported on first use, so `import jaxinfer` and `Tokenizer` load no JA
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxinfer import forks as _forks  # noqa: F401 - it has to listen before the first fork
-from jaxinfer.engine.interrupts import hearing_ctrl_c
 from jaxinfer.errors import CapacityError, InputError, JaxinferError, JaxinferWarning, ModelError, UnsupportedError
+from jaxinfer.process import hearing_ctrl_c  # which also has to listen before the first fork
 
 if TYPE_CHECKING:
     from jaxinfer import ops
     from jaxinfer.batch.merge import merge_shards
     from jaxinfer.batch.run import run_batch
-    from jaxinfer.batch.summary import BatchSummary
+    from jaxinfer.batch.state import BatchSummary
     from jaxinfer.llm import LLM
-    from jaxinfer.loaders.model import load_model
+    from jaxinfer.loaders.assemble import load_model
     from jaxinfer.results import Choice, Chunk, Result, Score
     from jaxinfer.runtime.decode import decode
     from jaxinfer.sampling.sampler import sample
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
     from jaxinfer.text.tokenizer import Tokenizer
 
 _HOMES = {
-    "BatchSummary": "batch.summary",
+    "BatchSummary": "batch.state",
     "Choice": "results",
     "Chunk": "results",
     "LLM": "llm",
@@ -33,7 +32,7 @@ _HOMES = {
     "Score": "results",
     "Tokenizer": "text.tokenizer",
     "decode": "runtime.decode",
-    "load_model": "loaders.model",
+    "load_model": "loaders.assemble",
     "merge_shards": "batch.merge",
     "run_batch": "batch.run",
     "sample": "sampling.sampler",

@@ -1,4 +1,4 @@
-"""A model's hyperparameters, and the geometry of its cache."""
+"""A model's hyperparameters, its cache's formats and the back ends' names. `--help` reads them without JAX."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -11,6 +11,17 @@ from jaxinfer.layer_spec import Geometry, LayerSpec, PageGeometry, Part, RowGeom
 
 PAGE_TOKENS = 64
 SINK_TOKENS = 4  # the first tokens draw much of the attention, so a quantized cache keeps them in f16
+
+# The Pallas back ends, and the platform whose module in `backends` provides each.
+PALLAS_PLATFORMS = {
+    "gpu": "gpu",
+    "mosaic": "gpu",
+    "tpu": "tpu",
+    "interpret": "gpu",
+    "interpret-mosaic": "gpu",
+    "interpret-tpu": "tpu",
+}
+BACKENDS = ("auto", "cpu", "xla", *PALLAS_PLATFORMS)
 
 
 @dataclass(frozen=True)
@@ -105,6 +116,11 @@ class CacheFormat:
 
     def bytes_per_token(self, config: ModelConfig) -> int:
         return self.page_bytes(config) // PAGE_TOKENS
+
+    def bytes_seen(self, config: ModelConfig, tokens: float) -> float:
+        """What one query reads of the latest `tokens` tokens. A pool with a window gives it only that many."""
+        seen = {geometry: slots * min(tokens, geometry.window or tokens) for geometry, slots in config.pools.items()}
+        return sum(count * self.slot_bytes(geometry) for geometry, count in seen.items()) / PAGE_TOKENS
 
     def tail_bytes(self, config: ModelConfig) -> int:
         """The f16 page that each running sequence keeps beside its quantized ones."""

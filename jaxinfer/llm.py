@@ -17,17 +17,16 @@ from tqdm import tqdm
 from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.engine import prefix_file, startup
 from jaxinfer.engine.core import BaseEngine
-from jaxinfer.engine.interrupts import hearing_ctrl_c
 from jaxinfer.engine.prompts import Prompts, is_conversation, refuse_table
 from jaxinfer.engine.replicas import Replicas
 from jaxinfer.engine.requests import Reading, Request, Task
 from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelError, warn_once
-from jaxinfer.forks import refuse_if_forked
 from jaxinfer.loaders.open import describe
 from jaxinfer.loaders.shares import check_count
 from jaxinfer.planner.budget import claim_device_memory
 from jaxinfer.planner.memory_plan import Plan
 from jaxinfer.planner.planning import Options
+from jaxinfer.process import hearing_ctrl_c, refuse_if_forked
 from jaxinfer.results import Choice, Chunk, Result, Score
 from jaxinfer.runtime.devices import Devices, choose_devices, count_devices
 from jaxinfer.sampling_params import SamplingParams, narrow_tools

@@ -1,6 +1,6 @@
 """The mesh that a model is split over, and the exchanges between its devices.
 
-A device holds some of the heads, of the feed-forward width and of the vocabulary. It runs an ordinary decoder on that
+A device holds some of the heads, of the feed-forward neurons and of the vocabulary. It runs an ordinary decoder on that
 share under `shard_map`, and the residual stream is the same on all of them.
 """
 

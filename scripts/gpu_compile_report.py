@@ -29,7 +29,7 @@ from jaxinfer.models.hf_config import spec_from_hf
 from jaxinfer.planner.planning import Options
 from jaxinfer.quant.formats import FORMATS
 from jaxinfer.runtime.programs import DECODE, FORWARD, SAMPLE
-from jaxinfer.tools.doctor.routes import kernel_names
+from jaxinfer.tools.doctor.cases import kernel_names
 from jaxinfer.tools.targets import machine_code, step
 from jaxinfer.tools.targets.cards import CARDS, Card, find_card
 from jaxinfer.tools.targets.compiler import Compiled, compile_traced

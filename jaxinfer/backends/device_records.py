@@ -12,8 +12,7 @@ from typing import Any
 import jax
 
 from jaxinfer.errors import warn_once
-from jaxinfer.paths import cache_folder
-from jaxinfer.sources.saving import replacing
+from jaxinfer.sources.saving import cache_folder, replacing
 
 
 @cache

@@ -12,20 +12,11 @@ import jax
 
 from jaxinfer.backends import first_use
 from jaxinfer.backends.kernels import REFERENCE, Kernels
+from jaxinfer.config import BACKENDS, PALLAS_PLATFORMS
 from jaxinfer.cpu import bindings, library
 from jaxinfer.cpu.threads import available_threads
 from jaxinfer.errors import InputError, UnsupportedError, warn_once
 
-# The Pallas back ends, and the platform whose module here provides each.
-_PALLAS = {
-    "gpu": "gpu",
-    "mosaic": "gpu",
-    "tpu": "tpu",
-    "interpret": "gpu",
-    "interpret-mosaic": "gpu",
-    "interpret-tpu": "tpu",
-}
-BACKENDS = ("auto", "cpu", "xla", *_PALLAS)
 MAX_THREADS = 1024
 
 
@@ -44,7 +35,9 @@ class Backend:
     @property
     def platform(self) -> str:
         """The JAX platform whose devices run it."""
-        return jax.default_backend() if self.interpreted or self.name == "xla" else _PALLAS.get(self.name, "cpu")
+        return (
+            jax.default_backend() if self.interpreted or self.name == "xla" else PALLAS_PLATFORMS.get(self.name, "cpu")
+        )
 
     @property
     def kernels(self) -> Kernels:
@@ -82,19 +75,19 @@ def choose_backend(backend: str | Backend = "auto", threads: int | None = None) 
         return Backend(name, threads or available_threads())
     if threads is not None:
         warn_once(f"threads={threads} is ignored: it applies to the CPU kernels, and the back end is {name!r}")
-    on_device = name in _PALLAS and not Backend(name).interpreted
+    on_device = name in PALLAS_PLATFORMS and not Backend(name).interpreted
     return Backend(name, tuning=_pallas(name).device_tuning(name) if on_device else None)
 
 
 def _pallas(name: str) -> ModuleType:
     """Imported late: Pallas would add a sixth to every start on a CPU."""
-    return import_module(f"jaxinfer.backends.{_PALLAS[name]}")
+    return import_module(f"jaxinfer.backends.{PALLAS_PLATFORMS[name]}")
 
 
 def unavailable_reason(name: str) -> str | None:
     if name == "xla" or Backend(name).interpreted:
         return None
-    if name in _PALLAS:
+    if name in PALLAS_PLATFORMS:
         return _pallas(name).missing_reason(name)
     if name == "cpu":
         return library.missing_reason()
@@ -105,7 +98,7 @@ def unavailable_reason(name: str) -> str | None:
 def _kernels(backend: Backend) -> Kernels:
     if backend.name == "xla":
         return REFERENCE
-    if backend.name in _PALLAS:
+    if backend.name in PALLAS_PLATFORMS:
         module = _pallas(backend.name)
         tuning = backend.tuning or module.default_tuning(backend.name)
         kernels = module.unchecked(tuning)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
+from jaxinfer.batch.job import Settings
 from jaxinfer.batch.records import Record, Schema, is_openai
-from jaxinfer.batch.settings import Settings
 from jaxinfer.batch.spool import Item
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.engine.requests import Request

@@ -1,17 +1,20 @@
 """Checks the arguments that choose a job's files and rows."""
 
+import itertools
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.batch.processes import own_shard
 from jaxinfer.display import split_names
 from jaxinfer.errors import InputError, warn_once
 
 _REDO_NAMES = {"errors": "error", "error": "error", "length": "length"}
+_YEAR_MS = 365 * 24 * 3600 * 1000
+_meetings = itertools.count()
 
 
 def checked_input(given: Any) -> Path | Iterable[Any]:
@@ -73,3 +76,19 @@ def checked_shard(shard: Any, output: Path) -> tuple[int, int, Path]:
     if not match or int(match[1]) >= int(match[2]):
         raise InputError(f"shard must be I/N with I from 0 to N-1, such as 0/4 to 3/4, not {shard!r:.40}")
     return int(match[1]), int(match[2]), output
+
+
+def own_shard() -> tuple[int, int] | None:
+    """This process's index and the count of them; None if it runs alone."""
+    jax = sys.modules.get("jax")
+    if jax is None or not jax.distributed.is_initialized() or jax.process_count() == 1:
+        return None
+    return jax.process_index(), jax.process_count()
+
+
+def wait_for_all() -> None:
+    """JAX aborts every process five minutes after the first one exits, and shards may finish hours apart."""
+    from jax._src.distributed import global_state  # the public barrier is a collective, with a timeout of its own
+
+    assert global_state.client is not None
+    global_state.client.wait_at_barrier(f"jaxinfer-batch-{next(_meetings)}", _YEAR_MS)

@@ -9,9 +9,8 @@ from typing import Any
 
 from jaxinfer.batch.json_rows import json_rows, opening, row_from
 from jaxinfer.batch.lines import START_ROWS, Lines, Row, announce, open_lines, problem_with
-from jaxinfer.batch.records import Schema
+from jaxinfer.batch.records import Schema, spelling
 from jaxinfer.batch.tables import Header, find_header, table_rows
-from jaxinfer.batch.template import spelling
 from jaxinfer.errors import InputError
 from jaxinfer.text.chat.messages import plain
 

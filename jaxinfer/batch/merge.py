@@ -9,12 +9,10 @@ from pathlib import Path
 
 from jaxinfer.batch.answers import Outcome
 from jaxinfer.batch.arguments import checked_output
-from jaxinfer.batch.job import Job
+from jaxinfer.batch.job import Job, describe_changes
 from jaxinfer.batch.output import Output, check_output, claim
-from jaxinfer.batch.settings import describe_changes
 from jaxinfer.batch.spool import scratch_database
-from jaxinfer.batch.state import State, state_path
-from jaxinfer.batch.summary import BatchSummary, summarize
+from jaxinfer.batch.state import BatchSummary, State, state_path, summarize
 from jaxinfer.errors import InputError, warn_once
 
 PathLike = str | os.PathLike[str]

@@ -11,8 +11,7 @@ from functools import cached_property
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
-from jaxinfer.batch.job import Job, ModelIdentity, PinnedPlan
-from jaxinfer.batch.settings import describe_changes
+from jaxinfer.batch.job import Job, ModelIdentity, PinnedPlan, describe_changes
 from jaxinfer.config import cache_format
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.errors import CapacityError, InputError, UnsupportedError, warn_once

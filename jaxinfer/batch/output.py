@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from jaxinfer.batch.lines import announce
 from jaxinfer.batch.state import State, state_path, write_all
 from jaxinfer.errors import CapacityError, InputError, warn_once
+from jaxinfer.sources.saving import replacing
 
 
 def check_output(output: Path, inputs: list[Path]) -> None:
@@ -101,20 +102,13 @@ class Output:
         """Replaces the whole file in one step."""
         assert self._state.job is not None
         self.close()
-        self._next, new = self._state.job.positions.start, _beside(self.path, "new")
-        self._written = hashlib.sha256()
-        try:
-            with new.open("wb") as file:
-                for line in self._lines():
-                    file.write(line)
-                    self._written.update(line)
-                file.flush()
-                os.fsync(file.fileno())
+        self._next, self._written = self._state.job.positions.start, hashlib.sha256()
+        with replacing(self.path, _beside(self.path, "new")) as new, new.open("wb") as file:
+            for line in self._lines():
+                file.write(line)
+                self._written.update(line)
             with suppress(OSError):
                 new.chmod(self.path.stat().st_mode)
-            new.replace(self.path)
-        finally:
-            new.unlink(missing_ok=True)
         self._file = self.path.open("ab", buffering=0)
 
     def close(self) -> None:

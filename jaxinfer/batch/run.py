@@ -8,23 +8,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxinfer.batch import arguments, resume
+from jaxinfer.batch import arguments
 from jaxinfer.batch.answers import Answers
-from jaxinfer.batch.dry_run import check_backend, check_rows
+from jaxinfer.batch.arguments import wait_for_all
 from jaxinfer.batch.inputs import read_rows
-from jaxinfer.batch.job import Job, PinnedPlan, Redo, shard_positions
+from jaxinfer.batch.job import Job, PinnedPlan, Redo, Settings, shard_positions
 from jaxinfer.batch.model import JobModel, faithful_length
 from jaxinfer.batch.output import Output, check_output, claim
-from jaxinfer.batch.processes import wait_for_all
 from jaxinfer.batch.records import Schema
-from jaxinfer.batch.runner import PROBATION_ROWS, AllRowsFail, Runner, progress_bar
-from jaxinfer.batch.settings import Settings
+from jaxinfer.batch.runner import PROBATION_ROWS, AllRowsFail, Runner, check_backend, check_rows, progress_bar
 from jaxinfer.batch.spool import Item, Spool, scratch_database
-from jaxinfer.batch.state import State, state_path
-from jaxinfer.batch.summary import BatchSummary, summarize
-from jaxinfer.engine.interrupts import hearing_ctrl_c
+from jaxinfer.batch.state import BatchSummary, State, state_path, summarize
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.errors import InputError
+from jaxinfer.process import hearing_ctrl_c
 from jaxinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -91,7 +88,7 @@ def run_batch(
 
         stack.enter_context(claim(path))
         state = stack.enter_context(closing(State(state_path(path), database)))
-        job = resume.earlier_job(state, path)
+        job = earlier_job(state, path)
         if statuses and job is None:
             raise InputError(f"there is no job at {path} whose rows could be redone; run it first")
         settings = job.settings.amended(given) if job and statuses else given.complete()
@@ -119,7 +116,7 @@ class _Call:
 
     def start_or_resume(self, keep_going: bool) -> BatchSummary:
         state, path = self.state, self.output.path
-        job = state.job and resume.check_resume(state, path, self.model, self.spool, self.settings, self.shard)
+        job = state.job and check_resume(state, path, self.model, self.spool, self.settings, self.shard)
         if job is None:
             job = self._start()
         state.begin(job)
@@ -141,7 +138,7 @@ class _Call:
     def redo(self, statuses: list[str]) -> BatchSummary:
         state, job = self.state, self.state.job
         assert job is not None
-        resume.check_redo(state, self.output.path, self.model, self.spool, statuses, self.shard)
+        check_redo(state, self.output.path, self.model, self.spool, statuses, self.shard)
         begun = job.redo
         continues = bool(
             begun
@@ -202,3 +199,58 @@ class _Call:
         summary = summarize(self.state, self.output.path, job.positions)
         speed = runner.tokens / runner.seconds if runner.seconds else 0.0
         return replace(summary, ran=runner.rows, seconds=runner.seconds, tokens_per_second=speed)
+
+
+def earlier_job(state: State, output: Path) -> Job | None:
+    """The job that wrote `output`. Deleting the output ends it."""
+    if not output.exists():
+        state.forget()
+    elif state.job is None and output.stat().st_size:
+        raise InputError(
+            f"{output} exists and has no {state.path.name} to resume from; delete it, or choose another output"
+        )
+    return state.job
+
+
+def check_resume(
+    state: State, output: Path, model: JobModel, spool: Spool, settings: Settings, shard: tuple[int, int]
+) -> Job | None:
+    """The job to continue. One without a single answer has nothing to protect, and gives way to a changed one."""
+    job = state.job
+    assert job is not None
+    changes = _shard_change(job, shard) + job.settings.differences(settings) + model.plan_differences(job.plan)
+    changes += ["the input is different"] * ((spool.digest, spool.count) != (job.input, job.rows))
+    changes = changes or model.differences(job)
+    if not changes:
+        return job
+    totals = state.totals(job.positions)
+    if not totals["ok"][0] and not totals["length"][0]:
+        state.forget()
+        return None
+    raise InputError(
+        f"cannot resume {output}: {'; '.join(changes)}. Run the job as it began, choose another output, or delete "
+        "this one to start again; --redo errors,length reruns those rows with new settings or corrected input"
+    )
+
+
+def check_redo(
+    state: State, output: Path, model: JobModel, spool: Spool, statuses: list[str], shard: tuple[int, int]
+) -> None:
+    """The settings may change, and so may the rows that run again."""
+    job = state.job
+    assert job is not None
+    changes = _shard_change(job, shard) or model.differences(job)
+    if spool.count != job.rows:
+        changes.append(f"the input had {job.rows:,} rows and now has {spool.count:,}")
+    elif spool.digest != job.input:
+        for item in spool.items(job.positions):
+            if (done := state.get(item.position)) and done.status not in statuses and done.digest != item.digest:
+                changes.append(f"line {item.row.line} of the input has changed, and is not among the rows to redo")
+                break
+    if changes:
+        raise InputError(f"cannot redo rows of {output}: {'; '.join(changes)}")
+
+
+def _shard_change(job: Job, shard: tuple[int, int]) -> list[str]:
+    before, now = f"{job.shard}/{job.shards}", f"{shard[0]}/{shard[1]}"
+    return [f"shard was {before} and is now {now}"] * (before != now)

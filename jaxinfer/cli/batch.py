@@ -1,4 +1,4 @@
-"""`jaxinfer batch`: a resumable job."""
+"""`jaxinfer batch`, a resumable job, and `jaxinfer merge`, which joins its shards."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from jaxinfer.cli.options import JsonFlag, ModelArgument, ModelFlags, PromptFlag
 from jaxinfer.cli.terminal import visible
 
 if TYPE_CHECKING:
-    from jaxinfer.batch.summary import BatchSummary
+    from jaxinfer.batch.state import BatchSummary
 
 SOME_ROWS_FAILED, INTERRUPTED = 3, 130
 SHOWN_PROBLEMS = 5
@@ -47,13 +47,12 @@ def batch(
     prompting.as_chat(has_template=False)  # refuses contradictory flags
     try:
         from jaxinfer.batch.run import run_batch
-        from jaxinfer.sampling_params import SamplingParams
 
         summary = run_batch(
             model,
             input,
             output,
-            SamplingParams(**sampling.given()),
+            sampling.params(),
             template=template,
             system=prompting.system,
             raw=prompting.raw,
@@ -111,3 +110,14 @@ def _dry_report(summary: "BatchSummary") -> str:
         f"{summary.longest_prompt:,} in the longest | at most {summary.completion_tokens:,} generated tokens"
     )
     return "\n".join([*first, *_problems(summary, len(summary.problems)), totals])
+
+
+def merge(
+    shards: Annotated[list[str], Argument(help="Every shard's output, in any order, each with its state beside it.")],
+    output: Annotated[str, Option("--output", "-o", help="The file to write.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Join the shards of a batch job into the output of one run."""
+    from jaxinfer.batch.merge import merge_shards
+
+    report(merge_shards(shards, output), as_json)

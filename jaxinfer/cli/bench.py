@@ -29,7 +29,7 @@ def bench(
     if plot:
         check_plot(plot)
     from jaxinfer.tools.bench.report import format_report, plot_report
-    from jaxinfer.tools.bench.suite import run_suite
+    from jaxinfer.tools.bench.runner import run_suite
 
     options = loading.given() | ({"memory": memory} if memory else {})
     report = run_suite(model, chosen, rounds=rounds, steps=steps, options=options)

@@ -32,7 +32,7 @@ _STOPPED = "stopped"
 
 def chat(model: ModelArgument, *, prompting: PromptFlags, sampling: SamplingFlags, loading: ModelFlags) -> None:
     """Talk to a model. With --raw, each turn is a text to continue."""
-    params = SamplingParams(**sampling.given())
+    params = sampling.params()
     if params.n != 1:
         raise InputError("chat shows one answer at a time; use `jaxinfer generate` for --n")
     sampling.refuse_logprobs("use `jaxinfer generate --json`")

@@ -4,16 +4,14 @@ import json
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from jaxinfer.cli.options import JsonFlag, ModelArgument, ModelFlags, PromptFlags, SamplingFlags, read_user_text
 from jaxinfer.cli.terminal import Screen
 from jaxinfer.errors import InputError
-
-if TYPE_CHECKING:
-    from jaxinfer.results import Result
+from jaxinfer.results import Result, throughput
 
 
 def generate(
@@ -27,9 +25,8 @@ def generate(
     loading: ModelFlags,
 ) -> None:
     """Answer one or more prompts. A single answer is streamed."""
-    from jaxinfer.sampling_params import SamplingParams
 
-    params = SamplingParams(**sampling.given())
+    params = sampling.params()
     if not as_json:
         sampling.refuse_logprobs("add --json")
     prompting.as_chat(has_template=False)  # refuses contradictory flags before the model is loaded
@@ -72,7 +69,7 @@ def _read_prompts(arguments: list[str], file: Path | None) -> list[str]:
     return texts
 
 
-def _print_results(texts: list[str], results: "list[Result]", as_json: bool) -> None:
+def _print_results(texts: list[str], results: list[Result], as_json: bool) -> None:
     for number, (text, result) in enumerate(zip(texts, results, strict=True), 1):
         if as_json:
             print(json.dumps({"prompt": text, **result.to_dict()}))
@@ -83,9 +80,8 @@ def _print_results(texts: list[str], results: "list[Result]", as_json: bool) -> 
             Screen().write("", f"[{label}] {' '.join(text.split()):.100}\n{answer}\n\n")
 
 
-def _summary(load_seconds: float, results: "list[Result]") -> str:
+def _summary(load_seconds: float, results: list[Result]) -> str:
     """Speeds over all prompts together, and how many answers were cut short."""
-    from jaxinfer.results import throughput
 
     parts = [f"load {load_seconds:.2f} s"]
     for phase, (tokens, seconds) in throughput(results).items():

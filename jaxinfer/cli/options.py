@@ -17,11 +17,11 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+from jaxinfer.config import BACKENDS
 from jaxinfer.errors import InputError, ModelError
+from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.sources.files import MAX_TEXT_BYTES, decode_text, parse_json
 
-# `backends.dispatch.BACKENDS`, which `--help` cannot import without loading JAX.
-BACKEND_NAMES = ("auto", "cpu", "xla", "gpu", "mosaic", "tpu", "interpret", "interpret-mosaic", "interpret-tpu")
 ModelArgument = Annotated[str, Argument(help="A GGUF file, a model's folder, owner/repo or owner/repo:Q4_K_M.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print machine-readable output.")]
 # Each makes an option that `--help` lists under this heading.
@@ -59,7 +59,7 @@ class WeightFlags(FlagGroup):
     quantize: Annotated[str | None, _loading(help="Quantize float weights while loading: q4_k_m, q8_0, ...")] = None
     tokenizer: Annotated[str | None, _loading(help="Take the tokenizer and template from another model.")] = None
     revision: Annotated[str | None, _loading(help="Pin a hub revision.")] = None
-    backend: Annotated[str | None, _hardware(help=f"One of {', '.join(BACKEND_NAMES)}.")] = None
+    backend: Annotated[str | None, _hardware(help=f"One of {', '.join(BACKENDS)}.")] = None
     threads: Annotated[int | None, _hardware(help="CPU threads. Default: all cores.")] = None
     progress: Annotated[bool | None, _loading(help="Show progress bars. Default: on a terminal.")] = None
 
@@ -95,7 +95,7 @@ class ModelFlags(WeightFlags):
 
 @dataclass(frozen=True)
 class SamplingFlags(FlagGroup):
-    """`SamplingParams(**flags.given())`."""
+    """The fields of `SamplingParams`."""
 
     max_tokens: Annotated[int | None, _length(help="Most tokens to generate.")] = None
     min_tokens: Annotated[int | None, _length(help="Do not end the turn before this many tokens.")] = None
@@ -131,11 +131,10 @@ class SamplingFlags(FlagGroup):
     choices: Annotated[list[str] | None, _output(help="One allowed answer. Repeatable.")] = None
     thinking_budget: Annotated[int | None, _length(help="Most tokens of reasoning.")] = None
 
-    def given(self) -> dict[str, Any]:
-        values = super().given()
-        return values | {
-            name: json_value(name, values[name]) for name in ("logit_bias", "json_schema") if name in values
-        }
+    def params(self) -> SamplingParams:
+        values = self.given()
+        values |= {name: json_value(name, values[name]) for name in ("logit_bias", "json_schema") if name in values}
+        return SamplingParams(**values)
 
     def refuse_logprobs(self, remedy: str) -> None:
         if self.logprobs is not None or self.prompt_logprobs is not None:

@@ -10,6 +10,7 @@ from typer import Option
 
 from jaxinfer.cli.options import ModelArgument, ModelFlags, PromptFlags, SamplingFlags
 from jaxinfer.errors import CapacityError, UnsupportedError, warn_once
+from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.server.settings import Settings
 
 if TYPE_CHECKING:
@@ -33,12 +34,11 @@ def serve(
     loading: ModelFlags,
 ) -> None:
     """Serve the OpenAI API. Sampling and template flags are defaults, which a request may override."""
-    from jaxinfer.sampling_params import SamplingParams
 
     sampling.refuse_logprobs("a request asks for them")
     settings = Settings(
         name=alias or (Path(model).resolve().name if Path(model).exists() else model),
-        defaults=SamplingParams(**sampling.given()),
+        defaults=sampling.params(),
         template_args=PromptFlags(thinking=thinking, template_args=template_args).arguments(),
         api_key=api_key,
         origins=tuple(allow_origin or ()),

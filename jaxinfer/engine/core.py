@@ -13,16 +13,14 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jaxinfer.engine.interrupts import uninterrupted
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.engine.requests import NOT_FINITE, Answer, Task, token_logprob
 from jaxinfer.errors import InputError
-from jaxinfer.forks import inherited_jax, refuse_if_forked
+from jaxinfer.process import inherited_jax, refuse_if_forked, uninterrupted
 from jaxinfer.results import TokenLogprob
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.scheduling.pages import PageStore
-from jaxinfer.scheduling.plan import DrawnToken, Sequence, Span
 from jaxinfer.scheduling.scheduler import Scheduler
+from jaxinfer.scheduling.sequences import DrawnToken, PageStore, Sequence, Span
 from jaxinfer.scheduling.speculation import Speculator
 
 DISPATCH_SECONDS = 0.12  # long enough to hide the host's work, short enough to stream, stop and admit

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.scheduling.pages import PageStore
-from jaxinfer.scheduling.plan import Sequence, Span
+from jaxinfer.scheduling.sequences import PageStore, Sequence, Span
 from jaxinfer.scheduling.speculation import DECAY, Row, Speculator
 
 FIRST_CHANCE, FIRST_WEIGHT = 0.8, 4

@@ -10,9 +10,8 @@ from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.engine.core import Engine
 from jaxinfer.engine.requests import Task
 from jaxinfer.errors import InputError, warn_once
-from jaxinfer.scheduling.pages import PageStore
-from jaxinfer.scheduling.plan import Sequence
-from jaxinfer.sources.saving import FileFormat, FrameReader, replacing
+from jaxinfer.scheduling.sequences import PageStore, Sequence
+from jaxinfer.sources.saving import FileFormat, FrameReader
 
 FORMAT = FileFormat(
     name="a saved prefix",
@@ -52,20 +51,16 @@ def save_prefix(engine: Engine, tokens: list[int], identity: dict[str, str], pat
     tokens = tokens[: len(tokens) // PAGE_TOKENS * PAGE_TOKENS]
     if not tokens:
         warn_once(f"a prefix is kept in pages of {PAGE_TOKENS} tokens, so a shorter one saves no work")
-    try:
-        FORMAT.check_replaceable(path)
-        with replacing(path) as partial, partial.open("xb") as file:
-            task = _Saving(engine, tokens, identity, file)
-            if tokens:
-                list(engine.run([task]))
-            else:
-                task.write([])
-            if task.failure:
-                raise task.failure
-            if task.error:
-                raise InputError(f"cannot save {path}: {task.error}")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    with FORMAT.create(path) as file:
+        task = _Saving(engine, tokens, identity, file)
+        if tokens:
+            list(engine.run([task]))
+        else:
+            task.write([])
+        if task.failure:
+            raise task.failure
+        if task.error:
+            raise InputError(f"cannot save {path}: {task.error}")
     return len(tokens)
 
 

@@ -12,7 +12,7 @@ from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.results import Choice, Chunk, FinishReason, Result, Timings, TokenLogprob
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.scheduling.plan import DrawnToken, Sequence
+from jaxinfer.scheduling.sequences import DrawnToken, Sequence
 from jaxinfer.text.reply.markup import ReplyFormat
 from jaxinfer.text.reply.output import Delta, Output
 

@@ -12,7 +12,7 @@ import jax
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.engine.core import Engine
 from jaxinfer.engine.draft import DraftModel
-from jaxinfer.engine.lockstep import LockstepEngine
+from jaxinfer.engine.lockstep import LockstepEngine, Peers, digest
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.errors import CapacityError, InputError, JaxinferError
 from jaxinfer.loaders.assemble import abstract_model, assemble
@@ -23,7 +23,6 @@ from jaxinfer.planner.options import probe
 from jaxinfer.planner.planning import Machine, Options, make_plan
 from jaxinfer.runtime.devices import Group, own_devices, spans_processes
 from jaxinfer.runtime.mesh import MeshPrograms, load_shares
-from jaxinfer.runtime.peers import Peers, digest
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.speculation import PromptLookup, Speculator

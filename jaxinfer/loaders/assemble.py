@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
 from typing import Any
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxinfer.backends.dispatch import Backend
+from jaxinfer.backends.dispatch import Backend, choose_backend
 from jaxinfer.backends.storage import default_device, fill_bank
 from jaxinfer.config import ModelConfig
 from jaxinfer.errors import InputError
 from jaxinfer.layer_spec import Part
 from jaxinfer.loaders.checkpoint import Checkpoint, TensorInfo
+from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.models.block import Block, Place
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.family import MAX_LOOPS
+from jaxinfer.process import refuse_if_forked
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight, abstract_array
 
 
@@ -38,13 +41,13 @@ def _build(
         shape = tensors[names[0]].shape
         if len(shape) == 1:
             return Norm(vectors(names), config.norm_eps)
-        banks, slots = [], []
+        banks, indices = [], []
         for format in dict.fromkeys(tensors[name].format for name in names):
             members = [name for name in names if tensors[name].format == format]
             banks.append(bank(abstract_array(format, backend.kernels.layout, len(members), *shape), members))
-            slots.append(tuple(members.index(name) if name in members else -1 for name in names))
+            indices.append(tuple(members.index(name) if name in members else -1 for name in names))
         biases = [f"{stem}.bias" for stem in stems]
-        return StackedWeight(tuple(banks), tuple(slots), vectors(biases) if biases[0] in tensors else None)
+        return StackedWeight(tuple(banks), tuple(indices), vectors(biases) if biases[0] in tensors else None)
 
     # Parts that declare the same tensors share a stack, whatever their other settings.
     layers_of: dict[tuple[Any, ...], list[int]] = {}
@@ -119,3 +122,20 @@ def assemble(
             return jax.device_put(np.concatenate(rows), target)
 
         return _build(config, tensors, backend, shares, bank, vectors)
+
+
+def load_model(
+    model: str | PathLike[str],
+    *,
+    quantize: str | None = None,
+    backend: str = "auto",
+    num_loops: int | None = None,
+    revision: str | None = None,
+    threads: int | None = None,
+    progress: bool | None = None,
+) -> Decoder:
+    """Loads a GGUF file, a Hugging Face folder or a hub id as a pytree. `num_loops` overrides the number of passes."""
+    refuse_if_forked()
+    chosen = choose_backend(backend, threads)
+    checkpoint = open_checkpoint(model, quantize=quantize, revision=revision, threads=threads, progress=progress)
+    return assemble(checkpoint, chosen, num_loops=num_loops, progress=progress)

@@ -10,11 +10,10 @@ from flax import struct
 from jax import lax
 
 from jaxinfer.backends.dispatch import Backend
-from jaxinfer.cache.state import State
+from jaxinfer.cache.pool import State
 from jaxinfer.config import ModelConfig
 from jaxinfer.layer_spec import LayerSpec, Part
-from jaxinfer.models.executor import Executor
-from jaxinfer.models.weights import Stack, Weights
+from jaxinfer.models.executor import Executor, Stack, Weights
 
 Place = tuple[int, int]  # a stack's number, and an index into it
 

@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.pool import PagePool, State
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.cache.state import State
 
 
 class Cache(struct.PyTreeNode):

@@ -12,14 +12,13 @@ from jax import lax
 from jaxinfer import sharding
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.storage import allocate_pool, default_device
+from jaxinfer.cache.pool import State, abstract_state
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.cache.state import State, abstract_state
 from jaxinfer.config import ModelConfig, cache_format
 from jaxinfer.errors import InputError
 from jaxinfer.models.block import Block
 from jaxinfer.models.cache import Cache
-from jaxinfer.models.executor import Executor
-from jaxinfer.models.weights import scaled
+from jaxinfer.models.executor import Executor, scaled
 from jaxinfer.ops.linear import linear
 from jaxinfer.quant.array import Norm, StackedWeight
 

@@ -62,9 +62,9 @@ def compare_settings(
 
     def ceiling(plan: Plan, context: int) -> float:
         device_weights, host_weights = footprint.read_per_token(plan.sizes)
-        tokens = min(context, footprint.config.sliding_window or context)
-        on_device = min(tokens, plan.device_context)
-        pages = max(on_device / device_bandwidth, (tokens - on_device) / host_bandwidth) * plan.kv_bytes_per_token
+        on_device = plan.sizes.format.bytes_seen(footprint.config, min(context, plan.device_context))
+        on_host = plan.sizes.format.bytes_seen(footprint.config, context) - on_device
+        pages = max(on_device / device_bandwidth, on_host / host_bandwidth)
         return round(1 / (device_weights / device_bandwidth + host_weights / host_bandwidth + pages), 1)
 
     chosen, settings = Planner(footprint, options, machine).plan(), []

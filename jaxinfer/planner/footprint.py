@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from functools import cache
 
 from jaxinfer.backends.dispatch import Backend
-from jaxinfer.cache.state import abstract_state
+from jaxinfer.cache.pool import abstract_state
 from jaxinfer.config import CACHE_FORMATS, CacheFormat, ModelConfig
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.loaders.shares import Split
 from jaxinfer.models.parts.attention import Attention
+from jaxinfer.pallas.tiles import DECODE_TOKENS
 from jaxinfer.planner.budget import reserve_for
 from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.quant.array import abstract_array
@@ -21,7 +22,7 @@ EMBEDDING = "token_embd.weight"
 STREAM_PAGES = 256  # host pages of one slot that cross to the device together in prefill
 # These follow the compiler's figures, and scripts/check/memory.py holds them to those.
 LOGIT_COPIES, CPU_LOGIT_COPIES = 6, 2  # arrays of the logits' size that sampling needs at once
-DECODE_SPLITS, DECODE_TOKENS = 33, 32  # a GPU keeps that many partial attention results, in steps up to this long
+DECODE_SPLITS = 33  # the partial attention results that a GPU keeps in a decode step
 
 
 def layer_of(name: str) -> int | None:
@@ -124,7 +125,7 @@ class Footprint:
         return 4 * sizes.logit_rows * self.config.vocab_size * (CPU_LOGIT_COPIES if self.on_cpu else LOGIT_COPIES)
 
     def _sampling_settings(self, sizes: Sizes) -> int:
-        """Each row's history and token mask: blank ones for each width of batch, and a step's own."""
+        """Each row's history and token mask: blank ones for each size of batch, and a step's own."""
         if self.on_cpu:  # what is never written takes no memory there
             return 0
         return 3 * sizes.logit_rows * (4 * sizes.tokens_in(sizes.table_pages) + self.config.vocab_size // 8)

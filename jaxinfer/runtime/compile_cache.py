@@ -11,7 +11,7 @@ from jax._src.compilation_cache import decompress_executable  # only JAX knows w
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxinfer.errors import warn_once
-from jaxinfer.paths import cache_folder
+from jaxinfer.sources.saving import cache_folder
 
 _borrowing = threading.RLock()
 

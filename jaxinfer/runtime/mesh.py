@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.storage import pool_zeros
-from jaxinfer.cache.state import State
+from jaxinfer.cache.pool import State
 from jaxinfer.loaders.assemble import assemble
 from jaxinfer.loaders.shares import Share, Split
 from jaxinfer.loaders.streaming import StreamingCheckpoint

@@ -1,31 +1,120 @@
-"""The few shapes that the engine runs, and their programs, compiled from shapes alone."""
+"""The pure functions that the engine runs, compiled from shapes alone for a few sizes of step.
+
+R is the rows of the batch and T the tokens in a step.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxinfer.backends.storage import allocate_pool
+from jaxinfer.cache.pool import State, abstract_state
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.cache.state import State, abstract_state
 from jaxinfer.models.decoder import Decoder
+from jaxinfer.pallas.tiles import DECODE_TOKENS
 from jaxinfer.planner.memory_plan import Sizes
-from jaxinfer.runtime import step
 from jaxinfer.runtime.compile_cache import persistent_cache
-from jaxinfer.sampling.batch import SamplingPacker
+from jaxinfer.sampling import sampler as sampling
+from jaxinfer.sampling.batch import SamplingBatch, SamplingPacker
+from jaxinfer.sampling.sampler import Sampled
 from jaxinfer.sharding import PAGE_HEADS, POOL_HEADS, WHOLE
 
-FEW_ROWS, MANY_ROWS = 8, 32  # an accelerator's cheapest decode tile, and the most that its decode kernels take
+END_TOKENS = 8
+DECODE_STEPS = 16  # the most tokens that one call of `decode` draws for a row
+TOKEN_LOOP = "tokens"  # its name in a compiled program
+FEW_ROWS = 8  # an accelerator's cheapest decode tile
 # XLA would keep 5% of the card's room back, and recompute values to stay below it. The plan has left the room already.
 GPU_OPTIONS = {"xla_gpu_memory_limit_slop_factor": 100}
 
 
+@jax.jit  # so that it is traced once for all the programs that call it with the same shapes
+def forward(model: Decoder, state: State, tokens: jax.Array, batch: RaggedBatch) -> tuple[jax.Array, State]:
+    """Tokens [T] to the final stream [T, D]."""
+    return model.forward(tokens, state, batch)
+
+
+def pick(hidden: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Rows [R] of the stream [T, D], and whether each is finite."""
+    picked = hidden[rows]
+    return picked, jnp.isfinite(picked).all(-1)
+
+
+def sample(model: Decoder, hidden: jax.Array, count: jax.Array, settings: SamplingBatch) -> Sampled:
+    """A token for each of the first `count` rows of the stream [R, D]."""
+    live = jnp.arange(len(hidden)) < count
+    state = sampling.start_state(settings)
+    return sampling.sample_step(model.logits(hidden, count), settings, state, live, backend=model.backend)[0]
+
+
+def score(model: Decoder, hidden: jax.Array, count: jax.Array, targets: jax.Array) -> tuple[jax.Array, ...]:
+    """The logprob of each row's target [R], and its likeliest tokens and their logprobs."""
+    return sampling.token_logprobs(model.logits(hidden, count), targets, count, backend=model.backend)
+
+
+class _Loop(NamedTuple):
+    done: jax.Array  # steps so far
+    going: jax.Array
+    tokens: jax.Array  # int32 [R]
+    state: State
+    sampler: sampling.SamplerState
+    drawn: Sampled  # every field has a leading axis of steps
+
+
+def decode(
+    model: Decoder,
+    state: State,
+    tokens: jax.Array,
+    batch: RaggedBatch,
+    settings: SamplingBatch,
+    end_tokens: jax.Array,
+    steps: jax.Array,
+) -> tuple[Sampled, jax.Array, State]:
+    """Samples up to `steps` tokens for each row, and returns them with their number.
+
+    `batch` has one of `tokens` [R] for each of its leading rows. The loop ends once any row fails or draws one of its
+    `end_tokens` [R, END_TOKENS], so rows never move and a waiting prompt gets the place at once. On an
+    accelerator the host reads that one flag after each token, which costs far less than launching empty steps.
+    """
+    sampler = sampling.start_state(settings)
+    rows = jnp.arange(len(tokens))
+
+    def step(loop: _Loop) -> _Loop:
+        now = batch.replace(past=batch.past + loop.done)
+        hidden, state = forward(model, loop.state, loop.tokens, now)
+        live = rows < now.count
+        scores = model.logits(hidden, now.count)
+        out, sampler = sampling.sample_step(scores, settings, loop.sampler, live, backend=model.backend)
+        ended = (live & (out.failed | (out.tokens[:, None] == end_tokens).any(-1))).any()
+        drawn = jax.tree.map(lambda all, new: all.at[loop.done].set(new), loop.drawn, out)
+        done = loop.done + 1
+        return _Loop(done, ~ended & (done < steps), out.tokens, state, sampler, drawn)
+
+    scores = jax.ShapeDtypeStruct((len(tokens), model.config.vocab_size), jnp.float32)
+    one = sampling.sample_step.eval_shape(scores, settings, sampler, rows < 0, backend=model.backend)[0]
+    drawn = jax.tree.map(lambda like: jnp.zeros((DECODE_STEPS, *like.shape), like.dtype), one)
+    loop = _Loop(jnp.int32(0), jnp.bool_(True), tokens, state, sampler, drawn)
+    with jax.named_scope(TOKEN_LOOP):
+        loop = lax.while_loop(lambda loop: loop.going, step, loop)
+    return loop.drawn, loop.done, loop.state
+
+
+def read_page(state: State, page: jax.Array) -> list[jax.Array]:
+    return [plane[page] for plane in state.page_planes()]
+
+
+def write_page(state: State, page: jax.Array, contents: list[jax.Array]) -> State:
+    return state.map_page_planes(lambda plane, new: lax.dynamic_update_index_in_dim(plane, new, page, 0), contents)
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A function of `step`, with all that is needed to compile it."""
+    """One of the functions above, with all that is needed to compile it."""
 
     function: Callable[..., Any]
     arguments: Callable[..., tuple[Any, ...]]  # abstract ones, from the `Programs` and the sizes in a key
@@ -51,17 +140,17 @@ def _step_arguments(of: "Programs", tokens: int) -> tuple[Any, ...]:
 
 
 def _decode_arguments(of: "Programs", rows: int) -> tuple[Any, ...]:
-    return *_step_arguments(of, rows), of.packer.abstract(rows), _ints(rows, step.END_TOKENS), _ints()
+    return *_step_arguments(of, rows), of.packer.abstract(rows), _ints(rows, END_TOKENS), _ints()
 
 
-FORWARD = Program(step.forward, _step_arguments, (WHOLE, POOL_HEADS), donates=1)
-DECODE = Program(step.decode, _decode_arguments, (WHOLE, WHOLE, POOL_HEADS), donates=1)
-PICK = Program(step.pick, lambda of, tokens, rows: (of.hidden(tokens), _ints(rows)))
-SAMPLE = Program(step.sample, lambda of, rows: (of.model, of.hidden(rows), _ints(), of.packer.abstract(rows)))
-LOGITS = Program(step.logits, lambda of, rows: (of.model, of.hidden(rows), _ints()))
-SCORE = Program(step.score, lambda of, rows: (of.model, of.hidden(rows), _ints(), _ints(rows)))
-READ_PAGE = Program(step.read_page, lambda of: (of.state, _ints()), PAGE_HEADS)
-WRITE_PAGE = Program(step.write_page, lambda of: (of.state, _ints(), of.page_shapes()), POOL_HEADS, donates=0)
+FORWARD = Program(forward, _step_arguments, (WHOLE, POOL_HEADS), donates=1)
+DECODE = Program(decode, _decode_arguments, (WHOLE, WHOLE, POOL_HEADS), donates=1)
+PICK = Program(pick, lambda of, tokens, rows: (of.hidden(tokens), _ints(rows)))
+SAMPLE = Program(sample, lambda of, rows: (of.model, of.hidden(rows), _ints(), of.packer.abstract(rows)))
+LOGITS = Program(Decoder.logits, lambda of, rows: (of.model, of.hidden(rows), _ints()))
+SCORE = Program(score, lambda of, rows: (of.model, of.hidden(rows), _ints(), _ints(rows)))
+READ_PAGE = Program(read_page, lambda of: (of.state, _ints()), PAGE_HEADS)
+WRITE_PAGE = Program(write_page, lambda of: (of.state, _ints(), of.page_shapes()), POOL_HEADS, donates=0)
 
 
 class Programs:
@@ -70,7 +159,7 @@ class Programs:
     def __init__(self, model: Decoder, sizes: Sizes, device: Any, platform: str | None = None) -> None:
         """`model` may be abstract. With a `platform` in place of a device, programs can be traced but not compiled."""
         self.sizes, self.device, self.config = sizes, device, model.config
-        smaller = () if (platform or device.platform) == "cpu" else (FEW_ROWS, MANY_ROWS)
+        smaller = () if (platform or device.platform) == "cpu" else (FEW_ROWS, DECODE_TOKENS)
         self.row_counts = [*(rows for rows in smaller if rows < sizes.logit_rows), sizes.logit_rows]
         self.lengths = sorted({*self.row_counts, sizes.chunk})
         self._options = GPU_OPTIONS if (platform or device.platform) == "gpu" else None

@@ -13,10 +13,21 @@ import numpy as np
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.runtime.programs import DECODE, FORWARD, LOGITS, PICK, READ_PAGE, SAMPLE, SCORE, WRITE_PAGE, Programs
-from jaxinfer.runtime.step import DECODE_STEPS, END_TOKENS
+from jaxinfer.runtime.programs import (
+    DECODE,
+    DECODE_STEPS,
+    END_TOKENS,
+    FORWARD,
+    LOGITS,
+    PICK,
+    READ_PAGE,
+    SAMPLE,
+    SCORE,
+    WRITE_PAGE,
+    Programs,
+)
 from jaxinfer.sampling.sampler import Sampled
-from jaxinfer.scheduling.plan import DrawnToken, Span
+from jaxinfer.scheduling.sequences import DrawnToken, Span
 
 
 def _padded(values: list[int], length: int, filler: int = 0) -> np.ndarray:

@@ -4,8 +4,7 @@ import heapq
 from collections import deque
 
 from jaxinfer.config import PAGE_TOKENS
-from jaxinfer.scheduling.pages import PageStore
-from jaxinfer.scheduling.plan import Sequence, Span
+from jaxinfer.scheduling.sequences import PageStore, Sequence, Span
 
 INTERACTIVE_CHUNK = 128  # a step's prompt tokens while an answer is streamed, so that its tokens keep coming
 MAX_DEFERRED = 256  # sequences that one step passes over because a leader is computing their prefix

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from jaxinfer.grammar.choice import ChoiceSampler
-from jaxinfer.scheduling.plan import Sequence
+from jaxinfer.scheduling.sequences import Sequence
 
 MAX_DRAFT = 15
 MAX_ROWS = 8  # a larger batch is bound by arithmetic, so verifying a draft is no cheaper than decoding

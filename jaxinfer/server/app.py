@@ -23,8 +23,7 @@ from jaxinfer.errors import CapacityError, JaxinferError
 from jaxinfer.protocol.calls import Call, chat_call, completion_call, read_body
 from jaxinfer.protocol.replies import Json, Reply, error_body, start_reply
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.server.drain import SHUTTING_DOWN
-from jaxinfer.server.guards import Gate, Places, Refusal, bounded_body, json_response
+from jaxinfer.server.guards import SHUTTING_DOWN, Gate, Places, Refusal, bounded_body, json_response
 from jaxinfer.server.settings import Settings
 from jaxinfer.server.worker import Job, Worker, log
 

@@ -16,6 +16,7 @@ from jaxinfer.server.settings import Settings
 from jaxinfer.server.worker import log
 
 BODY_SECONDS = 60
+SHUTTING_DOWN = "the server is shutting down; send the request again"
 
 
 class Refusal(Exception):

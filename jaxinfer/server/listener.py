@@ -1,7 +1,8 @@
-"""The socket and the HTTP server on it."""
+"""The socket, the HTTP server on it, and stopping that without leaving a client with half a reply."""
 
 import asyncio
 import ipaddress
+import json
 import math
 import os
 import signal
@@ -10,13 +11,54 @@ import time
 from types import FrameType
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jaxinfer.errors import InputError
-from jaxinfer.server.drain import Drain
+from jaxinfer.protocol.replies import error_body
+from jaxinfer.server.guards import SHUTTING_DOWN, Refusal
 
 _LAST_WORDS_SECONDS = 2
 _TICK_SECONDS = 0.05
+
+
+class Drain:
+    """Wraps the routes, and can end all that are under way with an error in OpenAI's shape."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._deadlines: set[asyncio.Timeout] = set()
+
+    def end_requests(self) -> None:
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        last: Message | None = None
+
+        async def noting_send(message: Message) -> None:
+            nonlocal last
+            await send(message)
+            last = message
+
+        deadline = asyncio.timeout(None)
+        try:
+            async with deadline:
+                self._deadlines.add(deadline)
+                try:
+                    await self._app(scope, receive, noting_send)
+                finally:
+                    self._deadlines.remove(deadline)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            if last is None:
+                await Refusal(503, SHUTTING_DOWN).response(scope)(scope, receive, send)
+            elif last["type"] == "http.response.start" or last.get("more_body"):  # only a stream is open for long
+                event = f"data: {json.dumps(error_body(503, SHUTTING_DOWN))}\n\n"
+                await send({"type": "http.response.body", "body": event.encode()})
 
 
 def bind(host: str, port: int) -> socket.socket:

@@ -1,16 +1,26 @@
-"""Finding a model on the Hugging Face hub: from the cache if it is all there, else fetching only what it needs."""
+"""Finding a model on the Hugging Face hub: from the cache if it is all there, else fetching only what it needs.
 
+The cache is huggingface_hub's, which other tools share. A snapshot is the folder of one commit, and has its name.
+"""
+
+import json
 import re
+import shutil
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from jaxinfer.errors import InputError, JaxinferError, ModelError
-from jaxinfer.sources import hub_cache, hub_client, layout, local
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
+
+from jaxinfer.errors import CapacityError, InputError, JaxinferError, ModelError
+from jaxinfer.sources import hub_client, layout, local
+from jaxinfer.sources.files import format_bytes, read_json
 from jaxinfer.sources.gguf_header import parse_header
-from jaxinfer.sources.source import Source
+from jaxinfer.sources.layout import Source
+from jaxinfer.sources.saving import replacing
 
 
 def from_hub(
@@ -19,14 +29,14 @@ def from_hub(
     revision = "main" if revision is None else revision
     if not isinstance(revision, str) or not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", revision):
         raise InputError(f"revision={revision!r} is not a branch, tag or commit")
-    folder = hub_cache.find_snapshot(repo, revision)
+    folder = find_snapshot(repo, revision)
     if folder is None or not (names := _cached_files(folder, repo, choice, weights)):
         commit, sizes = hub_client.list_files(repo, revision)
-        folder = hub_cache.snapshot_of(repo, commit)
+        folder = snapshot_of(repo, commit)
 
         def fetch(wanted: Sequence[str], progress: bool | None) -> None:
             missing = [file for file in wanted if not (folder / file).exists()]
-            hub_cache.check_space(folder, repo, sum(sizes[file] for file in missing))
+            check_space(folder, repo, sum(sizes[file] for file in missing))
             for file in missing:
                 hub_client.download(repo, commit, file, progress)
 
@@ -35,7 +45,7 @@ def from_hub(
         names = _needed_files(folder, sizes, choice, weights, repo)
         if unlisted := [file for file in names if file not in sizes]:
             raise ModelError(f"a shard is missing from {repo}: {unlisted[0]}; choose another copy of the model")
-        hub_cache.remember(folder, revision, sizes)
+        remember(folder, revision, sizes)
         if _is_gguf(sizes, choice) and not weights:
             read = partial(hub_client.read_range, repo, commit)
             headers = tuple(parse_header(partial(read, file), sizes[file], f"{repo}/{file}") for file in names)
@@ -68,7 +78,7 @@ def _needed_files(folder: Path, files: Collection[str], choice: str | None, weig
 def _cached_files(folder: Path, repo: str, choice: str | None, weights: bool) -> list[str] | None:
     """The model's files, if the cache has them all."""
     present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    files = hub_cache.listing(folder)
+    files = listing(folder)
     if files is None:
         # What another tool left does not show what else the repository offers, so only a clear case counts.
         files = present
@@ -83,3 +93,51 @@ def _cached_files(folder: Path, repo: str, choice: str | None, weights: bool) ->
         if set(needed) <= set(present):
             return needed
     return None
+
+
+def find_snapshot(repo: str, revision: str) -> Path | None:
+    """What the revision pointed to when it was last fetched, however few of its files are there."""
+    with suppress(OSError, ValueError):
+        folder = Path(snapshot_download(repo, revision=revision, local_files_only=True, ignore_patterns="*"))
+        return folder if REGEX_COMMIT_HASH.fullmatch(folder.name) else None
+    return None
+
+
+def snapshot_of(repo: str, commit: str) -> Path:
+    if not REGEX_COMMIT_HASH.fullmatch(commit):
+        raise ModelError(f"the hub gives {commit!r:.80} as the commit of {repo}, which is not one")
+    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+    return cache / repo_folder_name(repo_id=repo, repo_type="model") / "snapshots" / commit
+
+
+def listing(snapshot: Path) -> list[str] | None:
+    """Every file of the commit, cached or not; None if another tool filled the cache."""
+    with suppress(ModelError):
+        return list(read_json(_listing_path(snapshot)))
+    return None
+
+
+def remember(snapshot: Path, revision: str, sizes: dict[str, int]) -> None:
+    """Keeps the next run off the network. The library records neither of these for a download by commit."""
+    records = {_listing_path(snapshot): json.dumps(sizes)}
+    if revision != snapshot.name:
+        records[snapshot.parents[1] / "refs" / revision] = snapshot.name
+    with suppress(OSError):  # a read-only cache still serves what it has
+        snapshot.mkdir(parents=True, exist_ok=True)
+        for path, text in records.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as partial:
+                partial.write_text(text)
+
+
+def check_space(snapshot: Path, repo: str, needed: int) -> None:
+    free = shutil.disk_usage(next(path for path in snapshot.parents if path.exists())).free
+    if needed > free:
+        raise CapacityError(
+            f"downloading {repo} takes {format_bytes(needed)}, but {constants.HF_HUB_CACHE} has only "
+            f"{format_bytes(free)} free; free some space, or set HF_HOME to a folder on a larger disk"
+        )
+
+
+def _listing_path(snapshot: Path) -> Path:
+    return snapshot.parents[1] / f"jaxinfer-files-{snapshot.name}.json"

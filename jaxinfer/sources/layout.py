@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from jaxinfer.errors import ModelError, UnsupportedError, warn_once
 from jaxinfer.sources.files import read_json
@@ -33,6 +35,28 @@ _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffi
 _NO_MODEL = re.compile(r"^\._|mmproj|imatrix\.gguf$", re.IGNORECASE)
 _DRAFT = re.compile(r"(mtp|dflash|eagle3|dspark)-")  # in lower case only: Model-MTP-Q8_0.gguf is a whole model
 _LABEL = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?FP?(?:16|32)|MXFP4))(?=[-._/]|$)")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Either a GGUF (`headers` is set) or a Hugging Face folder (`folder` is set)."""
+
+    name: str  # as the user gave it
+    folder: Path | None = None  # holds config.json and the tokenizer's files
+    headers: tuple[Header, ...] = ()  # one per part of a GGUF
+    files: tuple[Path, ...] = ()  # GGUF parts or safetensors shards; may be empty if weights were not asked for
+    remote_files: tuple[str, ...] = ()  # the parts' names in `repo`, while only their headers have been fetched
+    repo: str | None = None
+    revision: str | None = None  # the hub commit that the files come from
+
+    @property
+    def is_gguf(self) -> bool:
+        return bool(self.headers)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """A GGUF's keys; empty for a folder."""
+        return self.headers[0].metadata if self.headers else {}
 
 
 def all_parts(name: str) -> list[str]:

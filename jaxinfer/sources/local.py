@@ -6,7 +6,7 @@ from pathlib import Path
 from jaxinfer.errors import ModelError
 from jaxinfer.sources import layout
 from jaxinfer.sources.gguf_header import read_header
-from jaxinfer.sources.source import Source
+from jaxinfer.sources.layout import Source
 
 
 def from_file(name: str, path: Path, weights: bool) -> Source:

@@ -9,7 +9,7 @@ from jaxinfer.errors import InputError, ModelError
 from jaxinfer.sources import local
 from jaxinfer.sources.files import open_file, read_at
 from jaxinfer.sources.gguf_header import StoredTensor
-from jaxinfer.sources.source import Source
+from jaxinfer.sources.layout import Source
 
 __all__ = ["ModelName", "Source", "hub_repo", "read_stored", "resolve"]
 

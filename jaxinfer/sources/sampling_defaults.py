@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxinfer.errors import warn_once
 from jaxinfer.sources.files import read_json
-from jaxinfer.sources.source import Source
+from jaxinfer.sources.layout import Source
 
 # SamplingParams' name, which is also generation_config.json's: GGUF's key, and the values that make sense.
 _SETTINGS: dict[str, tuple[str, Callable[[float], bool]]] = {

@@ -1,4 +1,4 @@
-"""The files that jaxinfer writes: one atomic write, and the frame around saved prefixes and recordings.
+"""The files that jaxinfer writes: where its cache is, one atomic write, and the frame of prefixes and recordings.
 
 The frame, little-endian: 16 bytes of magic, the version and the header's length as uint32, the header as JSON, the
 body, and the CRC-32 of everything before it.
@@ -23,10 +23,18 @@ from jaxinfer.sources.files import parse_json
 _START, _CHECKSUM = struct.Struct("<16sII"), struct.Struct("<I")
 
 
+def cache_folder() -> Path | None:
+    """$JAXINFER_CACHE_DIR, else jaxinfer's folder in the user's cache. An empty value turns the cache off."""
+    chosen = os.environ.get("JAXINFER_CACHE_DIR")
+    if chosen is not None:
+        return Path(os.path.expanduser(chosen)) if chosen else None
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxinfer"
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, partial: Path | None = None) -> Iterator[Path]:
     """Yields a path to write to, which then takes the place of `path`: that appears complete or not at all."""
-    partial = path.parent / f"{path.name}.{os.urandom(4).hex()}.partial"
+    partial = partial or path.parent / f"{path.name}.{os.urandom(4).hex()}.partial"
     try:
         yield partial
         with partial.open("ab") as file:
@@ -52,6 +60,16 @@ class FileFormat(NamedTuple):
                     return
         if path.exists():
             raise InputError(f"{path} exists and is not {self.name}; choose another path, or remove it first")
+
+    @contextmanager
+    def create(self, path: Path) -> Iterator[IO[bytes]]:
+        """The file appears complete or not at all."""
+        try:
+            self.check_replaceable(path)
+            with replacing(path) as partial, partial.open("xb") as file:
+                yield file
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from None
 
     def write(self, file: IO[bytes], header: dict[str, Any], body: Iterable[bytes]) -> None:
         encoded, checksum = json.dumps(header).encode(), 0

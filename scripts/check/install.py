@@ -21,6 +21,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 MODEL = "tests/data/converted/version-1.gguf"
 SOURCES = ["wheel", "sdist", "git"]
+NOT_IN_SDIST = (".ci/", "tests/", "tools/")
 MAX_ARCHIVE_BYTES = 2 << 20
 LIBRARY = "jaxinfer/cpu/libjaxinfer.so"
 ROWS = "id,text\na,The sea\nb,Two rivers\nc,A hill\n"
@@ -48,7 +49,7 @@ def build(clone: Path, work: Path) -> dict[str, str]:
     tracked = set(run("git", "ls-files", cwd=clone).stdout.splitlines())
     with tarfile.open(sdist) as archive:
         found = {member.name.partition("/")[2] for member in archive if member.isfile()}
-    check_archive(sdist, found, {name for name in tracked if not name.startswith(("tests/", ".ci/"))} | {"PKG-INFO"})
+    check_archive(sdist, found, {name for name in tracked if not name.startswith(NOT_IN_SDIST)} | {"PKG-INFO"})
     with zipfile.ZipFile(wheel) as zipped:
         found = {re.sub(r"^[^/]*\.dist-info/", "", name) for name in zipped.namelist() if not name.endswith("/")}
     package = {name for name in tracked if name.startswith("jaxinfer/") and not name.startswith("jaxinfer/cpu/src/")}

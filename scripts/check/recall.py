@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer import LLM, JaxinferError, SamplingParams, Tokenizer
-from jaxinfer.tools.quality.corpus import read_corpus
+from jaxinfer.tools.quality.measure import read_corpus
 
 NAMES = [
     *("Alice", "Boris", "Carmen", "Daniel", "Elena", "Farid", "Greta", "Hugo", "Ingrid", "Jamal"),

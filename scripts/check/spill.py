@@ -17,7 +17,7 @@ from recall import QUESTION_ROOM, make_document, make_facts
 from jaxinfer import LLM, JaxinferError, SamplingParams
 from jaxinfer.tools.bench.process import cpu_name
 from jaxinfer.tools.bench.synthetic import run_from_depth
-from jaxinfer.tools.quality.corpus import read_corpus
+from jaxinfer.tools.quality.measure import read_corpus
 
 FACTS = 10  # one in the middle of each tenth of the text; the first is asked for
 DEEP_TOKENS = 4

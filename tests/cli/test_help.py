@@ -11,7 +11,7 @@ def parse(command, *arguments):
     return typer.main.get_command(cli.app).commands[command].make_context(command, list(arguments)).params
 
 
-@pytest.mark.parametrize("command", cli.COMMANDS)
+@pytest.mark.parametrize("command", [command.__name__ for command in cli.COMMANDS])
 def test_each_help_shows_an_example_that_parses(command, capsys):
     assert main([command, "--help"]) == 0
     program, name, *arguments = shlex.split(capsys.readouterr().out.partition("Example:\n")[2].splitlines()[0])

@@ -4,9 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxinfer.backends.dispatch import BACKENDS
 from jaxinfer.cli import main
-from jaxinfer.cli.options import BACKEND_NAMES
 from jaxinfer.planner import budget
 from jaxinfer.planner.budget import GIB
 
@@ -109,7 +107,3 @@ def test_a_split_model_is_planned_per_device(plan):
 def test_a_split_that_does_not_work_is_refused_with_one_that_does(plan):
     assert "1, 2, 4, 8" in plan("--memory 8GiB --devices 3")[2]
     assert "\n  devices=4\n" in plan("--memory 4GiB --devices 2")[2]
-
-
-def test_the_help_names_every_back_end():
-    assert BACKEND_NAMES == BACKENDS

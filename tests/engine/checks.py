@@ -1,8 +1,8 @@
 from collections import Counter
 from contextlib import contextmanager
 
-from jaxinfer.scheduling.pages import PageStore
 from jaxinfer.scheduling.scheduler import Scheduler
+from jaxinfer.scheduling.sequences import PageStore
 
 
 def check_pages(scheduler):

@@ -4,7 +4,7 @@ real pool keeps keys and values, and every read is checked against the sequence'
 import numpy as np
 
 from jaxinfer.config import PAGE_TOKENS
-from jaxinfer.scheduling.plan import DrawnToken
+from jaxinfer.scheduling.sequences import DrawnToken
 
 VOCABULARY, END = 50, 49
 

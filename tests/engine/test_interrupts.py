@@ -104,7 +104,7 @@ def test_ctrl_c_in_a_garbage_collector_callback_still_ends_the_start(tiny_folder
 
 def test_work_can_be_done_while_the_interpreter_exits():
     """As with `atexit.register(llm.close)`."""
-    program = "import atexit, jaxinfer.engine.interrupts as i; atexit.register(i.uninterrupted, lambda: print('done'))"
+    program = "import atexit, jaxinfer.process as i; atexit.register(i.uninterrupted, lambda: print('done'))"
     root = Path(__file__).parents[2]
     assert subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True, timeout=60) == "done\n"
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxinfer.backends.dispatch import Backend
-from jaxinfer.cache.state import abstract_state
+from jaxinfer.cache.pool import abstract_state
 from jaxinfer.errors import CapacityError, InputError, JaxinferWarning
 from jaxinfer.loaders.assemble import abstract_model
 from jaxinfer.loaders.open import describe

@@ -20,7 +20,7 @@ from jaxinfer.planner.planning import Machine, Options, make_plan
 from jaxinfer.runtime.mesh import MeshPrograms, load_shares
 from jaxinfer.runtime.programs import DECODE, FORWARD, Programs
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.scheduling.plan import Sequence, Span
+from jaxinfer.scheduling.sequences import Sequence, Span
 from tests.engine.checks import scheduling
 from tests.loaders.test_shares import AWKWARD
 from tests.models.mixed_model import mixed_checkpoint, plain_logits

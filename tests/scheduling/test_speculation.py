@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.engine.draft import DraftModel
-from jaxinfer.scheduling.plan import Sequence
+from jaxinfer.scheduling.sequences import Sequence
 from jaxinfer.scheduling.speculation import PromptLookup
 
 FREE = SimpleNamespace(can_speculate=True)

@@ -11,8 +11,8 @@ from jaxinfer.errors import JaxinferError, ModelError, UnsupportedError
 from jaxinfer.loaders.open import describe
 from jaxinfer.sources import gguf_header
 from jaxinfer.sources.gguf_header import parse_header, read_header
+from jaxinfer.sources.layout import Source
 from jaxinfer.sources.safetensors_header import read_safetensors_header
-from jaxinfer.sources.source import Source
 from tests.tiny_models import GOLDEN
 
 SAMPLE = GOLDEN / "qwen3-q8_0.gguf"

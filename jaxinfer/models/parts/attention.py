@@ -9,8 +9,7 @@ from jax import lax
 
 from jaxinfer import sharding
 from jaxinfer.layer_spec import COLUMNS, ROWS, PageGeometry, Part, Tensor, matrix, norm
-from jaxinfer.models.executor import Executor, Rotation
-from jaxinfer.models.weights import Weights
+from jaxinfer.models.executor import Executor, Rotation, Weights
 from jaxinfer.quant.array import StackedWeight
 
 QKV = ("attn_q", "attn_k", "attn_v")

@@ -7,8 +7,7 @@ from typing import Self
 import jax
 
 from jaxinfer.layer_spec import COLUMNS, ROWS, Part, Tensor, matrix, norm
-from jaxinfer.models.executor import Executor
-from jaxinfer.models.weights import Weights
+from jaxinfer.models.executor import Executor, Weights
 
 
 @dataclass(frozen=True)

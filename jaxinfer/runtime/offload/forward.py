@@ -11,14 +11,12 @@ import numpy as np
 
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.reference.rowwise import turned
-from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.pool import PagePool, State
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.cache.state import State
 from jaxinfer.layer_spec import PageGeometry, Part
 from jaxinfer.models.block import run_layer
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.models.executor import Angles, Executor, Rotation
-from jaxinfer.models.weights import Weights
+from jaxinfer.models.executor import Angles, Executor, Rotation, Weights
 from jaxinfer.ops.paged_attention import partial_attention
 from jaxinfer.runtime.offload.bus import Bus
 from jaxinfer.runtime.offload.pages import ABSENT, TieredPages

@@ -6,9 +6,8 @@ import jax
 import numpy as np
 
 from jaxinfer.backends.storage import host_zeros
-from jaxinfer.cache.pool import PagePool
+from jaxinfer.cache.pool import PagePool, State, abstract_state
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.cache.state import State, abstract_state
 from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.errors import CapacityError
 from jaxinfer.planner.footprint import STREAM_PAGES

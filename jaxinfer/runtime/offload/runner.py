@@ -21,7 +21,7 @@ from jaxinfer.runtime.offload.pages import Page, TieredPages
 from jaxinfer.runtime.offload.weights import host_tensors, load_split
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.scheduling.plan import Span
+from jaxinfer.scheduling.sequences import Span
 
 
 @partial(jax.jit, static_argnames="length")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxinfer.errors import ModelError, UnsupportedError, warn_once
-from jaxinfer.sources.source import Source
+from jaxinfer.sources.layout import Source
 from jaxinfer.text.tokenizer import bpe, folder_vocabulary
 from jaxinfer.text.tokenizer.splittings import SPLITTINGS, Splitting
 from jaxinfer.text.tokenizer.vocabulary import MAX_TOKENS, SpacePrefix, TokenType, Vocabulary

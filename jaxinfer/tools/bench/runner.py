@@ -4,11 +4,13 @@ import os
 import statistics
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import jax
+from tqdm import tqdm
 
 from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.errors import CapacityError, InputError, warn_once
@@ -20,9 +22,17 @@ from jaxinfer.text.chat.template import ChatTemplate
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.tools.bench.process import START_PROMPT, cpu_name, machine_limits, peak_memory_gib, seconds_to_first_line
 from jaxinfer.tools.bench.report import spread
-from jaxinfer.tools.bench.rows import RANDOM_WEIGHTS, TEXT_TOKENS, Row, random_prompts
+from jaxinfer.tools.bench.rows import (
+    RANDOM_WEIGHTS,
+    TEXT_TOKENS,
+    TEXTS,
+    USUAL_ROWS,
+    Row,
+    in_running_order,
+    parse_row,
+    random_prompts,
+)
 from jaxinfer.tools.bench.synthetic import run_from_depth
-from jaxinfer.tools.bench.texts import TEXTS
 from jaxinfer.tools.bench.work import work_per_token
 
 _FIRST_TOKEN = """
@@ -156,3 +166,24 @@ def _generate(llm: LLM, prompts: list[list[int]], new_tokens: int, depth: int) -
         raise CapacityError(f"it needs {length:,} tokens, and {llm.plan.max_context:,} fit in memory")
     params = SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
     return run_from_depth(llm, {llm.engine.prompts.completion(prompt, params): depth for prompt in prompts})
+
+
+def run_suite(
+    model: str, rows: Sequence[Row], *, rounds: int, steps: int, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Without `rows`, runs the usual ones that suit the model. A row that does not fit in memory is reported."""
+    with closing(Runner(model, steps, options)) as runner:
+        rows = runner.choose(rows or [parse_row(name) for name in USUAL_ROWS], strict=bool(rows))
+        report = runner.describe()
+        records, skipped = [], {}
+        hidden = None if options.get("progress") is None else not options["progress"]
+        for row in (bar := tqdm(in_running_order(rows), unit="row", leave=False, disable=hidden)):
+            bar.set_description(row.name)
+            try:
+                records.append(runner.record(row, [runner.measure(row) for _ in range(row.rounds(rounds))]))
+            except CapacityError as error:
+                skipped[row.name] = str(error)
+                warn_once(f"{row.name} is left out: {error}")
+        if not records:
+            raise CapacityError("no row fits in memory; try a smaller model or shallower rows")
+    return {**report, "rows": records, "skipped": skipped}

@@ -13,8 +13,8 @@ from jaxinfer.errors import JaxinferError
 from jaxinfer.llm import LLM
 from jaxinfer.results import Result
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.scheduling.plan import Sequence
 from jaxinfer.scheduling.scheduler import Scheduler
+from jaxinfer.scheduling.sequences import Sequence
 
 
 class _SkippingScheduler(Scheduler):
@@ -59,8 +59,10 @@ def fill_randomly(runner: Runner, pages: list[int], tokens: int) -> None:
         return values.view(like.dtype).reshape(like.shape)
 
     # Packed codes are the bits of finite halves, so they also serve as a sink page's exact tokens.
-    keys, values, *ranges = runner.programs.page_shapes()
-    contents = [halves(keys, 1), halves(values, 1)]
-    contents += [abs(halves(like, 2.0 ** (1 - format.key_bits))) for like in ranges]
+    names = [name for pool in runner.state.pools for name in pool.page_planes()]
+    contents = [
+        abs(halves(like, 2.0 ** (1 - format.key_bits))) if name.endswith("ranges") else halves(like, 1)
+        for name, like in zip(names, runner.programs.page_shapes(), strict=True)
+    ]
     for page in pages[: format.pages_for(tokens)]:
         runner.write_page(page, contents)

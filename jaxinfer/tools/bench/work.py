@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from jaxinfer.config import ModelConfig, cache_format
 from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.models.parts.attention import Attention
 from jaxinfer.tools.bench.rows import Row
 
 
@@ -19,9 +20,9 @@ def work_per_token(row: Row, config: ModelConfig, tensors: Mapping[str, TensorIn
 
     prefill = row.kind == "prefill"
     seen = row.depth + (row.prompt / 2 if prefill else row.prompt)  # by the average query
-    seen = min(seen, config.sliding_window or seen)
-    attention_macs = 2 * config.kv_slots * config.heads * config.head_dim * seen
-    cache_bytes = cache_format(row.kv_cache).bytes_per_token(config) * seen
+    attending = [part for spec in config.layer_specs for part in spec if isinstance(part, Attention)]
+    attention_macs = 2 * config.num_loops * sum(a.heads * a.head_dim * min(seen, a.window or seen) for a in attending)
+    cache_bytes = cache_format(row.kv_cache).bytes_seen(config, seen)
     if prefill:
         return (step_bytes + cache_bytes) / row.prompt, layer_macs + attention_macs + math.prod(head.shape) / row.prompt
     return step_bytes / row.sequences + cache_bytes, layer_macs + attention_macs + math.prod(head.shape)

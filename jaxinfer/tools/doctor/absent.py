@@ -16,8 +16,8 @@ from jaxinfer.loaders.open import describe
 from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.runtime.programs import DECODE, FORWARD, Programs
 from jaxinfer.tools.doctor import cases, machine, workloads
+from jaxinfer.tools.doctor.cases import STEPS, kernel_names
 from jaxinfer.tools.doctor.checkup import new_row
-from jaxinfer.tools.doctor.routes import STEPS, kernel_names
 from jaxinfer.tools.doctor.tiny_model import TinyCheckpoint
 from jaxinfer.tools.targets.cards import CARDS, Card, find_card
 

@@ -1,6 +1,7 @@
-"""Every op as the doctor sees it: a comparison with the reference, the error allowed, and work of a real size."""
+"""Every op as the doctor sees it: the kernels that it takes, a comparison with the reference, and work to time."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,13 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from jaxinfer.backends import kernel_cases
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.kernel_cases import Agreement, distance, run_case, run_reference
 from jaxinfer.backends.kernels import FLOAT32_LIMIT, REFERENCE
 from jaxinfer.config import CACHE_FORMATS, CacheFormat
-from jaxinfer.errors import InputError
+from jaxinfer.errors import InputError, JaxinferWarning
 from jaxinfer.quant.array import Norm, QuantArray
 from jaxinfer.quant.formats import FORMATS, Format
 from jaxinfer.sampling.batch import SamplingBatch
@@ -26,6 +28,8 @@ MODEL = "model"  # the tiny looped model, which `--only` names like an op
 # q8 pages and to 8 bits for smaller ones. Each limit is about twice the error that this gives.
 _CPU_MATMUL_LIMITS = {32: 2.0**-6, 256: 2.0**-5}  # by the values that share a scale
 _CPU_ATTENTION_LIMITS = {"q8": 2.0**-11, "q4": 2.0**-5, "q3": 2.0**-5}
+STEPS = {"decode": 1, "prefill": workloads.PREFILL_TOKENS}
+_PALLAS_CALLS = "pallas_call", "core_map", "mpmd_map"
 
 
 class Op(NamedTuple):
@@ -142,3 +146,26 @@ def select(only: Sequence[str]) -> tuple[list[Op], bool]:
             f"--only {min(unknown)} names no row; choose among matmul, attention, {', '.join(spellings)}, {MODEL}"
         )
     return [op for op in OPS if not wanted or wanted & spellings[op.name]], not wanted or MODEL in wanted
+
+
+def kernel_names(jaxpr: Any) -> Iterator[str]:
+    """Read from a traced program, so that no list of them can go stale."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "ffi_call":
+            yield f"C++ {equation.params['target_name'].removeprefix('jaxinfer_')}"
+        elif equation.primitive.name in _PALLAS_CALLS:
+            yield f"Pallas {equation.params.get('name') or 'kernel'}"
+        else:
+            for inner in jaxprs_in_params(equation.params):
+                yield from kernel_names(inner)
+
+
+def trace_route(op: Op, backend: Backend) -> tuple[dict[str, list[str]], list[str]]:
+    """The kernels of each step, none if XLA does it all; and what the back end warned of as it chose them."""
+    route = {}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", JaxinferWarning)
+        for step, tokens in STEPS.items():
+            work = op.work(backend, tokens, 0)
+            route[step] = list(dict.fromkeys(kernel_names(jax.make_jaxpr(work.function)(*work.arguments).jaxpr)))
+    return route, [str(warning.message) for warning in caught if warning.category is JaxinferWarning]

@@ -15,8 +15,8 @@ from jaxinfer.backends.timing import best_seconds
 from jaxinfer.cpu import limits
 from jaxinfer.errors import InputError, JaxinferWarning, UnsupportedError
 from jaxinfer.runtime.devices import other_card_reason
-from jaxinfer.tools.doctor import cases, comparison, machine, nvidia, recording, tiny_model, workloads
-from jaxinfer.tools.doctor.routes import trace_route
+from jaxinfer.tools.doctor import cases, machine, nvidia, recording, tiny_model, workloads
+from jaxinfer.tools.doctor.cases import trace_route
 from jaxinfer.tools.targets.cards import find_card
 
 # Bytes that a timed program goes through: beyond the usual caches, but little for the slow reference.
@@ -152,8 +152,8 @@ def _op_row(op: cases.Op, backend: Backend, device: jax.Device) -> dict[str, Any
 def _model_row(backend: Backend, device: jax.Device) -> dict[str, Any]:
     with new_row(cases.MODEL, comparison=None, **_MEASURES) as row:
         model = tiny_model.build(backend, device)
-        result = comparison.compare(model, tiny_model.reference_recording())
-        row |= {"comparison": result, "error": result["worst_stage"]["error"], "limit": comparison.STAGE_ERROR_LIMIT}
+        result = recording.compare(model, tiny_model.reference_recording())
+        row |= {"comparison": result, "error": result["worst_stage"]["error"], "limit": recording.STAGE_ERROR_LIMIT}
         row["fault"] = None if result["ok"] else "it disagrees with the reference"
         if not backend.interpreted:
             cache, token = recording.empty_cache(model, recording.TOKENS), np.zeros((1, 1), np.int32)

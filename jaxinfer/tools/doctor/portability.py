@@ -1,11 +1,15 @@
-"""`--save` and `--compare`: a user's model, recorded on one machine and checked on another."""
+"""`--save` and `--compare`: a user's model, recorded on one machine and checked on another.
+
+Version 1 of the file, in the frame of `sources.saving`: the streams and then the logits, as little-endian float32.
+"""
 
 import hashlib
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,13 +22,90 @@ from jaxinfer.loaders.assemble import assemble
 from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.loaders.recipes import find_recipe
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.sources.files import open_file
+from jaxinfer.sources.files import format_bytes, open_file
 from jaxinfer.sources.fingerprint import fingerprint
 from jaxinfer.sources.resolve import Source, resolve
+from jaxinfer.sources.saving import FileFormat, FrameReader
 from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.tools.bench.texts import TEXTS
-from jaxinfer.tools.doctor import comparison, machine, record_file, recording
-from jaxinfer.tools.doctor.record_file import Origin, Sizes
+from jaxinfer.tools.bench.rows import TEXTS
+from jaxinfer.tools.doctor import machine, recording
+from jaxinfer.tools.doctor.recording import Recording
+
+FORMAT = FileFormat(
+    name="a recording",
+    magic=b"jaxinfer logits\n",
+    version=1,
+    max_header_bytes=1 << 16,
+    writer="`jaxinfer doctor --model MODEL --save FILE`",
+    remedy="copy or save it again",
+    version_remedy="use one version on both machines",
+)
+MAX_ARRAY_BYTES, MAX_TOKENS = 1 << 30, 1024
+
+
+class Origin(NamedTuple):
+    """What was recorded, and where. Only `hash` and `quantize` affect a comparison."""
+
+    model: str  # as the user named it
+    hash: str
+    quantize: str  # empty if the weights were used as they are
+    backend: str
+    device: str
+    versions: str
+
+
+class Sizes(NamedTuple):
+    passes: int
+    layers: int
+    width: int
+    vocabulary: int
+
+    def shapes(self, tokens: int) -> list[tuple[int, ...]]:
+        """Of the streams and the logits."""
+        return [(1 + self.passes * (self.layers + 1), tokens, self.width), (tokens, self.vocabulary)]
+
+    def array_bytes(self, tokens: int) -> int:
+        return 4 * sum(map(math.prod, self.shapes(tokens)))
+
+
+def _check_destination(path: Path, sizes: Sizes, tokens: int) -> None:
+    """Fails before the model is loaded instead of after it has run."""
+    if (size := sizes.array_bytes(tokens)) > MAX_ARRAY_BYTES:
+        raise CapacityError(f"a recording of this model takes {format_bytes(size)}, and the limit is 1 GiB")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: give a file name in a folder that exists and is writable")
+    FORMAT.check_replaceable(path)
+
+
+def write_recording(path: Path, origin: Origin, sizes: Sizes, recorded: Recording) -> None:
+    header = {**origin._asdict(), **sizes._asdict(), "tokens": recorded.tokens.tolist()}
+    arrays = (array.astype("<f4").tobytes() for array in (recorded.streams, recorded.logits))
+    with FORMAT.create(path) as file:
+        FORMAT.write(file, header, arrays)
+
+
+def read_recording(path: Path) -> tuple[Origin, Sizes, Recording]:
+    with FORMAT.open(path) as file:
+        origin, sizes, tokens = _checked_header(file)
+        if (array_bytes := sizes.array_bytes(len(tokens))) > MAX_ARRAY_BYTES:
+            raise file.damaged(f"its header describes more than the limit of {format_bytes(MAX_ARRAY_BYTES)}")
+        file.expect(array_bytes)
+        streams, logits = (file.read_array(shape, "<f4") for shape in sizes.shapes(len(tokens)))
+        file.check_sum()
+    return origin, sizes, Recording(np.array(tokens, np.int32), streams, logits)
+
+
+def _checked_header(file: FrameReader) -> tuple[Origin, Sizes, list[int]]:
+    origin, sizes = Origin(*file.fields(Origin._fields)), Sizes(*file.fields(Sizes._fields))
+    (tokens,) = file.fields(["tokens"])
+    if not all(isinstance(text, str) and text.isprintable() for text in origin):
+        raise file.damaged("its description of the model is not plain text")
+    if not all(type(size) is int and size > 0 for size in sizes):
+        raise file.damaged("its sizes are not positive whole numbers")
+    is_list = isinstance(tokens, list) and 2 <= len(tokens) <= MAX_TOKENS
+    if not is_list or not all(type(token) is int and 0 <= token < sizes.vocabulary for token in tokens):
+        raise file.damaged(f"it does not have 2 to {MAX_TOKENS} tokens of its vocabulary")
+    return origin, sizes, tokens
 
 
 def _sizes(config: ModelConfig) -> Sizes:
@@ -85,10 +166,10 @@ def save(
         raise InputError(
             f"the tokenizer does not give {model} two or more ids that it knows; pass its own as --tokenizer"
         )
-    record_file.check_destination(path, sizes, len(ids))
+    _check_destination(path, sizes, len(ids))
     with _loaded(described.source, _recipe_name(quantize), **loading) as (decoder, origin):
         recorded = recording.record(decoder, np.array(ids, np.int32))
-    record_file.write(path, origin, sizes, recorded)
+    write_recording(path, origin, sizes, recorded)
     is_finite = bool(np.isfinite(recorded.logits).all())
     return {"ok": is_finite, "file": str(path), "bytes": path.stat().st_size, "tokens": len(ids), **origin._asdict()}
 
@@ -104,7 +185,7 @@ def compare(
     model: str | None, path: Path, *, quantize: str | None = None, revision: str | None = None, **loading: Any
 ) -> dict[str, Any]:
     """A model with another hash but the same sizes fails, and is still compared, to show where it differs."""
-    there, sizes, saved = record_file.read(path)
+    there, sizes, saved = read_recording(path)
     if quantize is not None and _recipe_name(quantize) != there.quantize:
         raise InputError(
             f"{path} was recorded with --quantize {there.quantize or 'none'}; leave the flag out to follow it"
@@ -118,7 +199,7 @@ def compare(
     if len(saved.tokens) > described.config.context:
         raise InputError(f"{path} records another model: its {len(saved.tokens)} tokens pass the context of {model}")
     with _loaded(described.source, there.quantize, **loading) as (decoder, here):
-        result = comparison.compare(decoder, saved)
+        result = recording.compare(decoder, saved)
     same_model = here.hash == there.hash
     origins = {"saved": there._asdict(), "here": here._asdict()}
     return result | origins | {"ok": result["ok"] and same_model, "same_model": same_model, "tokens": len(saved.tokens)}

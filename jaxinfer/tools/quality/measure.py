@@ -1,5 +1,7 @@
 """Runs a model over a text once per cache format, all in step, and compares them."""
 
+import io
+import json
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,16 +13,33 @@ from tqdm import tqdm
 
 from jaxinfer.config import CACHE_FORMATS, cache_format
 from jaxinfer.errors import InputError, warn_once
-from jaxinfer.loaders.model import load_model
+from jaxinfer.loaders.assemble import load_model
 from jaxinfer.loaders.open import describe
 from jaxinfer.models.cache import Cache
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.tools.quality.corpus import read_corpus
 from jaxinfer.tools.quality.scores import DEFAULT_TOKENS, DEFAULT_WINDOW, MAX_TOKENS, compare, cut_windows
 
+CHARACTERS_PER_TOKEN = 32  # several times what any tokenizer averages, so the rest of a huge file can stay unread
 CHUNK = 128  # positions whose logits exist at once
 REFERENCE = "reference"
+
+
+def read_corpus(path: Path, tokens: int) -> str:
+    """Enough text for `tokens` tokens, with every line ending turned into a newline. Pipes work too."""
+    not_text = InputError(f"{path} is not text in UTF-8 or UTF-16; save it as UTF-8")
+    try:
+        with path.expanduser().open("rb") as file, io.TextIOWrapper(file, json.detect_encoding(file.peek(4))) as reader:
+            text = reader.read(CHARACTERS_PER_TOKEN * tokens)
+    except OSError as error:
+        raise InputError(f"cannot read the text file {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise not_text from None
+    if "\0" in text:
+        raise not_text
+    if not text.strip():
+        raise InputError(f"{path} is empty; give a text of a few thousand words")
+    return text
 
 
 @partial(jax.jit, donate_argnames="cache")

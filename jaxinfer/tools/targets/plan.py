@@ -63,8 +63,15 @@ def attention_program(
 def offload_programs(programs: Programs, description: Any, tokens: int) -> Iterator[tuple[str, Any, int]]:
     """The device's part of a step that uses the host: names, traces, and the bytes held beside the arguments.
 
-    The first layer stands for all.
+    The first layer of each kind stands for the others.
     """
+    specs = programs.config.layer_specs
+    for layer in map(specs.index, dict.fromkeys(specs)):
+        for name, trace, held in _layer_programs(programs, description, tokens, layer):
+            yield f"{name}, layer {layer}" if layer else name, trace, held
+
+
+def _layer_programs(programs: Programs, description: Any, tokens: int, layer: int) -> Iterator[tuple[str, Any, int]]:
     config, sizes, model, state = programs.config, programs.sizes, programs.model, programs.state
     sharding = state.pools[0].keys.sharding
 
@@ -78,22 +85,23 @@ def offload_programs(programs: Programs, description: Any, tokens: int) -> Itera
     shapes = (rows + 1,), (rows,), (rows, sizes.table_pages), (rows,)
     batch = RaggedBatch(*(array(*shape, dtype=np.int32) for shape in shapes))
     x = array(tokens, config.width)
-    if not sizes.host_layers:
+    if not sizes.host_layers and not layer:
         yield "run_resident", offload_forward.run_resident.trace(model, x, state, batch), 0
     if not sizes.host_layers and not sizes.host_pages:
         return
     block, streamed = model.block, 0
-    if sizes.host_layers:
-        layer = {name: info for name, info in description.tensors.items() if layer_of(name) == 0}
-        block = placed(abstract_model(config, layer, model.backend).block)
+    if layer < sizes.host_layers:
+        hosted = {name: info for name, info in description.tensors.items() if layer_of(name) == layer}
+        block = placed(abstract_model(config, hosted, model.backend).block)
         streamed = tree_bytes(block)
-    mixer, ffn = placed(list(block.bind(0, number).values()))
+    mixer, ffn = placed(list(block.bind(layer, number).values()))
     attention, stage = mixer.part, offload_forward.run_stage.trace
     angles, options = (array(tokens, attention.head_dim // 2),) * 2, (attention.window, attention.scale, model.backend)
     q, k = (array(tokens, heads, attention.head_dim) for heads in (attention.heads, attention.kv_heads))
     held, partial = tree_bytes((x, q, k, k)) + streamed, (q, array(tokens, attention.heads))
     yield "project", stage(type(attention).project, attention, mixer.weights, x), streamed
-    attend = offload_forward.attend.trace(q, (k, k), angles, state.pools[0], batch, number, *options)
+    pool = state.pools[list(config.pools).index(attention.state())]
+    attend = offload_forward.attend.trace(q, (k, k), attention.rope and angles, pool, batch, number, *options)
     yield "attend", attend, tree_bytes(x) + streamed
     yield "output", stage(type(attention).add_output, attention, mixer.weights, x, q), held - tree_bytes(x)
     yield (

@@ -9,7 +9,7 @@ import jax
 
 from jaxinfer.backends import gpu
 from jaxinfer.backends.dispatch import Backend
-from jaxinfer.runtime.step import TOKEN_LOOP
+from jaxinfer.runtime.programs import TOKEN_LOOP
 from jaxinfer.tools.targets.cards import Card
 from jaxinfer.tools.targets.compiler import Compiled
 

@@ -22,9 +22,8 @@ from jaxinfer.runtime.offload import pages as offload_pages
 from jaxinfer.runtime.offload.runner import OffloadRunner
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.scheduling.pages import PageStore
-from jaxinfer.scheduling.plan import Sequence
 from jaxinfer.scheduling.scheduler import Scheduler
+from jaxinfer.scheduling.sequences import PageStore, Sequence
 from tests.models.mixed_model import mixed_checkpoint
 from tests.tiny_models import GOLDEN, write_folder
 

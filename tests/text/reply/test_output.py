@@ -3,8 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxinfer.text.chat.template import ChatTemplate
-from jaxinfer.text.reply.output import Output
-from jaxinfer.text.reply.stops import Scanner
+from jaxinfer.text.reply.output import Output, Scanner
 from jaxinfer.text.tokenizer import gguf_vocabulary
 from jaxinfer.text.tokenizer.vocabulary import Vocabulary
 from tests.text.vocabularies import TEMPLATES, byte_chat, byte_tokenizer, real_tokenizer, user

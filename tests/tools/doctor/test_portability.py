@@ -12,8 +12,7 @@ import pytest
 from jaxinfer.cli import main
 from jaxinfer.errors import InputError
 from jaxinfer.sources.resolve import resolve
-from jaxinfer.tools.doctor import record_file
-from jaxinfer.tools.doctor.portability import whole_hash
+from jaxinfer.tools.doctor.portability import read_recording, whole_hash, write_recording
 from tests.ops.backends import needs_kernels
 from tests.tiny_models import GOLDEN, read_raw_gguf, write_raw_gguf
 
@@ -44,7 +43,7 @@ def test_version_1_still_reads_and_another_back_end_agrees_with_it(doctor):
 
 
 def test_version_1_is_what_is_written(tmp_path):
-    record_file.write(tmp_path / "again", *record_file.read(FIXTURE))
+    write_recording(tmp_path / "again", *read_recording(FIXTURE))
     assert (tmp_path / "again").read_bytes() == FIXTURE.read_bytes()
 
 
@@ -149,4 +148,4 @@ def with_header(data, **changes):
 def test_a_damaged_file_is_refused_with_its_fault(tmp_path, damage, message):
     (tmp_path / "file").write_bytes(damage(FIXTURE.read_bytes()))
     with pytest.raises(InputError, match=message):
-        record_file.read(tmp_path / "file")
+        read_recording(tmp_path / "file")

@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from jaxinfer.errors import InputError
-from jaxinfer.tools.quality.corpus import CHARACTERS_PER_TOKEN, read_corpus
+from jaxinfer.tools.quality.measure import CHARACTERS_PER_TOKEN, read_corpus
 
 TEXT = "Café au lait\n\n漢字 and more\n"
 

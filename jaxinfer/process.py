@@ -1,7 +1,9 @@
-"""Ctrl-C: it must always be heard, and must never land in the middle of the engine's work.
+"""Ctrl-C and fork, the two things that can befall a process in the middle of the engine's work.
 
 Python raises KeyboardInterrupt in the main thread only, between any two of its instructions. No `try` can make a step
 safe from that, so the main thread hands its steps to another thread and only waits.
+
+JAX's threads do not survive a fork, so a child that computes would wait for them for ever.
 """
 
 import _thread
@@ -16,6 +18,8 @@ from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from jaxinfer.errors import UnsupportedError
+
 T = TypeVar("T")
 _POLL_SECONDS = 0.1  # a signal that reaches another thread does not wake the main one
 _RESEND_SECONDS = 0.02
@@ -23,6 +27,7 @@ _RESEND_SECONDS = 0.02
 # Unlike the queues and futures that are written in Python, a SimpleQueue cannot be left locked by an interrupt.
 _jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
 _helper: threading.Thread | None = None
+_jax_was_running = False
 
 
 def uninterrupted(work: Callable[[], T]) -> T:
@@ -100,3 +105,26 @@ def _resend() -> None:
         os.kill(os.getpid(), signal.SIGINT)  # a real signal also ends a wait
     else:
         _thread.interrupt_main()
+
+
+def inherited_jax() -> bool:
+    """Whether this process was forked from one that had started JAX."""
+    return _jax_was_running
+
+
+def refuse_if_forked() -> None:
+    if _jax_was_running:
+        raise UnsupportedError(
+            "this process was forked from one that had started JAX, which does not survive a fork; start workers with "
+            "multiprocessing.get_context('spawn') and load the model in each, or share one LLM between threads"
+        )
+
+
+def _note_fork() -> None:
+    global _jax_was_running
+    # Importing JAX starts nothing. Its first use makes a client for each platform.
+    _jax_was_running = bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
