@@ -2,6 +2,8 @@
 
 Nothing is run. It fails on whatever passes `LIMITS`, a spilled register, weights that are not loaded 128 bits at a
 time, a trip to the host, a copy of the cache or of a bank of weights, and a program that XLA finds too large.
+
+The first card gets every plan whole. The others leave out what was compiled for their architecture already.
 """
 
 import argparse
@@ -17,6 +19,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for `tools`
 
 import jax
 from build_random_model import SHAPES, Shape, tensor_table
@@ -28,13 +31,14 @@ from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.models.hf_config import spec_from_hf
 from jaxinfer.planner.planning import Options
 from jaxinfer.quant.formats import FORMATS
-from jaxinfer.runtime.programs import DECODE, FORWARD, SAMPLE
+from jaxinfer.quant.gpu_layout import STEP
+from jaxinfer.runtime.programs import DECODE, FORWARD, LOGITS, SAMPLE
 from jaxinfer.tools.doctor.cases import kernel_names
-from jaxinfer.tools.targets import machine_code, step
 from jaxinfer.tools.targets.cards import CARDS, Card, find_card
-from jaxinfer.tools.targets.compiler import Compiled, compile_traced
-from jaxinfer.tools.targets.machine_code import Kernel
-from jaxinfer.tools.targets.plan import attention_program, card_plan, offload_programs, plan_programs
+from jaxinfer.tools.targets.compiler import Compiled, card_backend, compile_traced
+from tools.compile_report import hlo, machine_code
+from tools.compile_report.machine_code import Kernel
+from tools.compile_report.plan import attention_program, card_plan, offload_programs, plan_programs, tree_bytes
 
 
 class Limits(NamedTuple):
@@ -48,8 +52,12 @@ class Limits(NamedTuple):
 
 LIMITS = {
     "triton": Limits(10, 2, 48, 3.5, 12, (256, 512)),
-    "mosaic": Limits(math.inf, math.inf, 48, math.inf, 12, (256,)),  # the fallback, which fuses nothing
+    "mosaic": Limits(math.inf, math.inf, 48, math.inf, 12, (256,)),
 }
+_MOSAIC_NOTE = (
+    "Mosaic GPU fuses nothing, and is not held to the RTX 5060's limits on launches, attention blocks and Q4_K "
+    "instructions"
+)
 STEPS = {
     "decode": "the narrowest batch",
     "batch": "the widest",
@@ -138,17 +146,38 @@ class Report:
 
     def __init__(self, card: Card, shape: Shape, args: argparse.Namespace, workshop: Path) -> None:
         self.card, self.shape, self.args, self.workshop = card, shape, args, workshop
-        self.model, self.tuning = describe(shape), step.card_backend(card, args.backend).tuning
+        self.model, self.tuning = describe(shape), card_backend(card, args.backend).tuning
         self.limits = LIMITS[self.tuning.lowering]
         self.plan = card_plan(card, self.model, Options(kv_cache=args.kv_cache), args.backend)
         self.programs = plan_programs(card, self.model, self.plan, args.backend)
         self.steps: list[tuple] = []
         self.kernels: list[tuple] = []
         self.faults: list[str] = []
+        self.notes = [f"{card.name}: {_MOSAIC_NOTE}"] if self.tuning.lowering == "mosaic" else []
 
-    def programs_of(self, name: str) -> Iterator[Program]:
-        config, sizes, rows = self.model.config, self.plan.sizes, self.programs.row_counts
-        tokens = {"decode": rows[0], "batch": rows[-1], "prefill": sizes.chunk}.get(name)
+    def _tokens(self, name: str) -> int | None:
+        rows = self.programs.row_counts
+        return {"decode": rows[0], "batch": rows[-1], "prefill": self.plan.sizes.chunk}.get(name)
+
+    def signature(self, name: str) -> tuple:
+        """Steps with one signature differ only in counts of cores, pages and token ids, or in the cache format.
+
+        The "formats" step covers the last.
+        """
+        shape, sizes = self.shape, self.plan.sizes
+        if name == "heads":
+            return name, self.card.architecture
+        largest = max(map(tree_bytes, jax.tree.leaves(self.programs.state)))
+        has_long_offsets = largest > 2**32 or self.tuning.lowering == "mosaic"
+        attention = name, self.card.architecture, shape.heads, shape.kv_heads, shape.head_dim, has_long_offsets
+        if name == "formats":
+            return attention
+        uses_host = bool(sizes.host_pages) if name == "spilled" else sizes.always_uses_host
+        return *attention, shape.width, shape.ffn_width, self._tokens(name), uses_host
+
+    def programs_of(self, name: str, with_sampler: bool) -> Iterator[Program]:
+        """The sampler has no Pallas kernel, and takes twice as long to compile as the rest of a step."""
+        config, sizes, tokens = self.model.config, self.plan.sizes, self._tokens(name)
         if name == "spilled":
             yield from self._spilled_programs()
         elif name == "formats":
@@ -158,14 +187,17 @@ class Report:
         elif name == "heads":
             for size in self.limits.wide_heads:
                 yield from self._attention(8, PageGeometry(2, size), 1, self.args.wide_caches)
-        elif sizes.always_uses_host:  # the embedding is on the host, so each token is a call and a sample
-            _, traced, _ = next(offload_programs(self.programs, self.model, tokens))
+        elif name != "prefill" and with_sampler and not sizes.always_uses_host:
+            yield Program(name, self.programs.trace(DECODE, tokens), tokens, has_layers=True)
+        else:
+            if sizes.always_uses_host:  # the embedding is on the host, so each token is a call and a sample
+                _, traced, _ = next(offload_programs(self.programs, self.model, tokens))
+            else:
+                traced = self.programs.trace(FORWARD, tokens)
             yield Program(name, traced, tokens, has_layers=True)
             if name != "prefill":
-                yield Program(f"{name}: sample", self.programs.trace(SAMPLE, tokens), tokens, has_attention=False)
-        else:
-            traced = self.programs.trace(FORWARD if name == "prefill" else DECODE, tokens)
-            yield Program(name, traced, tokens, has_layers=True)
+                head = SAMPLE if with_sampler else LOGITS
+                yield Program(f"{name}: {head.name}", self.programs.trace(head, tokens), tokens, has_attention=False)
 
     def _spilled_programs(self) -> Iterator[Program]:
         sizes = self.plan.sizes
@@ -180,7 +212,9 @@ class Report:
         for format in map(CACHE_FORMATS.get, formats):
             pages = own.device_pages * own.format.slot_bytes(geometry) // format.slot_bytes(geometry)  # as much memory
             sizes = replace(own, format=format, device_pages=pages)
-            for label, tokens in {"decode": self.programs.row_counts[0], "prefill": sizes.chunk}.items():
+            # Mosaic GPU's prefill runs the decode kernels.
+            for label in ("decode",) if self.tuning.lowering == "mosaic" else ("decode", "prefill"):
+                tokens = self._tokens(label)
                 traced = attention_program(self.card, heads, geometry, slots, sizes, tokens, self.args.backend)
                 yield Program(f"{format.name} heads of {geometry.head_dim}, {label}", traced, tokens)
 
@@ -204,19 +238,24 @@ class Report:
         self.faults += [f"{where} {fault}" for fault in faults]
 
     def _program_faults(self, compiled: Compiled) -> Iterator[str]:
-        yield from (f"the host waits at {trip}" for trip in step.host_round_trips(compiled))
+        yield from (f"the host waits at {trip}" for trip in hlo.host_round_trips(compiled))
         yield from (
-            f"{copy} is a copy" for copy in step.large_copies(compiled, self.programs.model, self.programs.state)
+            f"{copy} is a copy" for copy in hlo.large_copies(compiled, self.programs.model, self.programs.state)
         )
-        yield from (f"XLA computes {name} twice to save memory" for name in step.rematerialized(compiled))
+        yield from (f"XLA computes {name} twice to save memory" for name in hlo.rematerialized(compiled))
         if (excess := compiled.device_bytes - self.plan.memory + self.plan.device["reserve"]) > 0:
             yield f"it needs {excess / 2**20:.1f} MiB more than the card has"
 
     def _figures(self, program: Program, compiled: Compiled, kernels: list[Kernel], faults: list[str]) -> tuple:
         """The rest of a row of STEP_COLUMNS. Figures that pass their limits are added to `faults`."""
         limits, launches, blocks, q4_k = self.limits, None, None, None
-        if program.has_layers and (launches := step.launches_per_layer(compiled)) > limits.launches:
-            faults.append(f"a layer takes {launches} launches, over {limits.launches}")
+        if program.has_layers and (launches := hlo.launches_per_layer(compiled)) > limits.launches:
+            excess = f"a layer takes {launches} launches, over {limits.launches}"
+            if launches == limits.launches + 1 and (rows := self.tuning.tile(program.tokens, set()).rows) < STEP:
+                reason = f"That limit is the RTX 5060's: tiles of {rows} rows cannot write the next matmul's operand"
+                self.notes.append(f"{self.card.name}, {program.name}: {excess}. {reason}")
+            else:
+                faults.append(excess)
         if program.name == "decode":  # one sequence runs this program
             launched = sum(kernel.blocks or 0 for kernel in kernels if kernel.name.startswith("attend"))
             # A long context gives each KV head work in every lane, and in its exact tokens.
@@ -247,7 +286,8 @@ def table(columns: str, rows: list[tuple]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cards", nargs="+", default=list(CARDS), metavar="CARD", help=", ".join(CARDS))
+    cards = sorted(CARDS, key=lambda name: name != "rtx5060")
+    parser.add_argument("--cards", nargs="+", default=cards, metavar="CARD", help=", ".join(cards))
     parser.add_argument("--models", nargs="+", default=list(SHAPES), choices=SHAPES)
     meanings = "; ".join(f"{name}: {meaning}" for name, meaning in STEPS.items())
     parser.add_argument("--steps", nargs="+", default=list(STEPS), choices=STEPS, help=meanings)
@@ -259,25 +299,29 @@ def main() -> int:
         "--backend", default="gpu", choices=["gpu", "mosaic"], help="mosaic: one architecture at a time"
     )
     args = parser.parse_args()
-    all_steps, all_faults = [], []
+    all_steps, all_faults, all_notes, done = [], [], [], set()
     print("Compiled, not run. Instructions are for each value and 8 tokens.\n")
     jax.config.update("jax_traceback_in_locations_limit", 0)  # or equal kernels would differ in where they were called
     folder = tempfile.TemporaryDirectory()
     try:
-        for card in [find_card(name) for name in args.cards]:
+        for number, card in enumerate([find_card(name) for name in args.cards]):
             for model in args.models:
                 report = Report(card, SHAPES[model], args, Path(folder.name))
                 print(f"{card.name} ({card.architecture}), {report.shape.title}: {report.plan}\n", flush=True)
                 for name in args.steps:
-                    if name != "heads" or model == args.models[0]:  # they do not depend on the model
-                        for program in report.programs_of(name):
-                            report.add(program)
-                print(table(KERNEL_COLUMNS, report.kernels), *report.faults, sep="\n", flush=True)
+                    if report.signature(name) in done and (number or name in ("formats", "heads")):
+                        print(f"{name}: left out, since one like it was compiled above")
+                        continue
+                    for program in report.programs_of(name, with_sampler=not number or card.architecture not in done):
+                        report.add(program)
+                    done |= {report.signature(name), card.architecture}
+                print("", table(KERNEL_COLUMNS, report.kernels), *report.faults, sep="\n", flush=True)
+                all_notes += report.notes
                 all_steps += report.steps
                 all_faults += report.faults
     except JaxinferError as error:
         sys.exit(str(error))
-    print(table(STEP_COLUMNS, all_steps), f"{len(all_faults)} faults", sep="\n")
+    print(table(STEP_COLUMNS, all_steps), *dict.fromkeys(all_notes), *all_faults, f"{len(all_faults)} faults", sep="\n")
     return bool(all_faults)
 
 

@@ -8,7 +8,10 @@ import argparse
 import json
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+sys.path.append(str(Path(__file__).resolve().parents[2]))  # for `tools`
 
 import jax
 import psutil
@@ -21,7 +24,7 @@ from jaxinfer.tools.bench.process import cpu_name, peak_memory_gib
 from jaxinfer.tools.bench.synthetic import fill_randomly
 from jaxinfer.tools.targets.cards import Card, find_card
 from jaxinfer.tools.targets.compiler import compile_traced
-from jaxinfer.tools.targets.plan import card_plan, offload_programs, plan_programs, tree_bytes
+from tools.compile_report.plan import card_plan, offload_programs, plan_programs, tree_bytes
 
 
 def engine_programs(programs: Programs) -> Iterator[tuple[str, Any, int]]:

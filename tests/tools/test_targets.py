@@ -14,8 +14,9 @@ from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.ops import RaggedBatch
 from jaxinfer.pallas.tiles import Tuning
 from jaxinfer.pallas.triton.attention import attention as triton_attention
-from jaxinfer.tools.targets import compiler, machine_code, step
+from jaxinfer.tools.targets import compiler
 from jaxinfer.tools.targets.cards import CARDS, find_card
+from tools.compile_report import hlo, machine_code
 
 needs_compiler = pytest.mark.skipif(
     bool(compiler.missing_reason()) or jax.config.jax_platforms != "cpu",
@@ -77,11 +78,11 @@ def test_a_loop_that_does_not_prefetch_is_found_too():
 
 def test_copies_and_trips_to_the_host_are_found():
     compiled = compiler.Compiled(CARDS["h100"], None, HLO, THUNKS, ())
-    assert step.large_copies(compiled, jax.ShapeDtypeStruct((512, 1024), np.int32)) == ["copy.1 (copy, s32[1024,512])"]
-    assert step.host_round_trips(compiled) == ["a branch outside a CUDA graph", "open loop"]
-    assert list(step.branches(compiled)) == [True, False]
-    assert step.launches_per_layer(compiled) == 3
-    assert step.rematerialized(compiled) == ["fusion.3.remat2"]
+    assert hlo.large_copies(compiled, jax.ShapeDtypeStruct((512, 1024), np.int32)) == ["copy.1 (copy, s32[1024,512])"]
+    assert hlo.host_round_trips(compiled) == ["a branch outside a CUDA graph", "open loop"]
+    assert list(hlo.branches(compiled)) == [True, False]
+    assert hlo.launches_per_layer(compiled) == 3
+    assert hlo.rematerialized(compiled) == ["fusion.3.remat2"]
 
 
 @pytest.mark.parametrize(
@@ -138,4 +139,4 @@ def test_a_pool_beyond_32_bit_offsets_is_updated_in_place():
     x, batch = np.zeros((1, 8, 64), np.float32), RaggedBatch(*(np.zeros(s, np.int32) for s in (2, 1, (1, 8), 1)))
     attention = partial(triton_attention, window=None, scale=1.0, tuning=Tuning())
     compiled = compile_for(CARDS["a100"], attention, x, (x, x), pool, batch, np.int32(0), donate=[2])
-    assert not step.large_copies(compiled, pool) and compiled.memory.temp_size_in_bytes < 2**20
+    assert not hlo.large_copies(compiled, pool) and compiled.memory.temp_size_in_bytes < 2**20

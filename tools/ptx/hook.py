@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 
 from jaxinfer.backends import gpu
 from jaxinfer.errors import UnsupportedError
-from jaxinfer.tools.targets import compiler, step
+from jaxinfer.tools.targets import compiler
 from jaxinfer.tools.targets.cards import Card, find_card
 from tools.ptx import program
 from tools.ptx.compiled import launch_for
@@ -42,7 +42,7 @@ def install(choice: str) -> str:
         raise UnsupportedError(f"{choice!r} must be a card, or a card and ':mosaic'")
     card = find_card(name)
     compiler.described_device(card)  # says how to install the compiler, if it is missing
-    tuning = step.card_backend(card, lowering or "gpu").tuning
+    tuning = compiler.card_backend(card, lowering or "gpu").tuning
     gpu.default_tuning = lambda name: tuning
     for primitive in pallas_call.pallas_call_p, mpmd.mpmd_map_p:  # Triton's launch and Mosaic GPU's
         mlir.register_lowering(primitive, partial(_lower, card, primitive), platform="cpu")

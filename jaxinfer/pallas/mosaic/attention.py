@@ -110,8 +110,9 @@ class _Program:
         nearest = lax.round(largest, lax.RoundingMethod.TO_NEAREST_EVEN)  # this lowering has no `ceil`
         return jnp.where(nearest < largest, nearest + 1, nearest)
 
-    def _product(self, a: jax.Array, b: jax.Array) -> jax.Array:
-        return self.warps.pick(self.warps.multiply(self.warps.zeros(1, len(a), 2), a, b), 0)
+    def _add_product(self, sums: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        """In place: a wide head's product would not fit the registers beside its sums."""
+        return self.warps.pick(self.warps.multiply(self.warps.pick(sums, None), a, b), 0)
 
     def absorb(
         self,
@@ -129,7 +130,7 @@ class _Program:
         visible = (positions >= span[0]) & (positions < span[1]) & held
         if self.window is not None:
             visible &= self.token.position - positions < self.window
-        scores = jnp.where(visible, self._product(keys, q), -jnp.inf)
+        scores = jnp.where(visible, self._add_product(warps.zeros(len(keys), 2), keys, q), -jnp.inf)
         peak, weights, kept, total = softmax.weigh(
             state, scores, self._ceiling, partial(self._over_keys, jnp.add), maximum
         )
@@ -138,7 +139,7 @@ class _Program:
         words = warps.transpose(warps.pick(bits, np.s_[:, 0]) | warps.pick(bits, np.s_[:, 1]) << 16)
         both = zip_halves(*(warps.pick(words, places) for places in pair_places(8)))
         operand = warps.move(lambda *both: np.concatenate(both)[None], *both)
-        return Softmax(peak, total, state.weighted * kept + self._product(read_values(), operand))
+        return Softmax(peak, total, self._add_product(state.weighted * kept, read_values(), operand))
 
     def _locate(self, entry: Any, wanted: Any) -> tuple[tuple[Any, ...], jax.Array]:
         """The index in the pool of an entry of the page table, and whether to read there."""

@@ -46,7 +46,7 @@ def _find_card(name: str) -> Card:
 
 
 def _card_target(name: str, backend: str | None) -> Target:
-    from jaxinfer.tools.targets import compiler, step
+    from jaxinfer.tools.targets import compiler
 
     card = _find_card(name)
     if backend not in (None, "gpu", "mosaic"):
@@ -56,7 +56,7 @@ def _card_target(name: str, backend: str | None) -> Target:
         compiler.compile_traced(card, traced := trace())
         return traced
 
-    chosen = step.card_backend(card, backend or "gpu")
+    chosen = compiler.card_backend(card, backend or "gpu")
     return Target(f"the {card.name} (sm_{card.sm})", "compiled", chosen, compiler.described_device(card), build)
 
 

@@ -18,6 +18,8 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 from jax.experimental import topologies
 
+from jaxinfer.backends import gpu
+from jaxinfer.backends.dispatch import Backend
 from jaxinfer.errors import UnsupportedError
 from jaxinfer.runtime.programs import GPU_OPTIONS
 from jaxinfer.tools.targets.cards import Card
@@ -48,6 +50,11 @@ class Compiled:
         memory = self.memory
         arrays = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
         return arrays + memory.temp_size_in_bytes
+
+
+def card_backend(card: Card, name: str = "gpu") -> Backend:
+    """The back end that `LLM` would have on this card, when asked for "gpu" or "mosaic"."""
+    return Backend(name, tuning=gpu.tuning_for(card.sm, card.cores, gpu.lowering_for(name)))
 
 
 def find_tool(name: str) -> str | None:

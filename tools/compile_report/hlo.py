@@ -1,4 +1,4 @@
-"""The engine's real programs, compiled for a card, and the faults that show in them."""
+"""The faults that show in a compiled program's HLO and in its sequence of launches."""
 
 import math
 import re
@@ -7,21 +7,13 @@ from itertools import takewhile
 
 import jax
 
-from jaxinfer.backends import gpu
-from jaxinfer.backends.dispatch import Backend
 from jaxinfer.runtime.programs import TOKEN_LOOP
-from jaxinfer.tools.targets.cards import Card
 from jaxinfer.tools.targets.compiler import Compiled
 
 _HLO_TYPES = {"int32": "s32", "float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 _RESULT = re.compile(r"^\s*(?:ROOT )?%?(\S+) = (\w+)\[([\d,]+)\]\S* ([\w-]+)\(", re.MULTILINE)
 _NO_NEW_BUFFER = {"parameter", "get-tuple-element", "bitcast", "custom-call"}  # a kernel's aliased result included
 _SMALL = 1 << 18  # elements; an array this small may have the size of an activation by chance
-
-
-def card_backend(card: Card, name: str = "gpu") -> Backend:
-    """The back end that `LLM` would have on this card, when asked for "gpu" or "mosaic"."""
-    return Backend(name, tuning=gpu.tuning_for(card.sm, card.cores, gpu.lowering_for(name)))
 
 
 def _thunks(compiled: Compiled) -> list[tuple[int, str]]:

@@ -18,8 +18,7 @@ from jaxinfer.runtime.offload import forward as offload_forward
 from jaxinfer.runtime.offload.weights import host_tensors
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.tools.targets.cards import Card
-from jaxinfer.tools.targets.compiler import described_device
-from jaxinfer.tools.targets.step import card_backend
+from jaxinfer.tools.targets.compiler import card_backend, described_device
 
 
 def card_plan(card: Card, description: Any, options: Options, backend: str = "gpu") -> Plan:
