@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import jax
 
 from jaxinfer.backends import first_use
-from jaxinfer.backends.kernels import REFERENCE, Kernels
+from jaxinfer.backends.kernels import REFERENCE, Kernels, with_rope
 from jaxinfer.config import BACKENDS, PALLAS_PLATFORMS
 from jaxinfer.cpu import bindings, library
 from jaxinfer.cpu.threads import available_threads
@@ -105,6 +105,7 @@ def _kernels(backend: Backend) -> Kernels:
         return kernels._replace(**{name: forward_only(op) for name, op in first_use.guarded(kernels, tuning).items()})
     names = "linear", "attention", "rms_norm", "rope", "embed"
     ops: dict[str, Any] = {op: forward_only(partial(getattr(bindings, op), threads=backend.threads)) for op in names}
+    ops["attention"] = with_rope(ops["attention"], ops["rope"])
     return Kernels("cpu", bindings.repack, **ops)
 
 

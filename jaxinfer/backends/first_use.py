@@ -9,9 +9,7 @@ import jax
 
 from jaxinfer.backends import device_records, kernel_cases
 from jaxinfer.backends.kernels import REFERENCE, Kernels
-from jaxinfer.backends.reference.rowwise import turned
 from jaxinfer.cache.pool import PagePool
-from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import CacheFormat
 from jaxinfer.errors import UnsupportedError, warn_once
 from jaxinfer.quant.array import StackedWeight
@@ -42,9 +40,9 @@ class Outcome(NamedTuple):
         return self.error <= 1
 
 
-def check_matmul(kernels: Kernels, format: Format) -> Outcome:
-    error, same_bits = kernel_cases.compare_matmul(format, kernels)
-    return Outcome(error / kernels.tolerance(format), same_bits)
+def check_matmul(kernels: Kernels, format: Format, gated: bool = False) -> Outcome:
+    error, same_bits = kernel_cases.compare_matmul(format, kernels, gated)
+    return Outcome(error / kernels.tolerance(format) / (3 if gated else 1), same_bits)  # three products' errors add up
 
 
 def check_attention(kernels: Kernels, format: CacheFormat, group: int, dim: int) -> Outcome:
@@ -95,22 +93,23 @@ class _Guard:
     def __init__(self, kernels: Kernels, tuning: DeviceTuning) -> None:
         self.kernels, self.tuning = kernels, tuning
 
-    def _multiplies(self, format: Format) -> bool:
+    def _multiplies(self, format: Format, gated: bool = False) -> bool:
         if format not in self.kernels.formats:
             warn_once(f"This back end has no {format.name} matmul kernel, {_SLOWER}")
             return False
-        return is_trusted(f"{format.name} matmul kernel", check_matmul, (self.kernels, format), self.tuning)
+        kernel = f"{'gated ' * gated}{format.name} matmul kernel"
+        return is_trusted(kernel, check_matmul, (self.kernels, format, gated), self.tuning)
 
-    def _takes(self, *weights: StackedWeight) -> bool:
-        return all(self._multiplies(bank.format) for weight in weights for bank in weight.banks)
+    def _takes(self, *weights: StackedWeight, gated: bool = False) -> bool:
+        return all(self._multiplies(bank.format, gated) for weight in weights for bank in weight.banks)
 
-    def _fed(self, feeds: StackedWeight | None) -> dict[str, StackedWeight]:
+    def _fed(self, feeds: StackedWeight | None) -> StackedWeight | None:
         """The reference could not read what one kernel prepares for the next."""
-        return {"feeds": feeds} if feeds is not None and self._takes(feeds) else {}
+        return feeds if feeds is not None and self._takes(feeds) else None
 
     def linear(self, x: Any, weights: tuple[StackedWeight, ...], *rest: Any, feeds: Any = None) -> tuple[Any, ...]:
-        if self._takes(*weights):
-            return self.kernels.linear(x, weights, *rest, **self._fed(feeds))
+        if self._takes(*weights, gated=rest[-1]):
+            return self.kernels.linear(x, weights, *rest, feeds=self._fed(feeds))
         return REFERENCE.linear(x, weights, *rest)
 
     def rms_norm(self, *arguments: Any) -> jax.Array:
@@ -118,17 +117,15 @@ class _Guard:
         return (self.kernels if self._multiplies(Q8_0) else REFERENCE).rms_norm(*arguments)
 
     def attention(
-        self, q: jax.Array, new: Any, pool: PagePool, batch: RaggedBatch, slot: Any, *rest: Any, **fused: Any
+        self, q: jax.Array, new: Any, pool: PagePool, batch: Any, *rest: Any, angles: Any = None, feeds: Any = None
     ) -> Any:
-        group, dim, feeds = q.shape[1] // pool.kv_heads, pool.head_dim, fused.pop("feeds", None)
+        group, dim = q.shape[1] // pool.kv_heads, pool.head_dim
         kernel = f"{pool.format.name} attention kernel for groups of {group} heads of size {dim}"
         if limit := self.kernels.attention_limit(q, pool, batch):
             warn_once(f"The {self.kernels.layout.upper()} attention kernel {limit}, {_SLOWER}")
         elif is_trusted(kernel, check_attention, (self.kernels, pool.format, group, dim), self.tuning):
-            return self.kernels.attention(q, new, pool, batch, slot, *rest, **fused, **self._fed(feeds))
-        if fused.get("angles") is not None:
-            q, new = turned(REFERENCE.rope, q, new, fused["angles"], batch.count)
-        return REFERENCE.attention(q, new, pool, batch, sum(jax.tree.leaves(slot)), *rest)
+            return self.kernels.attention(q, new, pool, batch, *rest, angles=angles, feeds=self._fed(feeds))
+        return REFERENCE.attention(q, new, pool, batch, *rest, angles=angles)
 
 
 def guarded(kernels: Kernels, tuning: DeviceTuning) -> dict[str, Callable[..., Any]]:

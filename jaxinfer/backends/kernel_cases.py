@@ -3,6 +3,7 @@
 The kernel runs on JAX's default device. The reference runs on the CPU, unless JAX was started without one.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -76,16 +77,22 @@ def run_reference(case: Callable[..., Any], op: Callable[..., Any], *arguments: 
     return jax.device_get(program(op, *jax.device_put(arguments, host)))
 
 
-def _project(linear: Callable[..., Any], x: jax.Array, weight: StackedWeight, norm: Norm, residual: jax.Array) -> Any:
-    return linear(x, (weight,), jnp.int32(1), jnp.int32(len(x)), norm, residual, False)[0]
+def _project(linear: Callable[..., Any], x: jax.Array, weights: list[StackedWeight], norm: Any, residual: Any) -> Any:
+    *gate, last = weights
+    layer, count = jnp.int32(1), jnp.int32(len(x))
+    if gate:
+        up = gate[0].replace(indices=((1, 0),))  # the other layer's matrix
+        (x,), norm = linear(x, (*gate, up), layer, count, norm, None, True, feeds=last), None
+    return linear(x, (last,), layer, count, norm, residual, False)[0]
 
 
-def compare_matmul(format: Format, kernels: Kernels) -> Agreement:
-    """Ragged in rows and tokens, and long enough for its sums to be split. It covers the repacking too."""
+def compare_matmul(format: Format, kernels: Kernels, gated: bool = False) -> Agreement:
+    """Ragged in rows and tokens, long enough for split sums, and repacked. If `gated`, a gated launch feeds it."""
     rng, rows, columns = np.random.default_rng(1), 200, 1024
     x, residual = (0.1 * rng.standard_normal((_MANY, length), np.float32) for length in (columns, rows))
     norm = Norm(rng.uniform(1, 3, (2, columns)).astype(np.float32), 1e-5)  # type: ignore[arg-type]
-    plain, packed = (random_weight(format, owner, 2, rows, columns) for owner in (REFERENCE, kernels))
+    shapes = [(256, columns), (rows, 256)] if gated else [(rows, columns)]
+    plain, packed = ([random_weight(format, owner, 2, *shape) for shape in shapes] for owner in (REFERENCE, kernels))
     want = run_reference(_project, REFERENCE.linear, x, plain, norm, residual)
     many, few = (run_case(_project, kernels.linear, x[:n], packed, norm, residual[:n]) for n in (_MANY, _FEW))
     error = distance(np.concatenate([many, few]), np.concatenate([want, want[:_FEW]]))
@@ -112,13 +119,8 @@ def _is_well_stored(pool: PagePool, page: int, keys: np.ndarray, values: np.ndar
     return all(map(np.array_equal, exact, (pool.keys[page, 1], pool.values[page, 1])))
 
 
-def _attend(attention: Callable[..., Any], q: Any, new: Any, pool: PagePool, batch: RaggedBatch, fused: Any) -> Any:
-    return attention(q, new, pool, batch, jnp.int32(1), None, q.shape[-1] ** -0.5, **fused)[::2]
-
-
-def _turned(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
-    (first, second), cos, sin = np.split(x, 2, -1), cos[:, None], sin[:, None]
-    return np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+def _attend(attention: Callable[..., Any], q: Any, new: Any, pool: PagePool, batch: RaggedBatch, angles: Any) -> Any:
+    return attention(q, new, pool, batch, jnp.int32(1), None, q.shape[-1] ** -0.5, angles=angles)[::2]
 
 
 class _Run(NamedTuple):
@@ -147,10 +149,9 @@ def compare_attention(format: CacheFormat, group: int, dim: int, kernels: Kernel
 
     tables = rng.permutation(2 * format.pages_for(first)).reshape(2, -1)
     shapes = abstract_pool(PageGeometry(heads, dim), 2, format, tables.size, len(pieces))
-    *unturned, v = (rng.standard_normal((first + second, n, dim), np.float32) for n in (heads * group, heads, heads))
+    q, k, v = (rng.standard_normal((first + second, n, dim), np.float32) for n in (heads * group, heads, heads))
     turns = rng.uniform(0, 2 * np.pi, (first + second, dim // 2)).astype(np.float32)
     cos, sin = np.cos(turns), np.sin(turns)
-    q, k = (_turned(x, cos, sin) for x in unturned)
 
     def attend(run: Callable[..., Any], owner: Kernels, pool: PagePool, runs: list[_Run]) -> tuple[Any, Any, PagePool]:
         sequences, begins, ends, tails = np.array(runs).T
@@ -158,9 +159,8 @@ def compare_attention(format: CacheFormat, group: int, dim: int, kernels: Kernel
             x.astype(np.int32) for x in (np.cumsum([0, *(ends - begins)]), begins, tables[sequences], tails)
         ]
         rows = np.concatenate([each.rows for each in runs])
-        queries, keys = (x[rows] for x in (unturned if owner.fuses_neighbours else (q, k)))
-        fused = {"angles": (cos[rows], sin[rows])} if owner.fuses_neighbours else {}
-        out, pool = run(_attend, owner.attention, queries, (keys, v[rows]), pool, RaggedBatch(*fields), fused)
+        new, angles = (k[rows], v[rows]), (cos[rows], sin[rows])
+        out, pool = run(_attend, owner.attention, q[rows], new, pool, RaggedBatch(*fields), angles)
         return rows, out.reshape(len(rows), -1), pool
 
     _, many, pool = attend(run_case, kernels, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), prefill)
@@ -170,5 +170,6 @@ def compare_attention(format: CacheFormat, group: int, dim: int, kernels: Kernel
     last = np.searchsorted(known, decoded)
     errors = distance(many[known] / sizes, want / sizes), distance(few / sizes[last], want[last] / sizes[last])
     page = slice(PAGE_TOKENS, 2 * PAGE_TOKENS)
-    is_sound = np.isfinite(many).all() and _is_well_stored(pool, tables[0, format.sink_pages + 1], k[page], v[page])
+    keys = run_reference(operator.call, REFERENCE.rope, k[page], cos[page], sin[page], PAGE_TOKENS)
+    is_sound = np.isfinite(many).all() and _is_well_stored(pool, tables[0, format.sink_pages + 1], keys, v[page])
     return Agreement(float(np.max(errors)) if is_sound else np.inf, np.array_equal(many[decoded], few))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.backends.reference import attention as attention_reference
@@ -19,6 +20,19 @@ def copy_rows(format: Format, rows: np.ndarray, planes: Sequence[np.ndarray]) ->
     planes[0][...] = rows
 
 
+def with_rope(attend: Callable[..., Any], rope: Callable[..., Any] = rowwise_reference.rope) -> Callable[..., Any]:
+    """`Kernels.attention`, from a kernel that takes one number for its slot and leaves RoPE to another."""
+
+    def attention(
+        q: Any, new: Any, pool: Any, batch: Any, slot: Any, *rest: Any, angles: Any = None, feeds: Any = None
+    ) -> Any:
+        if angles is not None:
+            q, new = rowwise_reference.turned(rope, q, new, angles, batch.count)
+        return attend(q, new, pool, batch, jnp.int32(sum(jax.tree.leaves(slot))), *rest)
+
+    return attention
+
+
 class Kernels(NamedTuple):
     """A back end names the ops that it has kernels for. The others are the reference's, as `jaxinfer doctor` shows."""
 
@@ -26,13 +40,10 @@ class Kernels(NamedTuple):
     # Rearranges GGUF rows, uint8 [rows, row bytes], into that layout's planes, which are given as [tiles, ...].
     repack: Callable[[Format, np.ndarray, Sequence[np.ndarray]], None] = copy_rows
     linear: Callable[..., tuple[jax.Array, ...]] = matmul_reference.linear
-    attention: Callable[..., Any] = attention_reference.attention
+    attention: Callable[..., Any] = with_rope(attention_reference.attention)
     rms_norm: Callable[..., jax.Array] = rowwise_reference.rms_norm
     rope: Callable[..., jax.Array] = rowwise_reference.rope
     embed: Callable[..., jax.Array] = rowwise_reference.embed
-    # Whether `attention` also takes RoPE's `angles` and the terms of a slot, and both it and `linear` the weight that
-    # their result `feeds`.
-    fuses_neighbours: bool = False
     # Works out what all layers' attention has in common: (batch, tokens, group, pool, window) to its `schedule`.
     schedule: Callable[..., Any] | None = None
     # `first_use.guarded` reads the rest. It gives other calls to the reference, with a warning.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxinfer.backends import device_records
-from jaxinfer.backends.kernels import Kernels
+from jaxinfer.backends.kernels import Kernels, with_rope
 from jaxinfer.backends.reference import attention as attention_reference
 from jaxinfer.backends.reference import matmul as matmul_reference
 from jaxinfer.cache.pool import PagePool
@@ -89,7 +89,7 @@ def unchecked(tuning: Tuning) -> Kernels:
         layout="tpu",
         repack=tpu_layout.repack,
         linear=partial(matmul_reference.linear, matmul=partial(tpu_matmul.matmul, tuning=tuning)),
-        attention=partial(_attend, tuning),
+        attention=with_rope(partial(_attend, tuning)),
         embed=_embed,
         attention_limit=_passed_limit,
         tolerance=lambda format: 2.0**-7,  # both operands of a product are rounded to bf16

@@ -42,6 +42,7 @@ def linear(
     norm: Norm | None,
     residual: jax.Array | None,
     gated: bool,
+    feeds: StackedWeight | None = None,
     *,
     threads: int,
 ) -> tuple[jax.Array, ...]:

@@ -38,8 +38,7 @@ def linear(
                 f"the weight is packed in the {weight.banks[0].layout!r} layout, which backend={backend.name!r} "
                 "does not read; load it with that back end, or use backend='xla'"
             )
-    fused = {"feeds": feeds} if kernels.fuses_neighbours else {}
-    return kernels.linear(x, weights, jnp.int32(layer), jnp.int32(count), norm, residual, gated, **fused)
+    return kernels.linear(x, weights, jnp.int32(layer), jnp.int32(count), norm, residual, gated, feeds=feeds)
 
 
 def check_index(name: str, index: jax.Array | int, owner: str, size: int) -> None:

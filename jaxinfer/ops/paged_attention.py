@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxinfer.backends.dispatch import Backend, choose_backend
-from jaxinfer.backends.reference.rowwise import turned
 from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch, ScheduledBatch
 from jaxinfer.config import stored_head_dim
@@ -58,15 +57,11 @@ def partial_attention(
         raise InputError(f"k and v have shapes {new[0].shape} and {new[1].shape}, not {(tokens, pool.kv_heads, dim)}")
     if window is not None and window < 1:
         raise InputError(f"window={window} must be at least 1, or None for no window")
-    kernels = backend.kernels
-    fused = {"angles": angles, "feeds": feeds if dim == pool.head_dim else None} if kernels.fuses_neighbours else {}
-    if angles is not None and not fused:
-        q, new = turned(kernels.rope, q, new, angles, batch.count)
     padding = (0, 0), (0, 0), (0, pool.head_dim - dim)
     q, new = jax.tree.map(lambda x: jnp.pad(x.astype(jnp.float32), padding), (q, new))
-    batch = jax.tree.map(jnp.int32, batch)  # with jax_enable_x64, a caller's own has 64 bits
-    slot = jax.tree.map(jnp.int32, slot) if kernels.fuses_neighbours else jnp.int32(sum(jax.tree.leaves(slot)))
-    out, log_total, pool = kernels.attention(q, new, pool, batch, slot, window, scale or dim**-0.5, **fused)
+    batch, slot = jax.tree.map(jnp.int32, (batch, slot))  # with jax_enable_x64, a caller's own have 64 bits
+    fused = {"angles": angles, "feeds": feeds if dim == pool.head_dim else None}
+    out, log_total, pool = backend.kernels.attention(q, new, pool, batch, slot, window, scale or dim**-0.5, **fused)
     return out if dim == pool.head_dim else out[..., :dim], log_total, pool
 
 

@@ -42,7 +42,7 @@ def present(monkeypatch, kind, capability):
 
 
 def test_a_wrong_kernel_is_caught_inside_a_trace_and_stays_caught(monkeypatch):
-    def wrong(x, weights, layer, count, norm, residual, gated, tuning):
+    def wrong(x, weights, layer, count, norm, residual, gated, tuning, feeds=None):
         return (1.01 * first_use.REFERENCE.linear(x, weights, layer, count, norm, residual, gated)[0],)
 
     monkeypatch.setattr(matmul, "linear", wrong)
@@ -54,6 +54,20 @@ def test_a_wrong_kernel_is_caught_inside_a_trace_and_stays_caught(monkeypatch):
     errors._warned.clear()
     with pytest.warns(JaxinferWarning, match="disagrees"):
         assert not first_use.is_trusted("Q4_0 matmul kernel", pytest.fail, (), CARD.tuning)
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_a_fault_that_only_a_gated_launch_has_is_caught(swapped):
+    def linear(x, weights, *rest, feeds=None):
+        return first_use.REFERENCE.linear(x, weights[::-1] if swapped else weights, *rest)
+
+    guarded = first_use.guarded(Kernels(linear=linear), CARD.tuning)["linear"]
+    raws, (gate, up) = zip(*(random_rows(Q4_0, 20, 64, seed=seed) for seed in (1, 2)), strict=True)
+    x, weights = activations(2, 64), tuple(ops.pack(raw, "Q4_0", backend="xla") for raw in raws)
+    expected = pytest.warns(JaxinferWarning, match="gated Q4_0 matmul kernel disagrees")
+    with expected if swapped else warnings.catch_warnings(action="error"):
+        (got,) = guarded(x, weights, 0, 2, None, None, True)
+    np.testing.assert_allclose(got, jax.nn.silu(x @ gate.T) * (x @ up.T), rtol=1e-3, atol=1e-6)
 
 
 def test_a_pass_is_kept_and_a_crash_or_a_damaged_record_is_not():
@@ -106,7 +120,7 @@ def test_a_format_that_a_back_end_lacks_goes_to_the_reference_with_a_warning():
 def test_attention_falls_back_for_a_failed_check_and_for_large_heads(monkeypatch):
     monkeypatch.setattr(first_use, "check_attention", lambda *_: Outcome(2.0, True))
     attention = first_use.guarded(gpu.unchecked(CARD.tuning), CARD.tuning)["attention"]
-    monkeypatch.setattr(first_use, "REFERENCE", SimpleNamespace(attention=lambda *_: "reference"))
+    monkeypatch.setattr(first_use, "REFERENCE", SimpleNamespace(attention=lambda *_, **__: "reference"))
     for dim, message in (32, "attention kernel .* disagrees"), (528, "heads of up to 512"):
         batch = Sequences("xla", "f16", [4], dim=dim)
         with pytest.warns(JaxinferWarning, match=message):

@@ -138,7 +138,7 @@ def test_a_kernel_that_the_compiler_refuses_is_replaced_and_announced(monkeypatc
 def test_attention_falls_back_for_a_failed_check_and_beyond_its_limits(monkeypatch, shape, entries, message):
     monkeypatch.setattr(first_use, "check_attention", lambda *_: Outcome(2.0, True))
     attention = first_use.guarded(tpu.unchecked(CHIP), CHIP)["attention"]
-    monkeypatch.setattr(first_use, "REFERENCE", SimpleNamespace(attention=lambda *_: "reference"))
+    monkeypatch.setattr(first_use, "REFERENCE", SimpleNamespace(attention=lambda *_, **__: "reference"))
     sequences = Sequences("xla", "f16", [4], **shape)
     batch = ops.RaggedBatch(jnp.int32([0, 4]), sequences.past, np.zeros((1, entries), np.int32), sequences.tails)
     with pytest.warns(JaxinferWarning, match=message):

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxinfer.backends import device_records
-from jaxinfer.backends.kernels import Kernels
+from jaxinfer.backends.kernels import Kernels, with_rope
 from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.pallas.tiles import MAX_HEAD_DIM, Tile, Tuning, tuning_for
@@ -87,18 +87,17 @@ def unchecked(tuning: Tuning) -> Kernels:
     if tuning.lowering == "mosaic":
         from jaxinfer.backends.gpu import mosaic
 
-        ops = {name: getattr(mosaic, name) for name in ("linear", "attention", "rms_norm", "schedule")}
+        ops = {name: partial(getattr(mosaic, name), tuning=tuning) for name in ("linear", "rms_norm", "schedule")}
+        ops["attention"] = with_rope(partial(mosaic.attention, tuning=tuning))
     else:
         from jaxinfer.pallas.triton import attention, matmul, operands, schedule
 
         ops = {"linear": matmul.linear, "attention": attention.attention, "rms_norm": operands.rms_norm}
-        ops["schedule"] = schedule.schedule
-    ops = {name: partial(op, tuning=tuning) for name, op in ops.items()}
+        ops = {name: partial(op, tuning=tuning) for name, op in (ops | {"schedule": schedule.schedule}).items()}
     return Kernels(
         layout="gpu",
         repack=gpu_layout.repack,
         embed=_embed,
-        fuses_neighbours=tuning.lowering == "triton",
         attention_limit=partial(_attention_limit, MAX_HEAD_DIM[tuning.lowering]),
         tolerance=lambda format: 2.0**-8 if format == BF16 else 4 * 2.0**-11,  # a few roundings of each operand
         **ops,

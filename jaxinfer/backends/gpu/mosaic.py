@@ -35,12 +35,13 @@ def linear(
     norm: Norm | None,
     residual: jax.Array | None,
     gated: bool,
+    feeds: StackedWeight | None = None,
     *,
     tuning: Tuning,
 ) -> tuple[jax.Array, ...]:
     """`ops.linear.linear`."""
     products = iter(mosaic_matmul.products(_launch(tuning), x, weights, layer, count, norm, tuning))
-    return matmul_reference.linear(x, weights, layer, count, None, residual, gated, lambda *_: next(products))
+    return matmul_reference.linear(x, weights, layer, count, None, residual, gated, matmul=lambda *_: next(products))
 
 
 def rms_norm(*arguments: Any, tuning: Tuning) -> jax.Array:

@@ -56,6 +56,7 @@ def linear(
     norm: Norm | None,
     residual: jax.Array | None,
     gated: bool,
+    feeds: StackedWeight | None = None,
     matmul: Matmul = matmul,
 ) -> tuple[jax.Array, ...]:
     """`ops.linear.linear`, composed around any matmul."""

@@ -1,5 +1,6 @@
 import itertools
 import json
+from functools import partial
 
 import pytest
 
@@ -38,9 +39,12 @@ def plant(monkeypatch):
     An unusual thread count names the faulty back end, so that no program compiled for a sound one is reused.
     """
 
+    def wrapped(wrapper, op, *arguments, **options):
+        return wrapper(partial(op, **options), *arguments)
+
     def install(**wrappers):
         sound, lookup = dispatch.choose_backend("cpu", 1).kernels, dispatch._kernels
-        ops = {name: lambda *args, name=name: wrappers[name](getattr(sound, name), *args) for name in wrappers}
+        ops = {name: partial(wrapped, wrappers[name], getattr(sound, name)) for name in wrappers}
         marked = dispatch.Backend("cpu", next(_UNUSED_THREADS))
         monkeypatch.setattr(dispatch, "_kernels", lambda b: sound._replace(**ops) if b == marked else lookup(b))
         return "--backend", "cpu", "--threads", marked.threads

@@ -99,7 +99,7 @@ def test_a_card_of_another_kind_than_the_first_is_refused(monkeypatch):
 def test_the_tiny_model_places_a_fault_that_only_decode_has(doctor, plant):
     def attention(op, q, new, pool, batch, slot, *rest):
         out, *others = op(q, new, pool, batch, slot, *rest)
-        return jnp.where((slot == 4) & (len(q) == 1), 0.5 * out, out), *others
+        return jnp.where((sum(jax.tree.leaves(slot)) == 4) & (len(q) == 1), 0.5 * out, out), *others
 
     status, out, _ = doctor("--only", "model", *plant(attention=attention))
     assert status == 1 and "First divergence: layer 1 of pass 1," in out
