@@ -1,6 +1,8 @@
-"""The exceptions and the warning that jaxinfer raises."""
+"""The exceptions and the warning that jaxinfer raises, and the check of an option that is a count."""
 
 import warnings
+from numbers import Integral
+from typing import Any
 
 
 class JaxinferError(Exception):
@@ -25,6 +27,13 @@ class CapacityError(JaxinferError):
 
 class JaxinferWarning(UserWarning):
     """Work goes on, but more slowly or otherwise than asked."""
+
+
+def whole_number(name: str, value: Any, least: int = 1, most: int | None = None, why: str = "") -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least or (most and int(value) > most):
+        span = f"from {least} to {most:,}{why}" if most else f"of at least {least}"
+        raise InputError(f"{name}={value!r:.40} must be a whole number {span}")
+    return int(value)
 
 
 _warned: set[str] = set()

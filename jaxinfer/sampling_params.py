@@ -6,11 +6,14 @@ import json
 import math
 import numbers
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Annotated, Any, get_args
 
 from jaxinfer.errors import InputError
+
+Check = Callable[[str, Any], Any]  # from a setting's name and value to the value's one stored form
 
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
@@ -34,30 +37,6 @@ FALLBACKS = {
     "repetition_penalty": 1.0,
 }
 
-_INTEGERS = {
-    "max_tokens": (1, _INT32_MAX),
-    "min_tokens": (0, _INT32_MAX),
-    "top_k": (-1, _INT32_MAX),
-    "seed": (-(2**63), 2**64 - 1),
-    "n": (1, MAX_CHOICES),
-    "penalty_window": (-1, _INT32_MAX),
-    "mirostat": (0, 2),
-    "logprobs": (0, MAX_TOP_LOGPROBS),
-    "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
-    "thinking_budget": (0, _INT32_MAX),
-}
-_REALS = {  # lowest, highest, whether the lowest itself is allowed
-    "temperature": (0, 100, True),
-    "top_p": (0, 1, True),
-    "min_p": (0, 1, True),
-    "typical_p": (0, 1, False),
-    "tail_free_z": (0, 1, False),
-    "repetition_penalty": (0, 100, False),
-    "presence_penalty": (-100, 100, True),
-    "frequency_penalty": (-100, 100, True),
-    "mirostat_tau": (0, 100, False),
-    "mirostat_eta": (0, 1, True),
-}
 OTHER_ENGINES_NAMES = {
     "max_new_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
@@ -74,126 +53,11 @@ OTHER_ENGINES_NAMES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """How to continue one prompt. docs/reference/sampling.md gives each rule and the order in which they apply.
-
-    Of the values that default to None, `temperature`, `top_k`, `top_p`, `min_p`, `typical_p` and `repetition_penalty`
-    take the model's own recommendation, else 0.8, 40, 0.95, 0.05, 1 and 1.
-    """
-
-    max_tokens: int | None = None  # None: to the end of the turn or the context
-    min_tokens: int = 0
-    temperature: float | None = None  # 0: always the likeliest token
-    top_k: int | None = None  # 0 or -1: no limit
-    top_p: float | None = None
-    min_p: float | None = None
-    typical_p: float | None = None
-    tail_free_z: float = 1.0
-    temperature_last: bool = False  # llama.cpp's order: the filters see the logits before the temperature
-    mirostat: int = 0  # version 1 or 2, which replaces the filters
-    mirostat_tau: float = 5.0
-    mirostat_eta: float = 0.1
-    seed: int | None = None  # None: drawn per prompt and reported on the result
-    n: int = 1
-    stop: Sequence[str] = ()  # one string is accepted too
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    penalty_window: int | None = None  # the penalties see this many latest tokens; None or -1: all
-    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
-    logprobs: int | None = None  # how many alternatives to report beside each token
-    prompt_logprobs: int | None = None
-    json_schema: Any = field(default=None, hash=False)  # a dict, JSON text or Pydantic class; kept as a dict
-    strict_schema: bool = False  # refuse a schema that can be enforced only in part
-    regex: str | None = None
-    choices: Sequence[str] | None = None
-    tool_choice: Any = field(default="auto", hash=False)  # "auto", "none", "required", a name or OpenAI's object
-    thinking_budget: int | None = None
-
-    def __post_init__(self) -> None:
-        for spec in dataclasses.fields(self):
-            value = getattr(self, spec.name)
-            object.__setattr__(self, spec.name, spec.default if value is None else _checked(spec.name, value))
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise InputError(f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}")
-        given = [name for name in _ANSWER_FORMS if getattr(self, name) is not None]
-        given += ["tool_choice"] if self.forces_tool_call else []
-        if len(given) > 1:
-            raise InputError(f"{' and '.join(given)} each fix the form of the answer; set only one")
-
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any], base: "SamplingParams | None" = None) -> "SamplingParams":
-        """`base` with the given fields changed. A null changes nothing, and an unknown name is an error.
-
-        A form for the answer, or a forced tool call, replaces the form that `base` has.
-        """
-        if not isinstance(values, Mapping):
-            raise InputError(f"sampling settings must be an object of names and values, not {values!r:.60}")
-        if unknown := [name for name in values if name not in FIELD_NAMES]:
-            raise InputError("; ".join(map(describe_unknown_field, unknown[:5])))
-        changes = {name: value for name, value in values.items() if value is not None}
-        if changes.keys() & _ANSWER_FORMS or changes.get("tool_choice", "auto") not in ("auto", "none"):
-            changes = dict.fromkeys(_ANSWER_FORMS) | changes
-        return dataclasses.replace(base or cls(), **changes)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The fields that differ from their defaults, which `json.dumps` and `from_dict` both accept."""
-        values = ((spec, getattr(self, spec.name)) for spec in dataclasses.fields(self))
-        return {spec.name: value for spec, value in values if value != spec.default}
-
-    def resolved(self, model_defaults: Mapping[str, Any] | None = None) -> "SamplingParams":
-        """These settings with every unset sampling value filled in, and a seed drawn if there is none."""
-        defaults = {**FALLBACKS, **(model_defaults or {}), "seed": secrets.randbits(31)}
-        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        return dataclasses.replace(self, **unset) if unset else self
-
-    @property
-    def forces_tool_call(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
-
-
-FIELD_NAMES = tuple(spec.name for spec in dataclasses.fields(SamplingParams))
-
-
-def describe_unknown_field(name: object, known: Iterable[str] = FIELD_NAMES) -> str:
-    """Says that a field is unknown, and which one was probably meant."""
-    spelling = str(name)[:60].strip().lower().replace("-", "_")
-    close = difflib.get_close_matches(spelling, list(known), n=1, cutoff=0.7)
-    meant = OTHER_ENGINES_NAMES.get(spelling, close[0] if close else None)
-    return f"unknown field {name!r:.60}" + (f" (did you mean {meant!r}?)" if meant else "")
-
-
-def narrow_tools(tools: Any, tool_choice: Any) -> tuple[Any, Any]:
-    """OpenAI's `allowed_tools` choice as fewer tools and a plain mode. With any other choice, both stay as they are."""
-    if not isinstance(tool_choice, Mapping) or tool_choice.get("type") != "allowed_tools":
-        return tools, tool_choice
-    allowed = tool_choice.get("allowed_tools", tool_choice)  # the Responses API does not nest it
-    if not isinstance(allowed, Mapping) or (mode := allowed.get("mode", "auto")) not in ("auto", "required"):
-        raise InputError('allowed_tools must be {"mode": "auto" or "required", "tools": [...]}')
-    offered = {_tool_name("tools", tool) for tool in _items("tools", tools or (), _MAX_TOOLS)}
-    names = {_tool_name("allowed_tools", tool) for tool in _items("allowed_tools", allowed.get("tools"), _MAX_TOOLS)}
-    if missing := sorted(names - offered):
-        raise InputError(f"allowed_tools names {missing[0]!r:.80}, which is not among the tools")
-    return [tool for tool in tools or () if _tool_name("tools", tool) in names], mode
-
-
 def _tool_name(name: str, tool: Any) -> str:
     function = tool.get("function", tool) if isinstance(tool, Mapping) else {"name": tool}
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(f"{name} must name a function, not {tool!r:.80}")
     return str(function["name"])
-
-
-def _checked(name: str, value: Any) -> Any:
-    """The value in its one stored form."""
-    if name in _INTEGERS:
-        return _integer(name, value, *_INTEGERS[name])
-    if name in _REALS:
-        return _real(name, value, *_REALS[name])
-    return _CHECKS[name](name, value)
 
 
 def _is_number(value: Any) -> bool:
@@ -214,6 +78,14 @@ def _real(name: str, value: Any, lowest: float, highest: float, closed: bool) ->
         span = f"from {lowest} to {highest}" if closed else f"above {lowest} and at most {highest}"
         raise InputError(f"{name} must be a number {span}, not {value!r:.60}")
     return float(value)
+
+
+def _whole(lowest: int, highest: int = _INT32_MAX) -> Check:
+    return partial(_integer, lowest=lowest, highest=highest)
+
+
+def _number(lowest: float, highest: float, or_lowest: bool = True) -> Check:
+    return partial(_real, lowest=lowest, highest=highest, closed=or_lowest)
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -300,15 +172,111 @@ def _tool_choice(name: str, value: Any) -> Any:
     return {"type": "function", "function": {"name": _text(name, tool)}}
 
 
-_CHECKS = {
-    "temperature_last": _flag,
-    "ignore_eos": _flag,
-    "strict_schema": _flag,
-    "stop": _stop,
-    "stop_token_ids": _stop_token_ids,
-    "logit_bias": _logit_bias,
-    "json_schema": _json_schema,
-    "regex": _text,
-    "choices": _choices,
-    "tool_choice": _tool_choice,
-}
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to continue one prompt. docs/reference/sampling.md gives each rule and the order in which they apply.
+
+    Of the values that default to None, `temperature`, `top_k`, `top_p`, `min_p`, `typical_p` and `repetition_penalty`
+    take the model's own recommendation, else 0.8, 40, 0.95, 0.05, 1 and 1.
+    """
+
+    max_tokens: Annotated[int | None, _whole(1)] = None  # None: to the end of the turn or the context
+    min_tokens: Annotated[int, _whole(0)] = 0
+    temperature: Annotated[float | None, _number(0, 100)] = None  # 0: always the likeliest token
+    top_k: Annotated[int | None, _whole(-1)] = None  # 0 or -1: no limit
+    top_p: Annotated[float | None, _number(0, 1)] = None
+    min_p: Annotated[float | None, _number(0, 1)] = None
+    typical_p: Annotated[float | None, _number(0, 1, or_lowest=False)] = None
+    tail_free_z: Annotated[float, _number(0, 1, or_lowest=False)] = 1.0
+    temperature_last: Annotated[bool, _flag] = False  # llama.cpp's order: the filters, then the temperature
+    mirostat: Annotated[int, _whole(0, 2)] = 0  # version 1 or 2, which replaces the filters
+    mirostat_tau: Annotated[float, _number(0, 100, or_lowest=False)] = 5.0
+    mirostat_eta: Annotated[float, _number(0, 1)] = 0.1
+    seed: Annotated[int | None, _whole(-(2**63), 2**64 - 1)] = None  # None: drawn per prompt, and on the result
+    n: Annotated[int, _whole(1, MAX_CHOICES)] = 1
+    stop: Annotated[Sequence[str], _stop] = ()  # one string is accepted too
+    stop_token_ids: Annotated[Sequence[int], _stop_token_ids] = ()
+    ignore_eos: Annotated[bool, _flag] = False
+    repetition_penalty: Annotated[float | None, _number(0, 100, or_lowest=False)] = None
+    presence_penalty: Annotated[float, _number(-100, 100)] = 0.0
+    frequency_penalty: Annotated[float, _number(-100, 100)] = 0.0
+    penalty_window: Annotated[int | None, _whole(-1)] = None  # latest tokens that the penalties see; None or -1: all
+    logit_bias: Annotated[Mapping[int, float] | None, _logit_bias] = field(default=None, hash=False)
+    logprobs: Annotated[int | None, _whole(0, MAX_TOP_LOGPROBS)] = None  # alternatives to report beside each token
+    prompt_logprobs: Annotated[int | None, _whole(0, MAX_TOP_LOGPROBS)] = None
+    json_schema: Annotated[Any, _json_schema] = field(default=None, hash=False)  # dict, JSON or Pydantic class
+    strict_schema: Annotated[bool, _flag] = False  # refuse a schema that can be enforced only in part
+    regex: Annotated[str | None, _text] = None
+    choices: Annotated[Sequence[str] | None, _choices] = None
+    tool_choice: Annotated[Any, _tool_choice] = field(default="auto", hash=False)  # a mode, or a tool or its name
+    thinking_budget: Annotated[int | None, _whole(0)] = None
+
+    def __post_init__(self) -> None:
+        for spec in dataclasses.fields(SamplingParams):
+            value, check = getattr(self, spec.name), get_args(spec.type)[1]
+            object.__setattr__(self, spec.name, spec.default if value is None else check(spec.name, value))
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}")
+        if len(given := answer_forms(self)) > 1:
+            raise InputError(f"{' and '.join(given)} each fix the form of the answer; set only one")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any], base: "SamplingParams | None" = None) -> "SamplingParams":
+        """`base` with the given fields changed. A null changes nothing, and an unknown name is an error.
+
+        A form for the answer, or a forced tool call, replaces the form that `base` has.
+        """
+        if not isinstance(values, Mapping):
+            raise InputError(f"sampling settings must be an object of names and values, not {values!r:.60}")
+        if unknown := [name for name in values if name not in FIELD_NAMES]:
+            raise InputError("; ".join(map(describe_unknown_field, unknown[:5])))
+        changes = {name: value for name, value in values.items() if value is not None}
+        if changes.keys() & _ANSWER_FORMS or changes.get("tool_choice", "auto") not in ("auto", "none"):
+            changes = dict.fromkeys(_ANSWER_FORMS) | changes
+        return dataclasses.replace(base or cls(), **changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that differ from their defaults, which `json.dumps` and `from_dict` both accept."""
+        values = ((spec, getattr(self, spec.name)) for spec in dataclasses.fields(self))
+        return {spec.name: value for spec, value in values if value != spec.default}
+
+    def resolved(self, model_defaults: Mapping[str, Any] | None = None) -> "SamplingParams":
+        """These settings with every unset sampling value filled in, and a seed drawn if there is none."""
+        defaults = {**FALLBACKS, **(model_defaults or {}), "seed": secrets.randbits(31)}
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **unset) if unset else self
+
+    @property
+    def forces_tool_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+
+FIELD_NAMES = tuple(spec.name for spec in dataclasses.fields(SamplingParams))
+
+
+def answer_forms(params: SamplingParams) -> list[str]:
+    """The settings that fix the form of the answer, of which valid `params` have at most one."""
+    given = [name for name in _ANSWER_FORMS if getattr(params, name) is not None]
+    return [*given, "tool_choice"] if params.forces_tool_call else given
+
+
+def describe_unknown_field(name: object, known: Iterable[str] = FIELD_NAMES) -> str:
+    """Says that a field is unknown, and which one was probably meant."""
+    spelling = str(name)[:60].strip().lower().replace("-", "_")
+    close = difflib.get_close_matches(spelling, list(known), n=1, cutoff=0.7)
+    meant = OTHER_ENGINES_NAMES.get(spelling, close[0] if close else None)
+    return f"unknown field {name!r:.60}" + (f" (did you mean {meant!r}?)" if meant else "")
+
+
+def narrow_tools(tools: Any, tool_choice: Any) -> tuple[Any, Any]:
+    """OpenAI's `allowed_tools` choice as fewer tools and a plain mode. With any other choice, both stay as they are."""
+    if not isinstance(tool_choice, Mapping) or tool_choice.get("type") != "allowed_tools":
+        return tools, tool_choice
+    allowed = tool_choice.get("allowed_tools", tool_choice)  # the Responses API does not nest it
+    if not isinstance(allowed, Mapping) or (mode := allowed.get("mode", "auto")) not in ("auto", "required"):
+        raise InputError('allowed_tools must be {"mode": "auto" or "required", "tools": [...]}')
+    offered = {_tool_name("tools", tool) for tool in _items("tools", tools or (), _MAX_TOOLS)}
+    names = {_tool_name("allowed_tools", tool) for tool in _items("allowed_tools", allowed.get("tools"), _MAX_TOOLS)}
+    if missing := sorted(names - offered):
+        raise InputError(f"allowed_tools names {missing[0]!r:.80}, which is not among the tools")
+    return [tool for tool in tools or () if _tool_name("tools", tool) in names], mode

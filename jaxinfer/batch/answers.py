@@ -10,6 +10,7 @@ from typing import Any
 from jaxinfer.batch.job import Settings
 from jaxinfer.batch.records import Record, Schema, is_openai
 from jaxinfer.batch.spool import Item
+from jaxinfer.batch.state import Done
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.engine.requests import Request
 from jaxinfer.errors import InputError, warn_once
@@ -27,16 +28,6 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # so
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """A finished row."""
-
-    status: str  # "ok", "length" or "error"
-    prompt_tokens: int
-    completion_tokens: int
-    output: bytes  # one line of JSON, without its newline
-
-
-@dataclass(frozen=True)
 class Work:
     item: Item
     request: Request
@@ -51,10 +42,10 @@ def row_seed(job_seed: int, item: Item) -> int:
 
 
 class Answers:
-    """`date` is what a chat template that reads the clock takes for today."""
+    """`date` is what a chat template that reads the clock takes for today, and `round` the redo under way."""
 
-    def __init__(self, settings: Settings, prompts: Prompts, date: str | None, openai: bool) -> None:
-        self.settings, self.prompts, self.openai = settings, prompts, openai
+    def __init__(self, settings: Settings, prompts: Prompts, date: str | None, openai: bool, round: int = 0) -> None:
+        self.settings, self.prompts, self.openai, self._round = settings, prompts, openai, round
         self.schema = Schema(settings.template, settings.keep)
         self._template_args = ({"date": date} if date else {}) | settings.template_args
         self._params = settings.params
@@ -73,7 +64,7 @@ class Answers:
             return self._completion(item, self._raw_ids(record.pieces) if record.pieces else record.prompt, params)
         return self._chat(item, messages, params, record.tools, self._template_args | record.template_args)
 
-    def finished(self, work: Work) -> Outcome:
+    def finished(self, work: Work) -> tuple[Done, bytes]:
         result = work.request.result
         assert result is not None
         if result.error:
@@ -81,15 +72,17 @@ class Answers:
         cut = any(choice.finish_reason == "length" for choice in result.choices)
         counts = len(result.prompt_tokens), sum(len(choice.tokens) for choice in result.choices)
         row = self._reply(work, work.call) if work.call else self._row(work.item, result, None, *counts)
-        return Outcome("length" if cut else "ok", *counts, _encoded(row))
+        return Done(work.item.position, work.item.digest, self._round, "length" if cut else "ok", *counts), _encoded(
+            row
+        )
 
-    def failed(self, item: Item, error: str) -> Outcome:
+    def failed(self, item: Item, error: str) -> tuple[Done, bytes]:
         error = f"line {item.row.line}: {error}"
         if self._is_call(item):
             row = _envelope(item, None, {"code": "invalid_request", "message": error, "line": item.row.line})
         else:
             row = self._row(item, Result([], [Choice()]), error, 0, 0)
-        return Outcome("error", 0, 0, _encoded(row))
+        return Done(item.position, item.digest, self._round, "error", 0, 0), _encoded(row)
 
     def _is_call(self, item: Item) -> bool:
         """In a file that has OpenAI's rows, so is every row without a prompt of its own, malformed ones included."""

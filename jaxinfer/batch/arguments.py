@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +46,6 @@ def checked_output(given: Any) -> Path:
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz"):
         warn_once(f"{path} will hold JSON Lines, in spite of its name")
     return Path(os.path.realpath(path)) if path.is_symlink() else path
-
-
-def checked_limit(limit: Any) -> int | None:
-    if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Integral) or limit < 1):  # type: ignore[operator]
-        raise InputError(f"limit must be a whole number of at least 1, not {limit!r:.40}")
-    return None if limit is None else int(limit)
 
 
 def checked_redo(redo: Any) -> list[str]:

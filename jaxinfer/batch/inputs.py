@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.batch.json_rows import json_rows, opening, row_from
-from jaxinfer.batch.lines import START_ROWS, Lines, Row, announce, open_lines, problem_with
+from jaxinfer.batch.lines import START_ROWS, Lines, Row, announce, filled, open_lines, problem_with
 from jaxinfer.batch.records import Schema, spelling
 from jaxinfer.batch.tables import Header, find_header, table_rows
 from jaxinfer.errors import InputError
@@ -32,15 +32,17 @@ def read_rows(
         yield from schema.announcing(_given_row(number, item, schema) for number, item in enumerate(source, 1))
         return
     with open_lines(source, encoding, bad_bytes_allowed) as lines:
-        if not lines.peek(1):
+        if not (first := next(filled(lines.pieces()), None)):
             return
         kind = kind or source.suffix[1:].lower()
         if kind in ("jsonl", "ndjson", "json") or (kind not in FORMATS and _starts_as_json(lines)):
             yield from schema.announcing(_json(lines, schema, one_per_line=kind in ("jsonl", "ndjson")))
             return
         header = None if kind == "lines" else find_header(lines, partial(_has_wanted, schema))
-        if kind in ("csv", "tsv") or (header and _starts_as_table(lines, header)):
+        if header and (kind in ("csv", "tsv") or _starts_as_table(lines, header, first.number)):
             yield from schema.announcing(_table(lines, header, schema), is_table=True)
+        elif kind in ("csv", "tsv"):
+            raise _no_header(lines.name, first.text.strip(), schema)
         else:
             yield from _plain_lines(lines, schema)
 
@@ -55,7 +57,7 @@ def _given_row(number: int, item: Any, schema: Schema) -> Row:
 
 
 def _starts_as_json(lines: Lines) -> bool:
-    if not opening(lines).startswith(('{"', '[{"', '["', '[[{"')):
+    if not "".join("".join(line.text.split()) for line in opening(lines)).startswith(('{"', '[{"', '["', '[[{"')):
         return False
     try:
         problem = next((f"line {r.line}: {r.error}" for r in islice(json_rows(lines, ""), START_ROWS) if r.error), None)
@@ -68,11 +70,10 @@ def _starts_as_json(lines: Lines) -> bool:
     return not problem
 
 
-def _starts_as_table(lines: Lines, header: Header) -> bool:
+def _starts_as_table(lines: Lines, header: Header, top: int) -> bool:
     """Prose has commas too, with a space after them. Such a line is a header only at the very top."""
-    lines.rewind()
     where = f"line {header.line} of {lines.name}"
-    if header.regular and (not header.spaced or header.line == lines.peek(1)[0].number):
+    if header.regular and (not header.spaced or header.line == top):
         announce(f"{where} is taken for a table's header; {_OR_LINES}")
         return True
     announce(f"{where} may be a table's header, but each line is taken for a row; if it is one, give --format csv")
@@ -80,7 +81,7 @@ def _starts_as_table(lines: Lines, header: Header) -> bool:
 
 
 def _json(lines: Lines, schema: Schema, one_per_line: bool) -> Iterator[Row]:
-    is_object = opening(lines).startswith("{")
+    is_object = any(line.text.startswith("{") for line in opening(lines)[:1])
     start = list(islice(rows := json_rows(lines, schema.text_field), 2))
     if is_object and len(start) == 1 and _holds_columns(start[0].fields):
         shape = (
@@ -111,17 +112,17 @@ def _has_wanted(schema: Schema, names: list[str]) -> bool:
     return bool(present & {"prompt", "messages"})
 
 
-def _table(lines: Lines, header: Header | None, schema: Schema) -> Iterator[Row]:
-    if header is None:
-        lines.rewind()
-        first = lines.peek(1)[0].text.strip()
-        if schema.template:
-            wanted = ", ".join(map(repr, dict.fromkeys(schema.template.names)))
-            raise InputError(f"{lines.name} has no header with the template's {wanted}; it starts with {first!r:.200}")
-        raise InputError(
-            f"{lines.name} has no column named prompt or messages; it starts with {first!r:.200}. Name the column with "
-            "--template '{column}', or take each line as a prompt with --format lines"
-        )
+def _no_header(name: str, first: str, schema: Schema) -> InputError:
+    if schema.template:
+        wanted = ", ".join(map(repr, dict.fromkeys(schema.template.names)))
+        return InputError(f"{name} has no header with the template's {wanted}; it starts with {first!r:.200}")
+    return InputError(
+        f"{name} has no column named prompt or messages; it starts with {first!r:.200}. Name the column with "
+        "--template '{column}', or take each line as a prompt with --format lines"
+    )
+
+
+def _table(lines: Lines, header: Header, schema: Schema) -> Iterator[Row]:
     try:
         schema.meanings(header.names)
     except InputError as error:
@@ -134,8 +135,6 @@ def _table(lines: Lines, header: Header | None, schema: Schema) -> Iterator[Row]
 def _plain_lines(lines: Lines, schema: Schema) -> Iterator[Row]:
     if schema.template and len(set(schema.template.names)) > 1:
         raise InputError(f"{lines.name} is read as plain lines, which fill one field; for columns, give --format csv")
-    lines.rewind()
-    for number, text in iter(lines.whole, None):
-        if text.strip():
-            problem = problem_with(text)
-            yield Row(number, {} if problem else {schema.text_field: text.removesuffix("\n")}, problem)
+    for number, text in filled(lines):
+        problem = problem_with(text)
+        yield Row(number, {} if problem else {schema.text_field: text.removesuffix("\n")}, problem)

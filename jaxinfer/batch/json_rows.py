@@ -1,12 +1,14 @@
 """Rows from JSON Lines and from JSON arrays. Each row is parsed alone, so a bad one spoils no other."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
+from itertools import dropwhile, groupby, islice
 from typing import Any
 
-from jaxinfer.batch.lines import MAX_ROW_CHARACTERS, Line, Lines, Row, problem_with
-from jaxinfer.errors import InputError, ModelError
+from jaxinfer.batch.lines import MAX_ROW_CHARACTERS, Line, Lines, Row, filled, problem_with
+from jaxinfer.errors import InputError
 from jaxinfer.sources.files import MAX_JSON_DEPTH, check_depth
 
 _STRUCTURE = re.compile(r'\\.?|[]["{},\n]')
@@ -21,7 +23,7 @@ def parse_value(text: str) -> Any:
     except json.JSONDecodeError as error:
         near = text[max(0, error.pos - 15) : error.pos + 15].strip()
         raise InputError(f"not valid JSON ({error.msg.removesuffix(' at')} near {near!r})") from None
-    except (ModelError, ValueError) as error:
+    except ValueError as error:
         raise InputError(str(error).partition(";")[0]) from None
 
 
@@ -49,41 +51,37 @@ def row_from(line: int, value: Any, text_field: str) -> Row:
     return Row(line, {}, f'a row is an object such as {{"prompt": "Hello"}}, not {json.dumps(value):.60}')
 
 
-def opening(lines: Lines) -> str:
-    """Moves to the file's first line that is no remark, and returns how the text begins, without white space."""
-    lines.rewind()
-    while (ahead := lines.peek(1)) and _is_remark(ahead[0].text):
-        while (line := lines.whole()) and line.number < ahead[0].number:
-            pass
-    return "".join("".join(line.text.split()) for line in lines.peek(3))
+def opening(lines: Lines) -> list[Line]:
+    """The first three pieces of text below any remarks, stripped."""
+    starts = (next(pieces) for _, pieces in groupby(filled(lines.pieces()), lambda piece: piece.number))
+    first = next((line.number for line in starts if not _is_remark(line.text)), math.inf)
+    pieces = (Line(number, text.strip()) for number, text in filled(lines.pieces()) if number >= first)
+    return list(islice(pieces, 3))
 
 
 def json_rows(lines: Lines, text_field: str) -> Iterator[Row]:
     """One row on each line, an array of rows, or indented objects one after another."""
-    if not opening(lines):
+    if not (ahead := opening(lines)):
         return
-    ahead = lines.peek(3)
-    first, *more = (line.text.strip() for line in ahead)
-    if first.startswith("[") and not _has_a_row_per_line(ahead):
-        texts = _split(lines, in_array=True)
-    elif first == "{" and more and not more[0].startswith("{"):
-        texts = _split(lines, in_array=False)
+    (top, first), *more = ahead
+    in_array = first.startswith("[") and not _has_a_row_per_line(ahead)
+    if in_array or (first == "{" and more and not more[0].text.startswith("{")):
+        texts = _split(lines, top, in_array)
     else:
-        texts = ((number, text.strip().removesuffix(",")) for number, text in iter(lines.whole, None) if text.strip())
+        texts = ((number, text.strip().removesuffix(",")) for number, text in filled(lines))
     for number, text in texts:
         if _is_remark(text) and "\n" not in text:
             continue
         try:
-            if problem := problem_with(text):
-                raise InputError(problem)
-            yield row_from(number, parse_value(text), text_field)
+            problem = problem_with(text)
+            yield Row(number, {}, problem) if problem else row_from(number, parse_value(text), text_field)
         except InputError as error:
             yield Row(number, {}, str(error))
 
 
 def _has_a_row_per_line(ahead: list[Line]) -> bool:
     """Whether a file that starts with "[" is JSON Lines, whose first row is a conversation or is broken."""
-    first, *more = (line.text.strip() for line in ahead)
+    first, *more = (line.text for line in ahead)
     if not more or ahead[0].number == ahead[1].number:
         return False
     if first.endswith("]"):
@@ -102,7 +100,7 @@ def _is_remark(line: str) -> bool:
     return line.lstrip().startswith(("//", "#", "```"))
 
 
-def _split(lines: Lines, in_array: bool) -> Iterator[tuple[int, str]]:
+def _split(lines: Lines, top: int, in_array: bool) -> Iterator[tuple[int, str]]:
     """The first line and the text of each value in the outermost array, or of each outermost value."""
     depth, quoted, escaped, closed = 0, False, False, False
     pieces: list[str] = []
@@ -116,7 +114,7 @@ def _split(lines: Lines, in_array: bool) -> Iterator[tuple[int, str]]:
         if size > MAX_ROW_CHARACTERS:
             raise InputError(f"the row at line {start} of {lines.name} passes {MAX_ROW_CHARACTERS:,} characters")
 
-    for number, text in lines:
+    for number, text in dropwhile(lambda piece: piece.number < top, lines.pieces()):
         taken = 0
         matches, escaped = _STRUCTURE.finditer(text, escaped), False
         for match in matches:

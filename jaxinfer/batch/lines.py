@@ -6,9 +6,9 @@ import shutil
 import sys
 import tempfile
 import warnings
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -16,7 +16,6 @@ from jaxinfer.errors import InputError, JaxinferWarning
 
 START_ROWS = 30  # the start of a file, which holds a table's header and shows an unnamed format
 MAX_ROW_CHARACTERS = 16 << 20
-TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters"
 PIECE = 1 << 16
 _NAME_ENCODING = "name its encoding, as in --encoding cp1252 for a Western Windows file, or save it as UTF-8"
 _OTHER_FILES = {
@@ -50,60 +49,37 @@ def announce(message: str) -> None:
     warnings.warn(message, JaxinferWarning, stacklevel=2)
 
 
-class Lines(Iterator[Line]):
-    """A long line comes in several pieces, so that a JSON array on one line need not fit in memory."""
+class Lines:
+    """Each pass over it starts at the top of the file, and ends the pass before."""
 
     def __init__(self, file: TextIO, name: str) -> None:
         self.name, self._file = name, file
-        self.rewind()
 
-    def rewind(self) -> None:
+    def pieces(self) -> Iterator[Line]:
+        """A long line comes in several, so that a JSON array on one line need not fit in memory."""
         self._file.seek(0)
-        self._ahead: deque[Line] = deque()
-        self._number, self._at_start = 0, True
+        number, at_start = 0, True
+        while text := self._file.readline(PIECE):
+            if at_start:
+                number, text = number + 1, text.lstrip("\ufeff")  # joined files have a mark each
+            at_start = text.endswith("\n")
+            yield Line(number, text if at_start or len(text) == PIECE else text.removesuffix("\x1a"))
 
-    def __next__(self) -> Line:
-        if self._ahead:
-            return self._ahead.popleft()
-        if not (text := self._file.readline(PIECE)):
-            raise StopIteration
-        if self._at_start:
-            self._number += 1
-            text = text.lstrip("\ufeff")  # joined files have a mark each
-        self._at_start = text.endswith("\n")
-        return Line(self._number, text if self._at_start or len(text) == PIECE else text.removesuffix("\x1a"))
+    def __iter__(self) -> Iterator[Line]:
+        """Whole lines. One that passes the limit is cut just beyond it."""
+        for number, pieces in groupby(self.pieces(), lambda piece: piece.number):
+            text = "".join(piece.text for piece in islice(pieces, MAX_ROW_CHARACTERS // PIECE + 2))
+            yield Line(number, text.removesuffix("\n") + "\n")
 
-    def put_back(self, lines: list[Line]) -> None:
-        self._ahead.extendleft(reversed(lines))
 
-    def peek(self, count: int) -> list[Line]:
-        """The next lines that are not blank. They stay unread, as do the blank ones, which a cell may contain."""
-        passed: list[Line] = []
-        filled: list[Line] = []
-        while len(filled) < count and (line := next(self, None)):
-            passed.append(line)
-            if line.text.strip():
-                filled.append(line)
-        self.put_back(passed)
-        return filled
-
-    def whole(self) -> Line | None:
-        """The next line in one piece. One that passes the limit is cut just beyond it."""
-        if (first := next(self, None)) is None:
-            return None
-        pieces, size, last = [first.text], len(first.text), first
-        while not last.text.endswith("\n") and (piece := next(self, None)):
-            last = piece
-            if size <= MAX_ROW_CHARACTERS:
-                pieces.append(piece.text)
-                size += len(piece.text)
-        return Line(first.number, "".join(pieces).removesuffix("\n") + "\n")
+def filled(lines: Iterable[Line]) -> Iterator[Line]:
+    return (line for line in lines if line.text.strip())
 
 
 def problem_with(text: str) -> str | None:
     """Why a row's text cannot be used, whatever its format."""
     if len(text) > MAX_ROW_CHARACTERS:
-        return TOO_LARGE
+        return f"the row has more than {MAX_ROW_CHARACTERS:,} characters"
     try:
         text.encode()
     except UnicodeEncodeError as error:

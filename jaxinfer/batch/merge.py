@@ -7,12 +7,11 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-from jaxinfer.batch.answers import Outcome
 from jaxinfer.batch.arguments import checked_output
 from jaxinfer.batch.job import Job, describe_changes
 from jaxinfer.batch.output import Output, check_output, claim
 from jaxinfer.batch.spool import scratch_database
-from jaxinfer.batch.state import BatchSummary, State, state_path, summarize
+from jaxinfer.batch.state import BatchSummary, State, beside, summarize
 from jaxinfer.errors import InputError, warn_once
 
 PathLike = str | os.PathLike[str]
@@ -28,22 +27,21 @@ def merge_shards(shards: Iterable[PathLike], output: PathLike) -> BatchSummary:
     paths = [each for each in paths if each.suffix not in (".state", ".lock") or each.with_suffix("") not in paths]
     if not paths:
         raise InputError("there are no shards to merge")
-    check_output(path, [*paths, *map(state_path, paths)])
+    check_output(path, [*paths, *(beside(each, "state") for each in paths)])
     with ExitStack() as stack:
         stack.enter_context(claim(path))
         parts = sorted(
             ((_finished_job(state), state) for state in _states(paths, stack)), key=lambda part: part[0].shard
         )
         job = _whole_job([job for job, _ in parts], [state.path.with_suffix("") for _, state in parts])
-        merged = stack.enter_context(closing(State(state_path(path), stack.enter_context(scratch_database()))))
+        merged = stack.enter_context(closing(State(beside(path, "state"), stack.enter_context(scratch_database()))))
         if path.exists() and path.stat().st_size:
             raise InputError(f"{path} exists; delete it, or choose another output")
         merged.forget()
         merged.begin(job)
         for part, state in parts:
             for done, line in state.rows(part.positions):
-                outcome = Outcome(done.status, done.prompt_tokens, done.completion_tokens, line)
-                merged.add(done.position, done.digest, done.round, outcome)
+                merged.add(done, line)
         with closing(Output(path, merged)) as writer:
             writer.rewrite()
         return summarize(merged, path, job.positions)
@@ -51,9 +49,9 @@ def merge_shards(shards: Iterable[PathLike], output: PathLike) -> BatchSummary:
 
 def _states(paths: list[Path], stack: ExitStack) -> Iterable[State]:
     for path in paths:
-        if not state_path(path).is_file():
-            raise InputError(f"{state_path(path)} is missing; copy each shard's state along with its output")
-        yield State(state_path(path), stack.enter_context(scratch_database()))
+        if not beside(path, "state").is_file():
+            raise InputError(f"{path}.state is missing; copy each shard's state along with its output")
+        yield State(beside(path, "state"), stack.enter_context(scratch_database()))
 
 
 def _finished_job(state: State) -> Job:

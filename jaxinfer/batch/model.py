@@ -9,20 +9,23 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.batch.job import Job, ModelIdentity, PinnedPlan, describe_changes
-from jaxinfer.config import cache_format
+from jaxinfer.config import ModelConfig, cache_format
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.errors import CapacityError, InputError, UnsupportedError, warn_once
+from jaxinfer.llm import LLM
+from jaxinfer.loaders.open import describe
+from jaxinfer.planner.budget import claim_device_memory
+from jaxinfer.planner.options import Options
+from jaxinfer.runtime.devices import count_devices
 from jaxinfer.sources.fingerprint import FileWatch, fingerprint
 from jaxinfer.sources.resolve import Source, hub_repo, resolve
 from jaxinfer.sources.sampling_defaults import sampling_defaults
 from jaxinfer.text.chat.template import ChatTemplate
 from jaxinfer.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from jaxinfer.llm import LLM
 
 PLAN_OPTIONS = ("backend", "kv_cache", "kv_placement", "device_layers", "context", "devices")
 
@@ -31,8 +34,6 @@ class JobModel:
     """A name with `LLM`'s options, or an `LLM` that the caller keeps. It reads no more than it is asked for."""
 
     def __init__(self, model: Any, options: Mapping[str, Any], stack: ExitStack) -> None:
-        from jaxinfer.llm import LLM
-
         self._llm = model if isinstance(model, LLM) else None
         self._name, self._stack = model, stack
         self.options = {name: value for name, value in options.items() if value is not None}
@@ -54,6 +55,13 @@ class JobModel:
         source = resolve(self._name, revision=self._revision, weights=False)
         self._files = FileWatch(source)
         return source
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        own = (
+            self._llm._target.description if self._llm else describe(self.source, quantize=self.options.get("quantize"))
+        )
+        return own.config
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -86,14 +94,14 @@ class JobModel:
         if self._llm and not pinned.context_was_given and not redo:
             del asked["context"]  # it only reflects the memory that was free
         layers = asked.get("device_layers")
-        if isinstance(layers, int) and layers > pinned.device_layers == self._layers:
+        if isinstance(layers, int) and layers > pinned.device_layers == self.config.layers:
             del asked["device_layers"]  # both mean all of them
         return describe_changes({name: getattr(pinned, name) for name in asked}, asked)
 
-    def load(self, pinned: PinnedPlan | None) -> tuple["LLM", PinnedPlan]:
+    def load(self, pinned: PinnedPlan | None) -> tuple[LLM, PinnedPlan]:
         """The model, and the plan that its rows follow: `pinned`, or a new one."""
         if self._llm is None:
-            self._llm = self._stack.enter_context(self._new_llm(self.source, pinned))
+            self._llm = self._stack.enter_context(self._new_llm(pinned))
             self._files.check()  # the job has compared the model that was there when it began
         self._llm.engine.check_open()
         if self._llm._target.spans_processes:
@@ -110,30 +118,35 @@ class JobModel:
         """`pinned`, unless the caller asks for something else. Then the cache is chosen anew."""
         if not self.plan_differences(pinned, redo=True):
             return self.load(pinned)[1]
-        kept: dict[str, Any] = {"backend": pinned.backend, "devices": pinned.devices} | (
-            {"context": pinned.context} if pinned.context_was_given else {}
-        )
-        self.options = kept | self.options
+        kept = ("backend", "devices", "context") if pinned.context_was_given else ("backend", "devices")
+        self.options = {name: getattr(pinned, name) for name in kept} | self.options
         return self.load(None)[1]
 
     def prompts_without_weights(self) -> Prompts:
         if self._llm:
             return self._llm.engine.prompts
-        from jaxinfer.loaders.open import describe
-        from jaxinfer.planner.planning import Options
-
-        config = describe(self.source, quantize=self.options.get("quantize")).config
         options = Options(**{name: value for name, value in self.options.items() if name in vars(Options())})
-        context = options.checked(config).context or config.context
-        return Prompts(self.template, config.vocab_size, context, sampling_defaults(self.source))
+        context = options.checked(self.config).context or self.config.context
+        return Prompts(self.template, self.config.vocab_size, context, sampling_defaults(self.source))
 
-    @property
-    def _layers(self) -> int:
-        if self._llm:
-            return self._llm._target.description.config.layers
-        from jaxinfer.loaders.open import describe
+    def check_backend(self) -> None:
+        """A device that is missing only warns, since rows are often checked on one machine and run on another."""
+        option = self.options.get
+        if option("backend") is None and option("threads") is None:
+            return
+        counts = count_devices(option("devices"), option("replicas"))
+        claim_device_memory(option("memory"), *counts)  # only the first use of a card can, and the job may follow this
+        try:
+            choose_backend(option("backend") or "auto", option("threads"))
+        except UnsupportedError as error:
+            warn_once(f"the job would be refused on this machine: {error}")
 
-        return describe(self.source).config.layers
+    def faithful_length(self, pinned: PinnedPlan) -> int:
+        """The longest sequence for which this model gives what the pinned plan gives."""
+        plan = self.load(pinned)[0].plan
+        if pinned.device_context == plan.device_context:
+            return min(pinned.context, plan.max_context)
+        return min(pinned.device_context, plan.device_context)
 
     def _asked(self) -> dict[str, Any]:
         given = vars(_pin(self._llm, False)) if self._llm else self.options
@@ -141,36 +154,25 @@ class JobModel:
         asked = {name: value.strip().lower() if isinstance(value, str) else value for name, value in asked.items()}
         asked = {name: value for name, value in asked.items() if value != "auto"}
         if "devices" in asked and not self._llm:
-            from jaxinfer.runtime.devices import count_devices
-
             asked["devices"] = count_devices(asked["devices"], self.options.get("replicas"))[0]
         return asked | ({"kv_cache": cache_format(asked["kv_cache"]).name} if "kv_cache" in asked else {})
 
-    def _new_llm(self, source: Any, pinned: PinnedPlan | None) -> "LLM":
-        from jaxinfer.llm import LLM
-
+    def _new_llm(self, pinned: PinnedPlan | None) -> LLM:
         if pinned is None:
-            return LLM(source, **self.options)
+            return LLM(self.source, **self.options)
         forced = {name: getattr(pinned, name) for name in PLAN_OPTIONS if name != "context" or pinned.context_was_given}
         forced["devices"] = self.options.get("devices", pinned.devices)  # a list says which, and has the right length
         if 0 < pinned.device_context < pinned.context:  # with more memory, long rows would be split elsewhere
             forced["memory"] = pinned.memory
         try:
-            return LLM(source, **self.options | forced)
+            return LLM(self.source, **self.options | forced)
         except CapacityError as error:
             raise CapacityError(
                 f"the plan that the job began with does not fit now, so free some memory: {error}"
             ) from None
 
 
-def faithful_length(pinned: PinnedPlan, llm: "LLM") -> int:
-    """The longest sequence for which this model gives what the pinned plan gives."""
-    plan = llm.plan
-    same_split = pinned.device_context == plan.device_context
-    return min(pinned.context, plan.max_context) if same_split else min(pinned.device_context, plan.device_context)
-
-
-def _pin(llm: "LLM", context_was_given: bool) -> PinnedPlan:
+def _pin(llm: LLM, context_was_given: bool) -> PinnedPlan:
     plan, backend = llm.plan, llm._target.backend
     try:
         version = metadata.version("jaxinfer")

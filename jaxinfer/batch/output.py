@@ -12,14 +12,14 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from jaxinfer.batch.lines import announce
-from jaxinfer.batch.state import State, state_path, write_all
+from jaxinfer.batch.state import State, beside, write_all
 from jaxinfer.errors import CapacityError, InputError, warn_once
 from jaxinfer.sources.saving import replacing
 
 
 def check_output(output: Path, inputs: list[Path]) -> None:
     """Refuses a path that no job could write. It writes nothing itself."""
-    for path in (output, state_path(output), _beside(output, "lock"), _beside(output, "new")):
+    for path in (output, *(beside(output, suffix) for suffix in ("state", "lock", "new"))):
         if path.exists() and any(given.exists() and path.samefile(given) for given in inputs):
             raise InputError(f"writing {path} would overwrite the input; choose another output")
     if output.exists() and not output.is_file():
@@ -32,7 +32,7 @@ def check_output(output: Path, inputs: list[Path]) -> None:
 def claim(output: Path) -> Iterator[None]:
     """Keeps other jobs off this output, and says what to do when the disk fills. A killed job holds no claim."""
     try:
-        with FileLock(_beside(output, "lock"), timeout=0):
+        with FileLock(beside(output, "lock"), timeout=0):
             yield
     except Timeout:
         raise InputError(f"a running job is writing {output}; wait for it, or choose another output") from None
@@ -42,10 +42,6 @@ def claim(output: Path) -> Iterator[None]:
         raise CapacityError(
             f"cannot write {output}: {error.strerror}. Finished rows are kept; free some space and run it again"
         ) from None
-
-
-def _beside(output: Path, suffix: str) -> Path:
-    return output.with_name(f"{output.name}.{suffix}")
 
 
 class Output:
@@ -103,7 +99,7 @@ class Output:
         assert self._state.job is not None
         self.close()
         self._next, self._written = self._state.job.positions.start, hashlib.sha256()
-        with replacing(self.path, _beside(self.path, "new")) as new, new.open("wb") as file:
+        with replacing(self.path, beside(self.path, "new")) as new, new.open("wb") as file:
             for line in self._lines():
                 file.write(line)
                 self._written.update(line)
@@ -118,7 +114,7 @@ class Output:
                 os.fsync(file.fileno())
 
     def _free_name(self) -> Path:
-        return next(path for n in count(1) if not (path := _beside(self.path, f"changed-{n}")).exists())
+        return next(path for n in count(1) if not (path := beside(self.path, f"changed-{n}")).exists())
 
     def _lines(self) -> Iterator[bytes]:
         assert self._state.job is not None

@@ -13,18 +13,18 @@ from jaxinfer.batch.answers import Answers
 from jaxinfer.batch.arguments import wait_for_all
 from jaxinfer.batch.inputs import read_rows
 from jaxinfer.batch.job import Job, PinnedPlan, Redo, Settings, shard_positions
-from jaxinfer.batch.model import JobModel, faithful_length
 from jaxinfer.batch.output import Output, check_output, claim
 from jaxinfer.batch.records import Schema
-from jaxinfer.batch.runner import PROBATION_ROWS, AllRowsFail, Runner, check_backend, check_rows, progress_bar
+from jaxinfer.batch.runner import PROBATION_ROWS, AllRowsFail, Runner, check_rows, progress_bar
 from jaxinfer.batch.spool import Item, Spool, scratch_database
-from jaxinfer.batch.state import BatchSummary, State, state_path, summarize
+from jaxinfer.batch.state import BatchSummary, State, beside, summarize
 from jaxinfer.engine.prompts import Prompts
-from jaxinfer.errors import InputError
+from jaxinfer.errors import InputError, whole_number
 from jaxinfer.process import hearing_ctrl_c
 from jaxinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from jaxinfer.batch.model import JobModel
     from jaxinfer.llm import LLM
 
 
@@ -54,11 +54,8 @@ def run_batch(
     `options` are those of `LLM`. A row that cannot run gets an error in its own line; a job that cannot run raises.
     docs/guide/batch.md describes the arguments, and docs/reference/batch-files.md the formats.
     """
-    source, limit, statuses = (
-        arguments.checked_input(input),
-        arguments.checked_limit(limit),
-        arguments.checked_redo(redo),
-    )
+    source, statuses = arguments.checked_input(input), arguments.checked_redo(redo)
+    limit = None if limit is None else whole_number("limit", limit)
     encoding = arguments.checked_encoding(encoding, source)
     index, count, path = arguments.checked_shard(shard, arguments.checked_output(output))
     given = Settings.given(params, template, system, raw, template_args, keep)
@@ -78,21 +75,27 @@ def run_batch(
                 raise InputError("the input is in OpenAI's batch format, to which template and raw do not apply")
             return spool
 
+        def open_model() -> "JobModel":
+            from jaxinfer.batch.model import JobModel  # it loads JAX, which a faulty input need not wait for
+
+            return JobModel(model, options, stack)
+
         if dry_run:
             settings = given.complete()
-            spool, prompts = read(settings), JobModel(model, options, stack).prompts_without_weights()
-            check_backend(options)
+            spool, job_model = read(settings), open_model()
+            prompts = job_model.prompts_without_weights()
+            job_model.check_backend()
             positions = shard_positions(spool.count, index, count)[:limit]
             with progress_bar(len(positions), 0, options.get("progress")) as bar:
                 return check_rows(Answers(settings, prompts, None, spool.is_openai), spool.items(positions), path, bar)
 
         stack.enter_context(claim(path))
-        state = stack.enter_context(closing(State(state_path(path), database)))
-        job = earlier_job(state, path)
+        state = stack.enter_context(closing(State(beside(path, "state"), database)))
+        job = _earlier_job(state, path)
         if statuses and job is None:
             raise InputError(f"there is no job at {path} whose rows could be redone; run it first")
         settings = job.settings.amended(given) if job and statuses else given.complete()
-        spool, job_model = read(settings, begun=job is not None), JobModel(model, options, stack)
+        spool, job_model = read(settings, begun=job is not None), open_model()
         if job:
             job_model.follow(job)
         writer = stack.enter_context(closing(Output(path, state)))
@@ -105,7 +108,7 @@ def run_batch(
 
 @dataclass
 class _Call:
-    model: JobModel
+    model: "JobModel"
     spool: Spool
     settings: Settings
     state: State
@@ -116,7 +119,7 @@ class _Call:
 
     def start_or_resume(self, keep_going: bool) -> BatchSummary:
         state, path = self.state, self.output.path
-        job = state.job and check_resume(state, path, self.model, self.spool, self.settings, self.shard)
+        job = state.job and self._resumable(state.job)
         if job is None:
             job = self._start()
         state.begin(job)
@@ -138,7 +141,7 @@ class _Call:
     def redo(self, statuses: list[str]) -> BatchSummary:
         state, job = self.state, self.state.job
         assert job is not None
-        check_redo(state, self.output.path, self.model, self.spool, statuses, self.shard)
+        self._check_redo(job, statuses)
         begun = job.redo
         continues = bool(
             begun
@@ -167,6 +170,41 @@ class _Call:
         state.begin(replace(job, input=self.spool.digest, redo=None))
         return summary
 
+    def _resumable(self, job: Job) -> Job | None:
+        """The job to continue. One without a single answer has nothing to protect, and gives way to a changed one."""
+        changes = self._shard_change(job) + job.settings.differences(self.settings)
+        changes += self.model.plan_differences(job.plan)
+        changes += ["the input is different"] * ((self.spool.digest, self.spool.count) != (job.input, job.rows))
+        if not (changes := changes or self.model.differences(job)):
+            return job
+        totals = self.state.totals(job.positions)
+        if not totals["ok"][0] and not totals["length"][0]:
+            self.state.forget()
+            return None
+        raise InputError(
+            f"cannot resume {self.output.path}: {'; '.join(changes)}. Run the job as it began, choose another output, "
+            "or delete this one to start again; --redo errors,length reruns those rows with new settings or corrected "
+            "input"
+        )
+
+    def _check_redo(self, job: Job, statuses: list[str]) -> None:
+        """The settings may change, and so may the rows that run again."""
+        changes = self._shard_change(job) or self.model.differences(job)
+        if self.spool.count != job.rows:
+            changes.append(f"the input had {job.rows:,} rows and now has {self.spool.count:,}")
+        elif self.spool.digest != job.input:
+            for item in self.spool.items(job.positions):
+                done = self.state.get(item.position)
+                if done and done.status not in statuses and done.digest != item.digest:
+                    changes.append(f"line {item.row.line} of the input has changed, and is not among the rows to redo")
+                    break
+        if changes:
+            raise InputError(f"cannot redo rows of {self.output.path}: {'; '.join(changes)}")
+
+    def _shard_change(self, job: Job) -> list[str]:
+        before, now = f"{job.shard}/{job.shards}", f"{self.shard[0]}/{self.shard[1]}"
+        return [f"shard was {before} and is now {now}"] * (before != now)
+
     def _start(self) -> Job:
         plan = self.model.load(None)[1]
         date = datetime.date.today().isoformat() if self.model.template.reads_clock else None
@@ -182,18 +220,18 @@ class _Call:
         self.output.path.touch()  # last, or a kill could leave it beside the state of a job that was deleted
         return job
 
-    def _answers(self, job: Job, plan: PinnedPlan) -> Answers:
+    def _answers(self, job: Job, plan: PinnedPlan, round: int = 0) -> Answers:
         own = self.model.load(plan)[0].engine.prompts
         prompts = Prompts(own.template, own.vocab_size, plan.context, own.defaults)
-        return Answers(self.settings, prompts, job.date, self.spool.is_openai)
+        return Answers(self.settings, prompts, job.date, self.spool.is_openai, round)
 
     def _run(
         self, job: Job, plan: PinnedPlan, round: int, items: Iterable[Item], counts: tuple[int, int], probation: range
     ) -> BatchSummary:
-        llm = self.model.load(plan)[0]
-        runner = Runner(self._answers(job, plan), self.state, self.output, round, probation, faithful_length(plan, llm))
+        answers, longest = self._answers(job, plan, round), self.model.faithful_length(plan)
+        runner = Runner(answers, self.state, self.output, probation, longest)
         with progress_bar(*counts, self.progress) as bar:
-            runner.run(llm.engine, items, bar)
+            runner.run(self.model.load(plan)[0].engine, items, bar)
         self.output.verify()
         self.state.verify()
         summary = summarize(self.state, self.output.path, job.positions)
@@ -201,7 +239,7 @@ class _Call:
         return replace(summary, ran=runner.rows, seconds=runner.seconds, tokens_per_second=speed)
 
 
-def earlier_job(state: State, output: Path) -> Job | None:
+def _earlier_job(state: State, output: Path) -> Job | None:
     """The job that wrote `output`. Deleting the output ends it."""
     if not output.exists():
         state.forget()
@@ -210,47 +248,3 @@ def earlier_job(state: State, output: Path) -> Job | None:
             f"{output} exists and has no {state.path.name} to resume from; delete it, or choose another output"
         )
     return state.job
-
-
-def check_resume(
-    state: State, output: Path, model: JobModel, spool: Spool, settings: Settings, shard: tuple[int, int]
-) -> Job | None:
-    """The job to continue. One without a single answer has nothing to protect, and gives way to a changed one."""
-    job = state.job
-    assert job is not None
-    changes = _shard_change(job, shard) + job.settings.differences(settings) + model.plan_differences(job.plan)
-    changes += ["the input is different"] * ((spool.digest, spool.count) != (job.input, job.rows))
-    changes = changes or model.differences(job)
-    if not changes:
-        return job
-    totals = state.totals(job.positions)
-    if not totals["ok"][0] and not totals["length"][0]:
-        state.forget()
-        return None
-    raise InputError(
-        f"cannot resume {output}: {'; '.join(changes)}. Run the job as it began, choose another output, or delete "
-        "this one to start again; --redo errors,length reruns those rows with new settings or corrected input"
-    )
-
-
-def check_redo(
-    state: State, output: Path, model: JobModel, spool: Spool, statuses: list[str], shard: tuple[int, int]
-) -> None:
-    """The settings may change, and so may the rows that run again."""
-    job = state.job
-    assert job is not None
-    changes = _shard_change(job, shard) or model.differences(job)
-    if spool.count != job.rows:
-        changes.append(f"the input had {job.rows:,} rows and now has {spool.count:,}")
-    elif spool.digest != job.input:
-        for item in spool.items(job.positions):
-            if (done := state.get(item.position)) and done.status not in statuses and done.digest != item.digest:
-                changes.append(f"line {item.row.line} of the input has changed, and is not among the rows to redo")
-                break
-    if changes:
-        raise InputError(f"cannot redo rows of {output}: {'; '.join(changes)}")
-
-
-def _shard_change(job: Job, shard: tuple[int, int]) -> list[str]:
-    before, now = f"{job.shard}/{job.shards}", f"{shard[0]}/{shard[1]}"
-    return [f"shard was {before} and is now {now}"] * (before != now)

@@ -1,19 +1,19 @@
 """Feeds rows to the engine and saves each as it finishes. A dry run only checks them."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from jaxinfer.batch.answers import Answers, Outcome, Work
+from jaxinfer.batch.answers import Answers, Work
 from jaxinfer.batch.output import Output
 from jaxinfer.batch.spool import Item
-from jaxinfer.batch.state import MAX_PROBLEMS, BatchSummary, State
+from jaxinfer.batch.state import MAX_PROBLEMS, BatchSummary, Done, State
 from jaxinfer.engine.requests import Request
-from jaxinfer.errors import CapacityError, JaxinferError, UnsupportedError, warn_once
+from jaxinfer.errors import CapacityError, JaxinferError
 
 if TYPE_CHECKING:
     from jaxinfer.engine.core import BaseEngine
@@ -32,19 +32,12 @@ def progress_bar(total: int, initial: int, progress: bool | None) -> tqdm:
     return tqdm(total=total, initial=initial, disable=hidden, bar_format=_BAR, smoothing=0, leave=False)
 
 
-def length_of(request: Request) -> int:
-    """The most tokens that one of its sequences can reach."""
-    return request.sequences[0].limit
-
-
 class Runner:
     """`probation` is the positions that must not all fail. Rows that may pass `longest` tokens are left unfinished."""
 
-    def __init__(
-        self, answers: Answers, state: State, output: Output, round: int, probation: range, longest: int
-    ) -> None:
+    def __init__(self, answers: Answers, state: State, output: Output, probation: range, longest: int) -> None:
         self._answers, self._state, self._output = answers, state, output
-        self._round, self._probation, self._longest = round, probation, longest
+        self._probation, self._longest = probation, longest
         self._live: dict[Request, Work] = {}
         self._first_left: Work | None = None
         self.rows, self.tokens, self.seconds = 0, 0, 0.0
@@ -56,10 +49,10 @@ class Runner:
             for request in ended:
                 engine.check_open()  # a closed engine fails rows through no fault of theirs
                 work = self._live.pop(request)
-                self._save(work.item, self._answers.finished(work))
+                self._save(*self._answers.finished(work))
         if left := self._first_left:
             raise CapacityError(
-                f"line {left.item.row.line} may reach {length_of(left.request):,} tokens, and the memory that is free "
+                f"line {left.item.row.line} may reach {left.request.limit:,} tokens, and the memory that is free "
                 f"now gives the job's results only up to {self._longest:,}. The shorter rows are finished; free some "
                 "memory and run it again"
             )
@@ -69,43 +62,27 @@ class Runner:
             try:
                 work = self._answers.start(item)
             except JaxinferError as error:
-                self._save(item, self._answers.failed(item, str(error)))
+                self._save(*self._answers.failed(item, str(error)))
                 continue
-            if length_of(work.request) > self._longest:
+            if work.request.limit > self._longest:
                 self._first_left = self._first_left or work
             else:
                 self._live[work.request] = work
                 yield work.request
 
-    def _save(self, item: Item, outcome: Outcome) -> None:
-        self._state.add(item.position, item.digest, self._round, outcome)
-        self._output.catch_up(item.position)
-        self.rows, self.tokens = self.rows + 1, self.tokens + outcome.completion_tokens
+    def _save(self, done: Done, line: bytes) -> None:
+        self._state.add(done, line)
+        self._output.catch_up(done.position)
+        self.rows, self.tokens = self.rows + 1, self.tokens + done.completion_tokens
         self.seconds = time.perf_counter() - self._began
         self._bar.set_postfix_str(f"{self.tokens / self.seconds:,.1f} tokens/s", refresh=False)
         self._bar.update()
-        if outcome.status == "error" and item.position in self._probation:
+        if done.status == "error" and done.position in self._probation:
             self._check_probation()
 
     def _check_probation(self) -> None:
         if self._state.totals(self._probation)["error"][0] == PROBATION_ROWS:
             raise AllRowsFail
-
-
-def check_backend(options: Mapping[str, Any]) -> None:
-    """A device that is missing only warns, since rows are often checked on one machine and run on another."""
-    from jaxinfer.backends.dispatch import choose_backend
-    from jaxinfer.planner.budget import claim_device_memory
-    from jaxinfer.runtime.devices import count_devices
-
-    if options.get("backend") is None and options.get("threads") is None:
-        return
-    counts = count_devices(options.get("devices"), options.get("replicas"))
-    claim_device_memory(options.get("memory"), *counts)  # only the first use of a card can, and the job may follow this
-    try:
-        choose_backend(options.get("backend") or "auto", options.get("threads"))
-    except UnsupportedError as error:
-        warn_once(f"the job would be refused on this machine: {error}")
 
 
 def check_rows(answers: Answers, items: Iterable[Item], output: Path, bar: tqdm) -> BatchSummary:
@@ -124,7 +101,7 @@ def check_rows(answers: Answers, items: Iterable[Item], output: Path, bar: tqdm)
         first = work.text() if first is None else first
         length = len(work.request.prompt)
         prompt_tokens, longest = prompt_tokens + length, max(longest, length)
-        most_tokens += (length_of(work.request) - length) * len(work.request.sequences)
+        most_tokens += (work.request.limit - length) * len(work.request.sequences)
     return BatchSummary(
         str(output),
         rows,

@@ -18,7 +18,6 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from jaxinfer.batch.answers import Outcome
 from jaxinfer.batch.job import Job
 from jaxinfer.batch.lines import announce
 from jaxinfer.errors import InputError, UnsupportedError
@@ -39,8 +38,8 @@ class Done(NamedTuple):
     completion_tokens: int
 
 
-def state_path(output: Path) -> Path:
-    return output.with_name(output.name + ".state")
+def beside(output: Path, suffix: str) -> Path:
+    return output.with_name(f"{output.name}.{suffix}")
 
 
 def write_all(file: BinaryIO, data: bytes) -> None:
@@ -85,10 +84,10 @@ class State:
             os.fsync(self._file.fileno())
             self.job = job
 
-    def add(self, position: int, digest: str, round: int, outcome: Outcome) -> None:
-        done = Done(position, digest, round, outcome.status, outcome.prompt_tokens, outcome.completion_tokens)
-        self._append(json.dumps(done).encode() + b"\t" + outcome.output)
-        self._index(done, len(outcome.output))
+    def add(self, done: Done, output: bytes) -> None:
+        """`output` is the row's line of JSON, without its newline."""
+        self._append(json.dumps(done).encode() + b"\t" + output)
+        self._index(done, len(output))
 
     def verify(self) -> None:
         """Warns if the file that the job has been writing no longer has its name."""

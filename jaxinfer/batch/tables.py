@@ -2,10 +2,11 @@
 
 import csv
 from collections.abc import Callable, Iterator
-from itertools import islice
+from contextlib import suppress
+from itertools import islice, tee
 from typing import NamedTuple
 
-from jaxinfer.batch.lines import MAX_ROW_CHARACTERS, START_ROWS, Line, Lines, Row, announce, problem_with
+from jaxinfer.batch.lines import MAX_ROW_CHARACTERS, START_ROWS, Line, Lines, Row, announce, filled, problem_with
 from jaxinfer.errors import InputError
 
 DELIMITERS = ",;\t|"
@@ -54,8 +55,7 @@ def _below_title(lines: Lines, found: list[Header]) -> Header:
     wider = next((header for header in found if sum(map(bool, header.names)) > sum(map(bool, first.names))), first)
     if wider.line == first.line:
         return first
-    lines.rewind()
-    title, *gap = (line.text.strip(" \n") for line in islice(iter(lines.whole, None), first.line - 1, wider.line - 1))
+    title, *gap = (line.text.strip(" \n") for line in islice(lines, first.line - 1, wider.line - 1))
     padded = all(text.endswith(wider.delimiter) for text in (title, *gap) if text)
     if padded or (wider.regular and gap and not any(gap)):
         return wider
@@ -68,8 +68,7 @@ def table_rows(lines: Lines, header: Header) -> Iterator[Row]:
     if len(set(names)) < len(names):
         twice = next(name for place, name in enumerate(names) if name in names[:place])
         raise InputError(f"{lines.name} has two columns named {twice!r:.60}, at line {header.line}; rename one")
-    lines.rewind()
-    if (top := lines.peek(1)[0]).number < header.line:
+    if (top := next(filled(lines))).number < header.line:
         above = f"lines {top.number} to {header.line - 1}" if top.number < header.line - 1 else f"line {top.number}"
         announce(f"skipped {above} of {lines.name} ({top.text.strip()!r:.60}), above the header at line {header.line}")
     skipped, first_skipped = 0, 0
@@ -99,26 +98,19 @@ def table_rows(lines: Lines, header: Header) -> Iterator[Row]:
 def _records(lines: Lines, delimiter: str, spaced: bool, first_line: int = 1) -> Iterator[_Record]:
     """A record whose quotes are wrong takes only its first line, so that it spoils no other."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines.rewind()
-    taken: list[Line] = []
-
-    def take() -> str | None:
-        if line := lines.whole():
-            taken.append(line)
-        return line.text if line else None
-
-    for _ in range(first_line - 1):
-        lines.whole()
+    rest = islice(lines, first_line - 1, None)
     while True:
-        try:
-            for cells in csv.reader(iter(take, None), delimiter=delimiter, skipinitialspace=spaced, strict=True):
-                yield _Record(taken, cells)
-                taken = []
+        read, again = tee(rest)  # `again` stays at the start of the record that is being read
+        reader, done = (
+            csv.reader((line.text for line in read), delimiter=delimiter, skipinitialspace=spaced, strict=True),
+            0,
+        )
+        with suppress(csv.Error):
+            for cells in reader:
+                yield _Record(list(islice(again, reader.line_num - done)), cells)
+                done = reader.line_num
             return
-        except csv.Error:
-            first = taken[0]
-            lines.put_back(taken[1:])
-            taken = []
+        first, rest = next(again), again
         if delimiter == "\t":  # many programs write TSV with no quoting at all
             yield _Record([first], first.text.removesuffix("\n").split("\t"))
         else:  # its cells, read leniently, may still do for a header

@@ -12,7 +12,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from jaxinfer.cli import batch, bench, chat, convert, doctor, generate, plan, quality, serve
+from jaxinfer.cli import batch, chat, convert, doctor, generate, measure, plan, serve
 from jaxinfer.cli.options import expand_groups
 from jaxinfer.cli.terminal import guarded_terminal
 from jaxinfer.errors import JaxinferError
@@ -37,8 +37,8 @@ COMMANDS: dict[Callable[..., None], str] = {
     serve.serve: "model.gguf --port 8000 --context 32k",
     plan.plan: "model.gguf --memory 8GiB --context 100k",
     convert.convert: "owner/repo model.gguf --quantize q4_k_m",
-    quality.quality: "model.gguf book.txt",
-    bench.bench: "model.gguf --rows prefill-512,decode-1",
+    measure.quality: "model.gguf book.txt",
+    measure.bench: "model.gguf --rows prefill-512,decode-1",
     doctor.doctor: "--only attention",
 }
 

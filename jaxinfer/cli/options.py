@@ -18,7 +18,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from jaxinfer.config import BACKENDS
-from jaxinfer.errors import InputError, ModelError
+from jaxinfer.errors import InputError
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.sources.files import MAX_TEXT_BYTES, decode_text, parse_json
 
@@ -183,9 +183,9 @@ def json_value(name: str, given: str) -> dict[str, Any]:
     """A JSON object written out in a flag, or in the file that the flag names."""
     flag = "--" + name.replace("_", "-")
     try:
-        return parse_json(given if given.lstrip().startswith(("{", "[")) else read_user_text(Path(given)), flag)
-    except ModelError as error:
-        raise InputError(str(error)) from None
+        return parse_json(
+            given if given.lstrip().startswith(("{", "[")) else read_user_text(Path(given)), flag, InputError
+        )
     except OSError as error:
         raise InputError(f"{flag} takes a JSON object or a file with one; {given!r:.80}: {error.strerror}") from None
 

@@ -65,7 +65,7 @@ def serve(
             socket.listen()
             print(f"serving {settings.name} at {listener.base_url(socket)}", file=sys.stderr, flush=True)
             with contextlib.suppress(KeyboardInterrupt):
-                listener.http_server(build_app(llm.engine, settings), drain_seconds).run([socket])
+                listener.Server(build_app(llm.engine, settings), drain_seconds).run([socket])
 
 
 def _check_defaults(prompts: "Prompts", settings: Settings) -> None:

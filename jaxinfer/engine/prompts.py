@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxinfer.engine.requests import Reading, Request
 from jaxinfer.errors import CapacityError, InputError
-from jaxinfer.grammar.constraints import Constraints
+from jaxinfer.grammar.choice import Constraints
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.chat.template import ChatPrompt, ChatTemplate, raw_prompt
 from jaxinfer.text.reply.markup import ReplyFormat

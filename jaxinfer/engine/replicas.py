@@ -16,7 +16,6 @@ class Replicas(BaseEngine):
         self._threads = ThreadPoolExecutor(len(engines), "jaxinfer-replica")
         self._steps: dict[Engine, Future[list[Task]]] = {}
         self._assigned: dict[Task, tuple[Engine, int]] = {}  # with the most tokens that the task can reach
-        self._loads = dict.fromkeys(engines, 0)
         self._assigning = threading.Lock()
 
     @property
@@ -26,10 +25,12 @@ class Replicas(BaseEngine):
     def add(self, task: Task) -> None:
         tokens = sum(max(sequence.limit, len(sequence.tokens)) for sequence in task.sequences)
         with self._assigning:
+            loads = dict.fromkeys(self.engines, 0)
+            for owner, load in self._assigned.values():
+                loads[owner] += load
             # A tie goes to the first, so the turns of a lone conversation find their prefix cached.
-            engine = min(self.engines, key=self._loads.__getitem__)
+            engine = min(loads, key=loads.__getitem__)
             self._assigned[task] = engine, tokens
-            self._loads[engine] += tokens
         engine.add(task)
 
     def cancel(self, task: Task, error: str = "cancelled") -> None:
@@ -59,8 +60,4 @@ class Replicas(BaseEngine):
 
     def _unassign(self, task: Task) -> Engine | None:
         with self._assigning:
-            if task not in self._assigned:
-                return None
-            engine, tokens = self._assigned.pop(task)
-            self._loads[engine] -= tokens
-            return engine
+            return self._assigned.pop(task, (None, 0))[0]

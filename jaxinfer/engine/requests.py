@@ -8,8 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxinfer.grammar.choice import ChoiceSampler
-from jaxinfer.grammar.constraints import Constraints
+from jaxinfer.grammar.choice import ChoiceSampler, Constraints
 from jaxinfer.results import Choice, Chunk, FinishReason, Result, Timings, TokenLogprob
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.scheduling.sequences import DrawnToken, Sequence
@@ -72,8 +71,8 @@ class Request(Task):
         *,
         stream: bool = False,
     ) -> None:
-        limit = min(context, len(prompt) + (params.max_tokens or context))
-        super().__init__(prompt, [Sequence(list(prompt), limit, interactive=stream) for _ in range(params.n)])
+        self.limit = min(context, len(prompt) + (params.max_tokens or context))  # the longest that a choice can get
+        super().__init__(prompt, [Sequence(list(prompt), self.limit, interactive=stream) for _ in range(params.n)])
         self.params, self.stream = params, stream
         self.top = params.prompt_logprobs or 0
         self.chunks: deque[Chunk] = deque()

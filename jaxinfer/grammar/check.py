@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
+from jsonschema import Draft202012Validator, ValidationError, validators
+from referencing import Registry
+
 from jaxinfer.grammar import matcher, patterns
 from jaxinfer.text.schema import Node
 
@@ -14,9 +17,6 @@ MAX_SECONDS = 2  # of CPU for one value: patterns and nested choices can take ex
 
 def mismatch(root: Node, value: Any) -> str | None:
     """Where and why `value` does not satisfy the schema, or None if it does."""
-    from jsonschema import Draft202012Validator, validators
-    from referencing import Registry
-
     validator = validators.extend(Draft202012Validator, _Keywords().by_name())(root, registry=Registry())
     try:
         error = next(validator.iter_errors(value), None)
@@ -55,24 +55,22 @@ class _Keywords:
         return patterns.is_found(pattern, text, self._seconds_left())
 
     def _reference(self, validator: Any, reference: str, value: Any, node: Node) -> Iterator[Any]:
-        from jsonschema import Draft202012Validator
-
         self._seconds_left()
         yield from Draft202012Validator.VALIDATORS["$ref"](validator, reference, value, node)
 
     def _pattern(self, validator: Any, pattern: str, value: Any, node: Node) -> Iterator[Any]:
         if isinstance(value, str) and not self._is_found(pattern, value):
-            yield _error(f"{value!r} does not match {pattern!r}")
+            yield ValidationError(f"{value!r} does not match {pattern!r}")
 
     def _format(self, validator: Any, name: str, value: Any, node: Node) -> Iterator[Any]:
         rule = "%json " + json.dumps({"type": "string", "format": name})
         if isinstance(value, str) and name in patterns.FORMATS and not matcher.accepts(rule, json.dumps(value)):
-            yield _error(f"{value!r} is not a {name}")
+            yield ValidationError(f"{value!r} is not a {name}")
 
     def _multiple_of(self, validator: Any, step: float, value: Any, node: Node) -> Iterator[Any]:
         """In decimal, where 0.07 is a multiple of 0.01."""
         if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
-            yield _error(f"{value!r} is not a multiple of {step}")
+            yield ValidationError(f"{value!r} is not a multiple of {step}")
 
     def _pattern_properties(self, validator: Any, schemas: Node, value: Any, node: Node) -> Iterator[Any]:
         for name in value if isinstance(value, dict) else ():
@@ -85,9 +83,3 @@ class _Keywords:
             matched = any(self._is_found(pattern, name) for pattern in node.get("patternProperties", ()))
             if not matched and name not in node.get("properties", ()):
                 yield from validator.descend(value[name], schema, path=name)
-
-
-def _error(message: str) -> Any:
-    from jsonschema import ValidationError
-
-    return ValidationError(message)

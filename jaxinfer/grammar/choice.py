@@ -1,18 +1,195 @@
-"""The sampling state of one choice. It lives on the host, so preemption loses none of it."""
+"""Which tokens a choice may draw: free reasoning within its budget, then an answer that follows the grammar."""
 
 import hashlib
+import sys
+import threading
 from collections.abc import Sequence
-from typing import Any
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxinfer.errors import InputError
+from jaxinfer.errors import InputError, warn_once
 from jaxinfer.grammar import masks
-from jaxinfer.grammar.constraints import Constraints
-from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.text.reply.markup import ReplyFormat
+from jaxinfer.sampling_params import SamplingParams, answer_forms
+from jaxinfer.text.reply.markup import ReplyFormat, ThinkMarkers
+from jaxinfer.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:  # these import libraries that only a request with a grammar should wait for
+    from jaxinfer.grammar.lark import AnswerGrammar
+    from jaxinfer.grammar.matcher import Compiler, Matcher
+
+_NO_THINKING = ThinkMarkers("", "", (), ())
 MAX_STEPS = 64  # the most tokens that one dispatch may draw for a row
+
+
+class Constraints:
+    """What the constraints of one model's requests share. It costs nothing until used."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self.tokenizer, self.vocab_size = tokenizer, vocab_size
+        self._compiler: Compiler | None = None
+        self._building = threading.Lock()
+        self._reasoning_masks: dict[tuple[bytes, ...], np.ndarray] = {}
+        self._latest: tuple[SamplingParams, ReplyFormat, AnswerGrammar] | None = None
+
+    def reasoning_mask(self, begun: bytes, close: bytes) -> np.ndarray:
+        """Forbids ending the turn, and any token that would close the reasoning and go on into the answer.
+
+        `begun` is the start of `close` that the text so far ends with.
+        """
+        key = (begun, close)
+        if key not in self._reasoning_masks:
+            texts = enumerate(self.compiler().texts)
+            overruns = [token for token, text in texts if (begun + text).partition(close)[2].strip(b"\r\n")]
+            self._reasoning_masks[key] = ~masks.only([*overruns, *self.tokenizer.eos_ids], self.vocab_size)
+        return self._reasoning_masks[key]
+
+    def written(self, params: SamplingParams, reply: ReplyFormat) -> "AnswerGrammar":
+        """Written once for all the choices of a request."""
+        from jaxinfer.grammar.lark import answer_grammar
+
+        latest = self._latest
+        if latest is None or latest[0] is not params or latest[1] != reply:
+            latest = self._latest = params, reply, answer_grammar(params, reply, self.tokenizer.controls.ids)
+        return latest[2]
+
+    def compiler(self) -> "Compiler":
+        from jaxinfer.grammar.matcher import Compiler
+
+        with self._building:
+            if self._compiler is None:
+                if not self.tokenizer.vocab_size:
+                    raise InputError(f"structured output needs a tokenizer, and {self.tokenizer.name} has none")
+                self._compiler = Compiler(self.tokenizer, self.vocab_size)
+            return self._compiler
+
+
+class _Phase(Enum):
+    OPENING = auto()  # the model may yet open a think block
+    REASONING = auto()
+    ANSWER = auto()
+
+
+class Constraint:
+    """Follows one reply, which may be free. One that cannot be enforced raises InputError."""
+
+    def __init__(self, shared: Constraints, params: SamplingParams, reply: ReplyFormat) -> None:
+        self._shared, self._think, self._begun = shared, reply.think or _NO_THINKING, reply.begun
+        if params.thinking_budget is not None and reply.think is None:
+            warn_once("thinking_budget is ignored: it applies to chats whose template has a <think> block")
+        self._budget = sys.maxsize if params.thinking_budget is None else params.thinking_budget
+        self.has_grammar = bool(forms := answer_forms(params))
+        self._grammar: AnswerGrammar | None = None
+        self._matcher: Matcher | None = None  # for the answer, if no reasoning comes first
+        self._reasoned: Matcher | None = None  # for an answer that follows reasoning
+        if forms:
+            self._start_matchers(shared.written(params, reply), forms[0], reply)
+        elif any(tool.get("strict") is True for tool in reply.tools):
+            warn_once("a tool is strict, but only forced calls follow their schema; set tool_choice to force one")
+        self._phase = _Phase.OPENING if reply.may_open_reasoning else _Phase.ANSWER
+        self._phase = _Phase.REASONING if reply.starts_in_reasoning else self._phase
+        self._count = 0  # tokens in this phase
+        self._tail = b""  # the end of this phase's text
+        self._mask: np.ndarray | None = None
+
+    def _start_matchers(self, grammar: "AnswerGrammar", setting: str, reply: ReplyFormat) -> None:
+        def matcher(lead: str) -> "Matcher":
+            return self._shared.compiler().matcher(f"start: {lead} answer\n{grammar.rules}", setting)
+
+        # Each lead is blank space that the model expects to write and that the output drops.
+        direct = None if reply.starts_in_reasoning else matcher('" "?' if reply.drops_leading_space else "")
+        encode = self._shared.tokenizer.encode_parts
+        if direct and reply.begun and not direct.skip(encode([reply.begun], False, whole=False)):
+            raise InputError(f"continue_final_message goes on with {reply.begun!r:.80}, which does not fit {setting}")
+        self._grammar, self._matcher = grammar, direct
+        self._reasoned = matcher(r"/\n{1,2}/?") if reply.starts_in_reasoning or reply.may_open_reasoning else None
+
+    @property
+    def lookahead(self) -> int:
+        """For how many tokens `mask` holds."""
+        if self.has_grammar:
+            return 1
+        if self._phase is _Phase.ANSWER:
+            return sys.maxsize
+        return max(1, self._budget - (self._count if self._phase is _Phase.REASONING else 0))
+
+    @property
+    def complete(self) -> bool:
+        """Whether the grammar is satisfied and allows nothing more."""
+        return self._phase is _Phase.ANSWER and self._matcher is not None and self._matcher.complete
+
+    @property
+    def error(self) -> str | None:
+        cause = self._matcher.error if self._matcher else None
+        return cause and f"the output's grammar failed: {cause}"
+
+    def mismatch(self, text: str, tool_calls: list[dict[str, Any]]) -> str | None:
+        """Why the finished answer fails a part of its schema that the grammar could not enforce."""
+        return self._grammar.mismatch(self._begun + text, tool_calls) if self._grammar else None
+
+    def mask(self) -> np.ndarray | None:
+        """The tokens that may come next; None allows all."""
+        if self._mask is None:
+            self._mask = self._next_mask()
+        return self._mask
+
+    def accept(self, token: int) -> None:
+        tokenizer = self._shared.tokenizer
+        if token in tokenizer.eos_ids and self.has_grammar:
+            return
+        if self._phase is _Phase.ANSWER:
+            if self._matcher:
+                self._matcher.accept(token)
+        else:
+            text = tokenizer.token_bytes(token)
+            hidden = tokenizer.is_control(token) and text not in (self._think.open.encode(), self._think.close.encode())
+            self._tail += b"" if hidden else text
+            self._count += 1
+            if self._phase is _Phase.OPENING:
+                self._accept_opening(token)
+            else:
+                self._accept_reasoning()
+        self._mask = None
+
+    def _accept_opening(self, token: int) -> None:
+        opener, text = self._think.open.encode(), self._tail.lstrip()
+        if self.has_grammar:
+            opening = token == self._think.open_ids[self._count - 1]
+            opened = opening and self._count == len(self._think.open_ids)
+            if self._matcher and (not opening or masks.allows(self._matcher.mask(), token)):
+                self._matcher.accept(token)
+            else:
+                self._matcher = None
+        else:
+            opening, opened = opener.startswith(text), text.startswith(opener)
+        if opened:
+            self._phase, self._count, self._tail = _Phase.REASONING, 0, text[len(opener) :]
+        elif not opening:
+            self._phase = _Phase.ANSWER
+
+    def _accept_reasoning(self) -> None:
+        close = self._think.close.encode()
+        if close in self._tail:
+            self._phase, self._matcher = _Phase.ANSWER, self._reasoned
+        self._tail = self._tail[-len(close) :]
+
+    def _next_mask(self) -> np.ndarray | None:
+        vocab_size = self._shared.vocab_size
+        if self._phase is _Phase.REASONING and self._count >= self._budget:
+            forced = self._think.close_ids
+            return masks.only([forced[(self._count - self._budget) % len(forced)]], vocab_size)
+        if not self.has_grammar:
+            return None
+        if self._phase is _Phase.REASONING:
+            close = self._think.close.encode()
+            begun = next(close[:cut] for cut in reversed(range(len(close))) if self._tail.endswith(close[:cut]))
+            return self._shared.reasoning_mask(begun, close)
+        if self._phase is _Phase.OPENING:
+            opener = masks.only([self._think.open_ids[self._count]], vocab_size)
+            return opener | self._matcher.mask() if self._matcher else opener
+        assert self._matcher is not None
+        return self._matcher.mask()
 
 
 def random_key(seed: int, choice: int) -> np.ndarray:
@@ -26,8 +203,11 @@ def check_token_ids(params: SamplingParams, vocab_size: int) -> None:
             raise InputError(f"{name} names token {highest}, but the model's ids end at {vocab_size - 1}")
 
 
-class ChoiceSampler:
-    """`params` must be resolved. A setting that this model or prompt cannot follow raises InputError."""
+class ChoiceSampler(Constraint):
+    """The sampling state of one choice. It lives on the host, so preemption loses none of it.
+
+    `params` must be resolved. A setting that this model or prompt cannot follow raises InputError.
+    """
 
     def __init__(
         self,
@@ -43,10 +223,9 @@ class ChoiceSampler:
         self.key = random_key(params.seed, choice)
         self.generated: list[int] = []
         self.mu = 2 * params.mirostat_tau
-        self._constraint = constraints.start(params, reply or ReplyFormat())
-        self._vocab_size = constraints.vocab_size
+        super().__init__(constraints, params, reply or ReplyFormat())
         # After a finished grammar only an end token is allowed, so there it counts even with `ignore_eos`.
-        ignores_eos = params.ignore_eos and not (self._constraint and self._constraint.has_grammar)
+        ignores_eos = params.ignore_eos and not self.has_grammar
         self._end_ids = {*params.stop_token_ids, *(() if ignores_eos else constraints.tokenizer.eos_ids)}
 
     def accept(self, token: int, mu: float = 0.0) -> None:
@@ -54,18 +233,17 @@ class ChoiceSampler:
         self.generated.append(int(token))
         if self.params.mirostat:
             self.mu = float(mu)
-        if self._constraint:
-            self._constraint.accept(int(token))
+        super().accept(int(token))
 
     def ends_turn(self, token: int) -> bool:
         return token in self._end_ids
 
     def mask(self, drafted: int = 0) -> np.ndarray | None:
         """The tokens allowed at the next `lookahead` positions, or after `drafted` more tokens. None allows all."""
-        mask = self._constraint.mask() if self._constraint else None
+        mask = super().mask()
         if len(self.generated) + drafted >= self.params.min_tokens:
             return mask
-        going_on = ~masks.only(self._end_ids, self._vocab_size)
+        going_on = ~masks.only(self._end_ids, self._shared.vocab_size)
         if mask is None:
             return going_on
         return mask & going_on if (mask & going_on).any() else mask
@@ -75,22 +253,9 @@ class ChoiceSampler:
         """How many tokens may be drawn under the present mask."""
         short = self.params.min_tokens - len(self.generated)
         limit = min(short, MAX_STEPS) if short > 0 else MAX_STEPS
-        return min(limit, self._constraint.lookahead) if self._constraint else limit
+        return min(limit, super().lookahead)
 
     @property
     def can_speculate(self) -> bool:
         """Mirostat's threshold and a grammar's mask are known only once the token before has been drawn."""
-        return not self.params.mirostat and (not self._constraint or self._constraint.lookahead > MAX_STEPS)
-
-    @property
-    def complete(self) -> bool:
-        """Whether the grammar is satisfied and allows nothing more."""
-        return self._constraint is not None and self._constraint.complete
-
-    @property
-    def error(self) -> str | None:
-        return self._constraint.error if self._constraint else None
-
-    def mismatch(self, text: str, tool_calls: list[dict[str, Any]]) -> str | None:
-        """Why the finished answer fails a part of its schema that the grammar could not enforce."""
-        return self._constraint.mismatch(text, tool_calls) if self._constraint else None
+        return not self.params.mirostat and super().lookahead > MAX_STEPS

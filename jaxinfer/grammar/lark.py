@@ -12,8 +12,8 @@ from jaxinfer.grammar.arguments import Arguments, Rules
 from jaxinfer.grammar.patterns import escaped, lark_regex, literal
 from jaxinfer.grammar.relax import json_rule, relax
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.text.reply.arguments import read_json
 from jaxinfer.text.reply.markup import ReplyFormat, ToolFormat
+from jaxinfer.text.reply.tool_calls import read_json
 from jaxinfer.text.schema import COMBINERS, Node
 
 MAX_CALLS = 16  # in one forced reply
@@ -44,8 +44,8 @@ class AnswerGrammar:
         return cause and f"the answer does not satisfy json_schema: {cause}"
 
 
-def answer_grammar(params: SamplingParams, reply: ReplyFormat, controls: Mapping[str, int]) -> AnswerGrammar | None:
-    """None if the answer is free. `controls` are the vocabulary's control tokens, by their spelling."""
+def answer_grammar(params: SamplingParams, reply: ReplyFormat, controls: Mapping[str, int]) -> AnswerGrammar:
+    """For `params` that fix the answer's form. `controls` are the vocabulary's control tokens, by their spelling."""
     writer = _Writer(controls, params.strict_schema)
     if params.forces_tool_call:
         body = writer.calls(_chosen_tools(params.tool_choice, reply), reply, several=params.tool_choice == "required")
@@ -55,12 +55,8 @@ def answer_grammar(params: SamplingParams, reply: ReplyFormat, controls: Mapping
             body += " | " + writer.calls(reply.tools, reply, several=True)
     elif params.regex is not None:
         body = lark_regex(params.regex)
-    elif params.choices is not None:
-        body = f"/{'|'.join(map(escaped, params.choices))}/"
     else:
-        if any(tool.get("strict") is True for tool in reply.tools):
-            warn_once("a tool is strict, but only forced calls follow their schema; set tool_choice to force one")
-        return None
+        body = f"/{'|'.join(map(escaped, params.choices or ()))}/"
     writer.grammar.rules = "\n".join([f"answer: {body}", *writer.rules.lines])
     return writer.grammar
 

@@ -1,11 +1,12 @@
-"""llguidance, which is imported only when a request needs it."""
+"""Following a grammar with llguidance."""
 
 import re
 import threading
 from collections.abc import Iterable
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
+import llguidance
 import numpy as np
 
 from jaxinfer.errors import InputError
@@ -16,6 +17,11 @@ MAX_DIGITS = 20  # in a row, in a JSON number
 _SPECIAL = b"\xff"  # llguidance's mark on a token that no text can stand for
 _CACHED_GRAMMARS = 32
 _LONGEST_TOKEN = 1000  # bytes; llguidance panics beyond about 1,024
+_BYTE_TOKENS = llguidance.LLTokenizer("byte")
+# llguidance's own limits on a token's work end an answer halfway, for schemas that relax.py lets through.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=1 << 18, step_max_items=1 << 22, step_lexer_fuel=1 << 22, verbose_errors=False
+)
 
 
 class Matcher:
@@ -63,8 +69,6 @@ class Compiler:
     """Compiles grammars for one vocabulary. Building it takes about a second for a large one."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        import llguidance
-
         self.texts = list(map(tokenizer.token_bytes, range(vocab_size)))
         self.ends = masks.only(tokenizer.eos_ids, vocab_size)
         self.digits = masks.only((token for token, text in enumerate(self.texts) if text[:1].isdigit()), vocab_size)
@@ -83,9 +87,7 @@ class Compiler:
         return matcher
 
     def _compile(self, grammar: str) -> Any:
-        import llguidance
-
-        parser = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=_limits())
+        parser = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
         parser.compute_bitmask()  # some limits show only now, and a dry run draws no token
         return parser
 
@@ -132,25 +134,7 @@ def accepts(expression: str, text: str) -> bool:
 
 
 def _byte_parser(expression: str) -> Any:
-    import llguidance
-
-    return llguidance.LLMatcher(_byte_tokens(), f"start: {expression}", log_level=0, limits=_limits())
-
-
-@cache
-def _byte_tokens() -> Any:
-    import llguidance
-
-    return llguidance.LLTokenizer("byte")
-
-
-def _limits() -> Any:
-    """llguidance's own limits on a token's work end an answer halfway, for schemas that relax.py lets through."""
-    import llguidance
-
-    return llguidance.LLParserLimits(
-        max_items_in_row=1 << 18, step_max_items=1 << 22, step_lexer_fuel=1 << 22, verbose_errors=False
-    )
+    return llguidance.LLMatcher(_BYTE_TOKENS, f"start: {expression}", log_level=0, limits=_LIMITS)
 
 
 def _cause(message: str) -> str:

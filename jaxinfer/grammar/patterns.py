@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterator
 
+import regex
+from llguidance import regex_to_lark
+
 _MAX_UNROLLED = 100_000
 # An escape, a class, the opening of a look-around, a count, or one character.
 _PIECE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\(\?<?[=!]|\{\d{1,18}|.", re.DOTALL)
@@ -48,8 +51,6 @@ def escaped(text: str) -> str:
 
 def lark_regex(pattern: str, ascii_classes: str = "d") -> str:
     """Lark for a full match. `ascii_classes` names those of \\d, \\w and \\s that stand for ASCII only."""
-    from llguidance import regex_to_lark
-
     return f"/{regex_to_lark(pattern, ascii_classes)}/"
 
 
@@ -82,9 +83,6 @@ def without_lookaround(pattern: str) -> str:
 
 def is_found(pattern: str, text: str, seconds: float) -> bool:
     """Whether a schema's `pattern` is found in `text`. Raises ValueError for a bad pattern, and TimeoutError."""
-    import regex
-    from llguidance import regex_to_lark
-
     if _unrolled_size(pattern) > _MAX_UNROLLED:
         raise ValueError(f"the pattern {pattern!r:.80} repeats its parts more than {_MAX_UNROLLED:,} times")
     # Both dialects may write a code point in braces. Python's "$" would also match before a last line break.

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from jaxinfer.backends.dispatch import Backend, choose_backend
 from jaxinfer.backends.storage import default_device, fill_bank
 from jaxinfer.config import ModelConfig
-from jaxinfer.errors import InputError
+from jaxinfer.errors import whole_number
 from jaxinfer.layer_spec import Part
 from jaxinfer.loaders.checkpoint import Checkpoint, TensorInfo
 from jaxinfer.loaders.open import open_checkpoint
@@ -101,9 +101,7 @@ def assemble(
     config = checkpoint.config
     tensors = {name: info for name, info in checkpoint.tensors.items() if only is None or name in only}
     if num_loops is not None:
-        if type(num_loops) is not int or not 1 <= num_loops <= MAX_LOOPS:
-            raise InputError(f"num_loops={num_loops!r} must be a whole number from 1 to {MAX_LOOPS}")
-        config = replace(config, num_loops=num_loops)
+        config = replace(config, num_loops=whole_number("num_loops", num_loops, 1, MAX_LOOPS))
     target = device or default_device(backend)
     total = sum(info.format.row_bytes(int(np.prod(info.shape))) for info in tensors.values())
     hidden = None if progress is None else not progress

@@ -61,18 +61,14 @@ class Split:
         layers = tuple(LayerSpec(*map(share, spec)) for spec in config.layer_specs)
         self.config, self.devices = replace(config, layer_specs=layers), devices
         own = declared_tensors(replace(self.config, vocab_size=-(-config.vocab_size // devices)))
-        self._cuts: dict[str, Cut] = {}
+        self.cuts: dict[str, Cut] = {}  # a bias has its matrix's; every device has all of a tensor without one
         for name in tensors:
             if (axis := own[name].split) is not None:
                 stride, block = own[name.replace(".bias", ".weight")].shape[axis], blocks.get(_role(name), 1)
                 # Heads cannot move to suit the blocks, so a block in which two devices' heads meet is on both.
                 size = max(_round_up(device * stride % block + stride, block) for device in range(devices))
-                self._cuts[name] = Cut(axis, stride, size, block)
-        self.tensors = {name: self._shared(info, self.cut(name)) for name, info in tensors.items()}
-
-    def cut(self, name: str) -> Cut | None:
-        """A bias has its matrix's cut. None: every device has the whole tensor."""
-        return self._cuts.get(name)
+                self.cuts[name] = Cut(axis, stride, size, block)
+        self.tensors = {name: self._shared(info, self.cuts.get(name)) for name, info in tensors.items()}
 
     @staticmethod
     def _shared(info: TensorInfo, cut: Cut | None) -> TensorInfo:
@@ -88,7 +84,7 @@ class Share:
         self.config, self.tensors = whole.config, split.tensors
 
     def read(self, name: str) -> Iterator[np.ndarray]:
-        cut, info = self._split.cut(name), self.tensors[name]
+        cut, info = self._split.cuts.get(name), self.tensors[name]
         if cut is None:
             yield from self._whole.read(name)
         elif len(info.shape) == 1:

@@ -6,21 +6,47 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import nnx, struct
 from jax import lax
 
 from jaxinfer import sharding
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.storage import allocate_pool, default_device
-from jaxinfer.cache.pool import State, abstract_state
+from jaxinfer.cache.pool import PagePool, State, abstract_state
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import ModelConfig, cache_format
-from jaxinfer.errors import InputError
+from jaxinfer.errors import InputError, whole_number
 from jaxinfer.models.block import Block
-from jaxinfer.models.cache import Cache
 from jaxinfer.models.executor import Executor, scaled
 from jaxinfer.ops.linear import linear
 from jaxinfer.quant.array import Norm, StackedWeight
+
+
+class Cache(struct.PyTreeNode):
+    """The functional layer's state: pages for B sequences of up to `context` tokens. Donate it to update in place."""
+
+    pool: PagePool  # the first pool, and in most models the only one
+    lengths: jax.Array  # int32 [B]: tokens held
+    overflowed: jax.Array  # bool [B]: a call brought more tokens than there was room for
+    context: int = struct.field(pytree_node=False)
+    rest: State = State(())  # any further pools, and the rows
+
+    @property
+    def state(self) -> State:
+        return self.rest.replace(pools=(self.pool, *self.rest.pools))
+
+    def with_state(self, state: State) -> "Cache":
+        return self.replace(pool=state.pools[0], rest=state.replace(pools=state.pools[1:]))
+
+    def batch(self, counts: jax.Array) -> RaggedBatch:
+        """The layout of `counts` [B] new tokens per row."""
+        rows = len(self.lengths)
+        return RaggedBatch(
+            starts=jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0)),
+            past=self.lengths,
+            pages=jnp.arange(self.pool.pages, dtype=jnp.int32).reshape(-1, rows).T,
+            tails=jnp.arange(rows, dtype=jnp.int32),
+        )
 
 
 @nnx.dataclass
@@ -45,9 +71,7 @@ class Decoder(nnx.Module):
 
     def init_cache(self, batch: int = 1, context: int = 512, kv_cache: str = "f16") -> Cache:
         """An empty cache for `batch` sequences of up to `context` tokens."""
-        for name, value in (("batch", batch), ("context", context)):
-            if not isinstance(value, int | np.integer) or value < 1:
-                raise InputError(f"{name}={value!r} must be a whole number of at least 1")
+        batch, context = whole_number("batch", batch), whole_number("context", context)
         if context > self.config.context:
             raise InputError(f"context={context} is beyond this model's limit of {self.config.context} tokens")
         format = cache_format(kv_cache)
@@ -55,7 +79,7 @@ class Decoder(nnx.Module):
         device = default_device(self.backend)
         lengths, overflowed = jax.device_put((np.zeros(batch, np.int32), np.zeros(batch, bool)), device)
         state = allocate_pool(shapes, device)
-        return Cache(state.pools[0], lengths, overflowed, int(context)).with_state(state)
+        return Cache(state.pools[0], lengths, overflowed, context).with_state(state)
 
     def __call__(
         self, tokens: jax.Array, cache: Cache, lengths: jax.Array | None = None, *, return_hidden: bool = False

@@ -21,6 +21,7 @@ from jaxinfer.ops.paged_attention import partial_attention, scheduled
 from jaxinfer.quant.array import StackedWeight
 
 Stack = dict[str, Any]  # by role, a `StackedWeight` or a `Norm` over all the layers whose part has these tensors
+KeysAndValues = tuple[jax.Array, jax.Array]  # of a step's tokens, float32 [T, Hkv, head]
 Angles = tuple[jax.Array, jax.Array]  # RoPE's cos and sin, float32 [T, head / 2]
 
 
@@ -67,14 +68,23 @@ class Rotation(NamedTuple):
     frequencies: tuple[float, ...]  # radians per position for dimensions i and i + head_dim/2
     magnitude: float = 1.0  # multiplies cos and sin (YaRN)
 
-    def angles(self, positions: jax.Array) -> Angles:
+    def angles(self, batch: RaggedBatch, tokens: int) -> Angles:
         """In float32, since half precision would lose the slow frequencies."""
-        turns = positions.astype(jnp.float32)[:, None] * np.array(self.frequencies, np.float32)
+        turns = batch.positions(tokens).astype(jnp.float32)[:, None] * np.array(self.frequencies, np.float32)
         return jnp.cos(turns) * self.magnitude, jnp.sin(turns) * self.magnitude
 
 
+class Attending(NamedTuple):
+    """The settings of one part's attention."""
+
+    geometry: PageGeometry
+    group: int  # query heads to each key head
+    rope: Rotation | None
+    scale: float | None
+
+
 class Executor:
-    """Serves the parts of one step of `tokens` tokens, and keeps the `state` as they change it."""
+    """Serves the parts of a step of `tokens` tokens, and keeps the `state`. Offloading overrides where each runs."""
 
     def __init__(self, config: ModelConfig, backend: Backend, tokens: int, state: State, batch: RaggedBatch) -> None:
         self.config, self.backend, self.tokens, self.state, self.batch = config, backend, tokens, state, batch
@@ -84,10 +94,11 @@ class Executor:
         for part in config.parts:
             part.prepare(self)
 
-    def prepare_attention(self, geometry: PageGeometry, group: int, rope: Rotation | None) -> None:
-        """Works out the angles and the kernel's schedule, for `group` query heads to each key head."""
+    def prepare_attention(self, how: Attending) -> None:
+        """Works out the angles and the kernel's schedule."""
+        geometry, group, rope, _ = how
         if rope is not None and rope not in self.angles:
-            self.angles[rope] = rope.angles(self.batch.positions(self.tokens))
+            self.angles[rope] = rope.angles(self.batch, self.tokens)
         if (geometry, group) not in self._scheduled:
             pool = self.state.pools[self.pool_number(geometry)]
             batch = scheduled(self.batch, self.tokens, group, pool, geometry.window, self.backend)
@@ -109,22 +120,14 @@ class Executor:
 
     @jax.named_scope("attend")
     def attend(
-        self,
-        q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
-        geometry: PageGeometry,
-        slot: jax.Array,
-        *,
-        rope: Rotation | None,
-        scale: float | None,
-        feeds: StackedWeight | None,
+        self, how: Attending, q: jax.Array, new: KeysAndValues, slot: jax.Array, feeds: StackedWeight | None
     ) -> Any:
         """Turns q and k, stores k and v, and attends: float32 [T, H, head], or the operand for the weight it feeds."""
-        number, batch = self.pool_number(geometry), self._scheduled[geometry, q.shape[1] // k.shape[1]]
+        geometry, group, rope, scale = how
+        number, batch = self.pool_number(geometry), self._scheduled[geometry, group]
         pool, terms = self.state.pools[number], (self._first_slots[geometry], slot)
         options: dict[str, Any] = {"angles": self.angles[rope], "scale": scale, "feeds": feeds}
-        attended, _, pool = partial_attention(q, (k, v), pool, batch, terms, geometry.window, self.backend, **options)
+        attended, _, pool = partial_attention(q, new, pool, batch, terms, geometry.window, self.backend, **options)
         self.state = self.state.with_pool(number, pool)
         return attended
 

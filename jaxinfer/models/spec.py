@@ -75,14 +75,7 @@ def build_config(
     rotation = Rotation(rope.frequencies(head_dim), rope.magnitude)
     attention = Attention(heads, kv_heads, head_dim, rotation, window, **_with_biases(family.attention, biases, "attn"))
     layer = LayerSpec(attention, Dense(fields["ffn_width"], **_with_biases(family.ffn, biases, "ffn")))
-    return ModelConfig(
-        architecture=family.architecture,
-        rope_frequencies=rotation.frequencies,
-        rope_magnitude=rotation.magnitude,
-        sliding_window=window,
-        layer_specs=(layer,) * fields["layers"],
-        **fields,
-    )
+    return ModelConfig(family.architecture, sliding_window=window, layer_specs=(layer,) * fields["layers"], **fields)
 
 
 def _with_biases(settings: Mapping[str, Any], roles: Collection[str], prefix: str) -> dict[str, Any]:

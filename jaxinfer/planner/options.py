@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
 
 import jax
 
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.config import ModelConfig, cache_format
-from jaxinfer.errors import InputError, warn_once
+from jaxinfer.errors import InputError, warn_once, whole_number
 from jaxinfer.planner import budget
 from jaxinfer.sources.files import format_bytes
 
@@ -44,12 +43,7 @@ class Options:
 
 
 def _whole(name: str, value: int | None, least: int, most: int | None = None, why: str = "") -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least or (most and value > most):
-        span = f"from {least} to {most:,}{why}" if most else f"of at least {least}"
-        raise InputError(f"{name}={value!r} must be a whole number {span}")
-    return int(value)
+    return None if value is None else whole_number(name, value, least, most, why)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxinfer.engine.prompts import Prompts
 from jaxinfer.engine.requests import Request
-from jaxinfer.errors import InputError, ModelError
+from jaxinfer.errors import InputError
 from jaxinfer.protocol.other_engines import SYNONYMS, UNSUPPORTED, refuse_unsupported
 from jaxinfer.sampling_params import (
     FIELD_NAMES,
@@ -53,11 +53,9 @@ class Call:
 
 def read_body(data: bytes) -> dict[str, Any]:
     try:
-        return parse_json(data.decode("utf-8-sig"), "the request body")
+        return parse_json(data.decode("utf-8-sig"), "the request body", InputError)
     except UnicodeDecodeError as error:
         raise InputError(f"the request body is not UTF-8 (byte {error.start})") from None
-    except ModelError as error:
-        raise InputError(str(error)) from None
 
 
 def _stated(body: dict[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxinfer.errors import InputError
-from jaxinfer.models.cache import Cache
-from jaxinfer.models.decoder import Decoder, checked_rows, last_logits
+from jaxinfer.models.decoder import Cache, Decoder, checked_rows, last_logits
 from jaxinfer.sampling.batch import penalty_window
 from jaxinfer.sampling.sampler import sample
 from jaxinfer.sampling_params import SamplingParams

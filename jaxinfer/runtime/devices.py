@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxinfer.errors import InputError, UnsupportedError
+from jaxinfer.errors import InputError, UnsupportedError, whole_number
 
 Group = tuple[jax.Device, ...]  # the devices that one copy is split over
 Devices = int | Sequence[Any] | None
@@ -14,11 +14,9 @@ Devices = int | Sequence[Any] | None
 
 def count_devices(devices: Any, replicas: Any) -> tuple[int, int]:
     """Devices per copy, and copies. It touches no device."""
-    if replicas is not None and not _is_count(replicas):
-        raise InputError(f"replicas={replicas!r:.40} must be a whole number of at least 1")
-    copies = int(replicas or 1)
-    if devices is None or _is_count(devices):
-        return int(devices or 1), copies
+    copies = 1 if replicas is None else whole_number("replicas", replicas)
+    if devices is None or isinstance(devices, Integral):
+        return 1 if devices is None else whole_number("devices", devices), copies
     if not isinstance(devices, list | tuple) or not devices or not all(isinstance(d, jax.Device) for d in devices):
         raise InputError(
             f"devices={devices!r:.60} must be a whole number of at least 1, or a list such as jax.devices()[:2]"
@@ -72,10 +70,6 @@ def own_devices(devices: Sequence[jax.Device]) -> list[jax.Device]:
 
 def spans_processes(group: Group) -> bool:
     return len({device.process_index for device in group}) > 1
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
 def _first_devices(size: int, copies: int, platform: str) -> list[jax.Device]:

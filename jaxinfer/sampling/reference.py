@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxinfer.sampling import filters
 from jaxinfer.sampling.batch import Integers, Reals, SamplerState, SamplingBatch
-from jaxinfer.sampling.selection import BLOCK, first_largest, fraction_sum, largest, padded, pick, when
+from jaxinfer.sampling.filters import BLOCK, first_largest, fraction_sum, largest, padded, pick, when
 
 
 class Drawn(NamedTuple):

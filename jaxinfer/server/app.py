@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from jaxinfer.engine.core import BaseEngine
+from jaxinfer.engine.prompts import Prompts
 from jaxinfer.errors import CapacityError, JaxinferError
 from jaxinfer.protocol.calls import Call, chat_call, completion_call, read_body
 from jaxinfer.protocol.replies import Json, Reply, error_body, start_reply
@@ -38,11 +40,8 @@ def build_app(engine: BaseEngine, settings: Settings) -> Starlette:
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        worker.start()
-        try:
+        with worker.running():
             yield
-        finally:
-            worker.stop()
 
     async def health(_: HttpRequest) -> Response:
         if not worker.alive:
@@ -52,9 +51,7 @@ def build_app(engine: BaseEngine, settings: Settings) -> Starlette:
     async def models(request: HttpRequest) -> Response:
         return json_response(model if request.path_params else {"object": "list", "data": [model]})
 
-    def generation(read: Callable[[Json, SamplingParams], Call]) -> _Generation:
-        return _Generation(read, engine, settings, worker, places)
-
+    generation = partial(_Generation, engine.prompts, settings, worker, places)
     cors = Middleware(
         CORSMiddleware, allow_origins=settings.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
     )
@@ -86,45 +83,39 @@ async def _error_response(request: HttpRequest, error: Exception) -> Response:
     return error.response(request.scope)
 
 
+@dataclass
 class _Generation:
     """A route that generates. It is plain ASGI, so that a place is held and a hang-up noticed up to the last byte."""
 
-    def __init__(
-        self,
-        read: Callable[[Json, SamplingParams], Call],
-        engine: BaseEngine,
-        settings: Settings,
-        worker: Worker,
-        places: Places,
-    ) -> None:
-        self._read, self._prompts, self._settings = read, engine.prompts, settings
-        self._worker, self._places = worker, places
+    prompts: Prompts
+    settings: Settings
+    worker: Worker
+    places: Places
+    read: Callable[[Json, SamplingParams], Call]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._places.take(1):
+        with self.places.take(1):
             try:
-                data = await bounded_body(HttpRequest(scope, receive), self._settings.max_body_bytes)
+                data = await bounded_body(HttpRequest(scope, receive), self.settings.max_body_bytes)
             except ClientDisconnect:
                 return
-            call = await asyncio.to_thread(lambda: self._read(read_body(data), self._settings.defaults))
+            call = await asyncio.to_thread(lambda: self.read(read_body(data), self.settings.defaults))
             for name in call.ignored:
                 _report_ignored(name)
-            if (sequences := len(call.prompts) * call.params.n) > self._places.total:
-                raise Refusal(
-                    400, f"n times the prompts is {sequences}; this server takes {self._places.total} at once"
-                )
-            with self._places.take(sequences - 1):
-                job = Job(f"POST {scope['path']}", await asyncio.to_thread(call.requests, self._prompts))
-                reply = start_reply(call, job.requests, self._settings.name, self._prompts.tokenizer)
-                self._worker.submit(job)
+            if (sequences := len(call.prompts) * call.params.n) > self.places.total:
+                raise Refusal(400, f"n times the prompts is {sequences}; this server takes {self.places.total} at once")
+            with self.places.take(sequences - 1):
+                job = Job(f"POST {scope['path']}", await asyncio.to_thread(call.requests, self.prompts))
+                reply = start_reply(call, job.requests, self.settings.name, self.prompts.tokenizer)
+                self.worker.submit(job)
                 try:
                     answer = _stream(job, reply, send) if call.stream else _send_whole(job, reply, scope, receive, send)
                     await _until_hang_up(answer, receive)
                 except asyncio.CancelledError:
-                    self._worker.cancel(job, SHUTTING_DOWN)
+                    self.worker.cancel(job, SHUTTING_DOWN)
                     raise
                 finally:
-                    self._worker.cancel(job)
+                    self.worker.cancel(job)
 
 
 @lru_cache(256)

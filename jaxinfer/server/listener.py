@@ -83,8 +83,10 @@ def base_url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, drain_seconds: float) -> None:
+class Server(uvicorn.Server):
+    """`run([listener])` serves until Ctrl-C, SIGTERM or `should_exit`. The last two leave requests time to end."""
+
+    def __init__(self, app: ASGIApp, drain_seconds: float = 0) -> None:
         self._drain, self._drain_seconds = Drain(app), drain_seconds
         super().__init__(uvicorn.Config(self._drain, log_config=None, access_log=False, ws="none", lifespan="on"))
 
@@ -109,8 +111,3 @@ class _Server(uvicorn.Server):
             await super().shutdown(sockets)
         finally:
             ending.cancel()
-
-
-def http_server(app: ASGIApp, drain_seconds: float = 0) -> uvicorn.Server:
-    """Its `run([listener])` serves until Ctrl-C, SIGTERM or `should_exit`. The last two leave requests time to end."""
-    return _Server(app, drain_seconds)

@@ -79,13 +79,15 @@ class Worker:
     def alive(self) -> bool:
         return self._thread.is_alive() and not self._engine.closed
 
-    def start(self) -> None:
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
         self._thread.start()
-
-    def stop(self) -> None:
-        self._stopping = True
-        self._work.set()
-        self._thread.join()
+        try:
+            yield
+        finally:
+            self._stopping = True
+            self._work.set()
+            self._thread.join()
 
     def submit(self, job: Job) -> None:
         self._jobs[job] = None

@@ -7,7 +7,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from jaxinfer.errors import JaxinferError, ModelError
+from jaxinfer.errors import InputError, JaxinferError, ModelError
 
 MAX_TEXT_BYTES = 64 << 20  # the largest tokenizer.json files are about half of this
 MAX_JSON_DEPTH = 64
@@ -82,15 +82,15 @@ def decode_text(data: bytes, name: object, error_type: type[JaxinferError] = Mod
         raise error_type(f"{name} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 
 
-def parse_json(text: str, name: object) -> dict[str, Any]:
+def parse_json(text: str, name: object, error_type: type[JaxinferError] = ModelError) -> dict[str, Any]:
     """A JSON object nested at most MAX_JSON_DEPTH deep."""
-    check_depth(text, name)
+    check_depth(text, name, error_type)
     try:
         value = json.loads(text)
     except ValueError as error:
-        raise ModelError(f"{name} is not valid JSON: {error}") from None
+        raise error_type(f"{name} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
-        raise ModelError(f"{name} should hold a JSON object, not {type(value).__name__}")
+        raise error_type(f"{name} should hold a JSON object, not {type(value).__name__}")
     return value
 
 
@@ -98,12 +98,12 @@ def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> dict[str, Any]:
     return parse_json(read_text(path, limit), path)
 
 
-def check_depth(text: str, name: object) -> None:
+def check_depth(text: str, name: object, error_type: type[JaxinferError] = InputError) -> None:
     depth = 0
     for bracket in re.sub(r"[^][{}]+", "", _JSON_STRING.sub("", text)):
         depth += 1 if bracket in "[{" else -1
         if depth > MAX_JSON_DEPTH:
-            raise ModelError(f"{name} nests deeper than {MAX_JSON_DEPTH} levels")
+            raise error_type(f"{name} nests deeper than {MAX_JSON_DEPTH} levels")
 
 
 def format_bytes(count: float) -> str:

@@ -50,10 +50,6 @@ class Source:
     revision: str | None = None  # the hub commit that the files come from
 
     @property
-    def is_gguf(self) -> bool:
-        return bool(self.headers)
-
-    @property
     def metadata(self) -> dict[str, Any]:
         """A GGUF's keys; empty for a folder."""
         return self.headers[0].metadata if self.headers else {}

@@ -19,8 +19,7 @@ from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.batch.inputs import read_rows
 from jaxinfer.batch.records import Schema
 from jaxinfer.engine.prompts import Prompts
-from jaxinfer.grammar.choice import ChoiceSampler
-from jaxinfer.grammar.constraints import Constraints
+from jaxinfer.grammar.choice import ChoiceSampler, Constraints
 from jaxinfer.loaders.gguf_writer import tensor_bytes
 from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.planner.planning import Machine, Options, make_plan

@@ -49,7 +49,7 @@ def test_shares_are_exact_parts_of_the_whole(make, tmp_path, monkeypatch):
     whole = make(tmp_path)
     split = Split(whole.config, whole.tensors, 4)
     for name in whole.tensors:
-        expected, cut = values(whole, name), split.cut(name)
+        expected, cut = values(whole, name), split.cuts.get(name)
         covered = np.zeros(expected.shape, bool)
         for device in range(4):
             place = tuple(cut.of(device) if cut and axis == cut.axis else slice(None) for axis in range(expected.ndim))
@@ -64,7 +64,7 @@ def test_a_share_reads_only_its_own_rows(tmp_path, monkeypatch):
     whole, sizes, read_into = quantized_on_loading(tmp_path), [], stored.read_into
     monkeypatch.setattr(stored, "read_into", lambda file, at, out: sizes.append(len(out)) or read_into(file, at, out))
     split = Split(whole.config, whole.tensors, 4)
-    assert split.cut("blk.0.attn_q.weight").axis == ROWS
+    assert split.cuts.get("blk.0.attn_q.weight").axis == ROWS
     read_rows(Share(whole, split, 2), "blk.0.attn_q.weight")
     assert sum(sizes) == whole.stored.tensors["blk.0.attn_q.weight"].tensor.nbytes // 4
 

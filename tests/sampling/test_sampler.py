@@ -7,12 +7,11 @@ from scipy import stats
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.cpu import library
 from jaxinfer.errors import InputError, UnsupportedError
-from jaxinfer.grammar.choice import ChoiceSampler
-from jaxinfer.grammar.constraints import Constraints
+from jaxinfer.grammar.choice import ChoiceSampler, Constraints
 from jaxinfer.sampling.batch import SamplingPacker
+from jaxinfer.sampling.filters import top_places_by_counting
 from jaxinfer.sampling.reference import uniform_at
 from jaxinfer.sampling.sampler import sample, sample_step, start_state, token_logprobs
-from jaxinfer.sampling.selection import top_places_by_counting
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.sampling.rules import distribution, softmax

@@ -61,9 +61,7 @@ class Server:
 def serving(llm, drain_seconds=0, **settings):
     with listener.bind("127.0.0.1", 0) as socket:
         server = Server(llm.engine, socket)
-        runner = server.runner = listener.http_server(
-            build_app(llm.engine, Settings("tiny", **settings)), drain_seconds
-        )
+        runner = server.runner = listener.Server(build_app(llm.engine, Settings("tiny", **settings)), drain_seconds)
         thread = threading.Thread(target=runner.run, args=([socket],))
         thread.start()
         try:

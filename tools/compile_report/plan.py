@@ -95,7 +95,7 @@ def _layer_programs(programs: Programs, description: Any, tokens: int, layer: in
         streamed = tree_bytes(block)
     mixer, ffn = placed(list(block.bind(layer, number).values()))
     attention, stage = mixer.part, offload_forward.run_stage.trace
-    angles, options = (array(tokens, attention.head_dim // 2),) * 2, (attention.window, attention.scale, model.backend)
+    angles, options = (array(tokens, attention.head_dim // 2),) * 2, (attention.attending, model.backend)
     q, k = (array(tokens, heads, attention.head_dim) for heads in (attention.heads, attention.kv_heads))
     held, partial = tree_bytes((x, q, k, k)) + streamed, (q, array(tokens, attention.heads))
     yield "project", stage(type(attention).project, attention, mixer.weights, x), streamed

@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxinfer import sharding
 from jaxinfer.layer_spec import COLUMNS, ROWS, PageGeometry, Part, Tensor, matrix, norm
-from jaxinfer.models.executor import Executor, Rotation, Weights
+from jaxinfer.models.executor import Attending, Executor, Rotation, Weights
 from jaxinfer.quant.array import StackedWeight
 
 QKV = ("attn_q", "attn_k", "attn_v")
@@ -53,14 +53,18 @@ class Attention(Part):
     def activations(self) -> int:
         return (3 * self.heads + 2 * self.kv_heads) * self.head_dim
 
+    @property
+    def attending(self) -> Attending:
+        return Attending(self.state(), self.heads // self.kv_heads, self.rope, self.scale)
+
     def prepare(self, run: Executor) -> None:
-        run.prepare_attention(self.state(), self.heads // self.kv_heads, self.rope)
+        run.prepare_attention(self.attending)
 
     def __call__(self, x: jax.Array, weights: Weights, slot: jax.Array, run: Executor) -> jax.Array:
         q, k, v = run.compute(self.project, weights, x)
         output = weights.roles["attn_output"]
         feeds = output if output.columns == q.shape[1] * self.head_dim else None
-        attended = run.attend(q, k, v, self.state(), slot, rope=self.rope, scale=self.scale, feeds=feeds)
+        attended = run.attend(self.attending, q, (k, v), slot, feeds)
         return run.compute(self.add_output, weights, x, attended)
 
     @jax.named_scope("project")

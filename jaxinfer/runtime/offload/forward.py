@@ -13,14 +13,13 @@ from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.reference.rowwise import turned
 from jaxinfer.cache.pool import PagePool, State
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.layer_spec import PageGeometry, Part
+from jaxinfer.layer_spec import Part
 from jaxinfer.models.block import run_layer
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.models.executor import Angles, Executor, Rotation, Weights
+from jaxinfer.models.executor import Angles, Attending, Executor, KeysAndValues, Rotation, Weights
 from jaxinfer.ops.paged_attention import partial_attention
-from jaxinfer.runtime.offload.bus import Bus
 from jaxinfer.runtime.offload.pages import ABSENT, TieredPages
-from jaxinfer.runtime.offload.weights import SplitModel
+from jaxinfer.runtime.offload.weights import Bus, SplitModel
 
 # Up to this many tokens, the host's arithmetic costs less than moving its weights or pages would.
 HOST_TOKENS = 16
@@ -28,7 +27,7 @@ Partial = tuple[jax.Array, jax.Array]  # attention over some pages: the result [
 
 embed = jax.jit(Decoder.embed)
 end_pass = jax.jit(Decoder.end_pass)
-angles_at = jax.jit(Rotation.angles, static_argnums=0)
+angles_at = jax.jit(Rotation.angles, static_argnums=(0, 2))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -42,36 +41,29 @@ def run_resident(model: Decoder, x: jax.Array, state: State, batch: RaggedBatch)
     return passes[-1], state
 
 
-@partial(jax.jit, static_argnames=("window", "scale", "backend"), donate_argnames=("q", "pool"))
+@partial(jax.jit, static_argnames=("how", "backend"), donate_argnames=("q", "pool"))
 def attend(
     q: jax.Array,
-    new: tuple[jax.Array, jax.Array],
+    new: KeysAndValues,
     angles: Angles | None,
     pool: PagePool,
     batch: RaggedBatch,
     slot: jax.Array,
-    window: int | None,
-    scale: float | None,
+    how: Attending,
     backend: Backend,
 ) -> tuple[jax.Array, Partial, PagePool]:
     """Attention over the device's pages. It returns the queries as RoPE turned them, for the host's pages."""
     if angles is not None:
         q, new = turned(backend.kernels.rope, q, new, angles, batch.count)
-    out, log_total, pool = partial_attention(q, new, pool, batch, slot, window, backend, scale=scale)
+    out, log_total, pool = partial_attention(q, new, pool, batch, slot, how.geometry.window, backend, scale=how.scale)
     return q, (out, log_total), pool
 
 
-@partial(jax.jit, static_argnames=("window", "scale", "backend"))
+@partial(jax.jit, static_argnames=("how", "backend"))
 def attend_to_older(
-    q: jax.Array,
-    pool: PagePool,
-    batch: RaggedBatch,
-    slot: jax.Array,
-    window: int | None,
-    scale: float | None,
-    backend: Backend,
+    q: jax.Array, pool: PagePool, batch: RaggedBatch, slot: jax.Array, how: Attending, backend: Backend
 ) -> Partial:
-    return partial_attention(q, None, pool, batch, slot, window, backend, scale=scale)[:2]
+    return partial_attention(q, None, pool, batch, slot, how.geometry.window, backend, scale=how.scale)[:2]
 
 
 @partial(jax.jit, donate_argnames="own")
@@ -80,11 +72,6 @@ def merge(own: Partial, other: Partial) -> Partial:
     log_total = jnp.logaddexp(own[1], other[1])
     first, second = (out * jnp.exp(log - log_total)[..., None] for out, log in (own, other))
     return first + second, log_total
-
-
-def positions(batch: RaggedBatch, tokens: int) -> np.ndarray:
-    shift = np.repeat(batch.past - batch.starts[:-1], np.diff(batch.starts))
-    return np.arange(tokens, dtype=np.int32) + np.pad(shift, (0, tokens - len(shift)))
 
 
 def forward(
@@ -130,7 +117,6 @@ class _TieredExecutor(Executor):
     ) -> None:
         self.model, self.pages, self.bus = model, pages, bus
         self.count = np.int32(on_host.starts[-1])
-        self.positions = bus.to_device(positions(on_host, tokens))
         super().__init__(model.resident.config, bus.backend, tokens, state, on_device)
         self.layers_in_flight: deque[jax.Array] = deque()
         self.blocks_in_flight: deque[jax.Array] = deque()
@@ -159,40 +145,29 @@ class _TieredExecutor(Executor):
             self.layers_in_flight.append(x)
         return x
 
-    def prepare_attention(self, geometry: PageGeometry, group: int, rope: Rotation | None) -> None:
-        if rope not in self.angles:
-            self.angles[rope] = angles_at(rope, self.positions)
+    def prepare_attention(self, how: Attending) -> None:
+        if how.rope not in self.angles:
+            self.angles[how.rope] = angles_at(how.rope, self.batch, self.tokens)
 
     def compute(self, stage: Any, weights: Weights, *inputs: Any) -> Any:
         (device,) = jax.tree.leaves(weights.roles)[0].devices()
         return run_stage(stage.__func__, stage.__self__, weights, *(self.bus.bring(x, device) for x in inputs))
 
-    def attend(
-        self,
-        q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
-        geometry: PageGeometry,
-        slot: jax.Array,
-        *,
-        rope: Rotation | None,
-        scale: float | None,
-        feeds: Any,
-    ) -> jax.Array:
-        bus, number, options = self.bus, self.pool_number(geometry), (geometry.window, scale)
-        slot, pool = self._first_slots[geometry] + slot, self.state.pools[number]
-        q, k, v = (bus.bring(heads, bus.device) for heads in (q, k, v))
-        q, result, pool = attend(q, (k, v), self.angles[rope], pool, self.batch, slot, *options, bus.backend)
+    def attend(self, how: Attending, q: jax.Array, new: KeysAndValues, slot: jax.Array, feeds: Any) -> jax.Array:
+        bus, number = self.bus, self.pool_number(how.geometry)
+        slot, pool = self._first_slots[how.geometry] + slot, self.state.pools[number]
+        q, k, v = (bus.bring(heads, bus.device) for heads in (q, *new))
+        q, result, pool = attend(q, (k, v), self.angles[how.rope], pool, self.batch, slot, how, bus.backend)
         self.state = self.state.with_pool(number, pool)
         if self.in_place is not None:
             pools, batch = self.in_place
-            older = attend_to_older(bus.to_host(q), pools[number], batch, slot, *options, bus.host_backend)
+            older = attend_to_older(bus.to_host(q), pools[number], batch, slot, how, bus.host_backend)
             self.pages.reader = older[1]
             result = merge(result, bus.to_device(older))
         for frames, batch in self.blocks:
             block = self.pages.gather(frames, number, int(slot))
             _wait_for_room(self.blocks_in_flight)
-            older = attend_to_older(q, bus.to_device(block), batch, np.int32(0), *options, bus.backend)
+            older = attend_to_older(q, bus.to_device(block), batch, np.int32(0), how, bus.backend)
             self.blocks_in_flight.append(older[1])
             result = merge(result, older)
         return result[0]

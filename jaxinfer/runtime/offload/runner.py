@@ -15,10 +15,9 @@ from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.loaders.checkpoint import Checkpoint
 from jaxinfer.planner.memory_plan import Plan
 from jaxinfer.runtime.compile_cache import persistent_cache
-from jaxinfer.runtime.offload.bus import Bus
 from jaxinfer.runtime.offload.forward import forward
 from jaxinfer.runtime.offload.pages import Page, TieredPages
-from jaxinfer.runtime.offload.weights import host_tensors, load_split
+from jaxinfer.runtime.offload.weights import Bus, host_tensors, load_split
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.sequences import Span

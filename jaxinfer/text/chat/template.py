@@ -13,7 +13,7 @@ from typing import Any
 from jaxinfer.errors import InputError, ModelError, warn_once
 from jaxinfer.sources.files import read_json
 from jaxinfer.text.chat import messages as forms
-from jaxinfer.text.chat.history import rewritings
+from jaxinfer.text.chat.messages import rewritings
 from jaxinfer.text.chat.sandbox import Failure, Refusal, Template, compile_template
 from jaxinfer.text.chat.shield import Shield
 from jaxinfer.text.reply.markup import THINK_FORMATS, TOOL_FORMATS, ReplyFormat, ThinkMarkers, ToolFormat

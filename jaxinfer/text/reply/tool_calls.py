@@ -1,4 +1,4 @@
-"""Parsing the tool calls in a finished reply."""
+"""Parsing the tool calls in a finished reply, with arguments of the types that each tool's schema asks for."""
 
 import hashlib
 import json
@@ -7,8 +7,9 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
-from jaxinfer.text.reply.arguments import read_json, typed_arguments
+from jaxinfer.sources.files import check_depth
 from jaxinfer.text.reply.markup import ToolFormat
+from jaxinfer.text.schema import TYPE_NAMES, Node, flatten, parts
 
 Call = tuple[str, dict[str, Any]]  # name, arguments
 Schemas = dict[str, Any]  # each tool's parameters, by name
@@ -23,6 +24,8 @@ _PARAMETER = re.compile(r"\s*+<parameter=([^<>\n]++)>")
 _PARAMETER_END = re.compile(r"</parameter>(?=\s*+(?:<parameter=|</function>))")
 _FUNCTION_END = re.compile(r"\s*+</function>")
 _MISTRAL_NAME = re.compile(r"([^\s\[{]{1,128}+)\s*+(?:\[CALL_ID\][^\[{]{0,128}+)?(?:\[ARGS\])?\s*+(?=\{)")
+_DECODER = json.JSONDecoder(strict=False)  # models write line breaks inside strings
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def parse_calls(text: str, form: ToolFormat, tools: Sequence[dict[str, Any]]) -> tuple[str, list[Call]]:
@@ -118,3 +121,57 @@ def _read_xml(text: str, at: int, schemas: Schemas) -> tuple[Call, int]:
 def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:
     match = pattern.match(text, at)
     return match.end() if match else at
+
+
+def read_json(text: str, at: int, *, whole: bool = False) -> tuple[Any, int]:
+    """The JSON value at `at` and its end. Raises ValueError unless it can be written back as valid UTF-8 JSON."""
+    try:
+        value, end = _DECODER.raw_decode(text, at)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    if whole and end < len(text):
+        raise ValueError("more text follows the value")
+    check_depth(text[at:end], "the value")
+    json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    return value, end
+
+
+def typed_arguments(arguments: dict[str, Any], schema: Any, *, raw: bool) -> dict[str, Any]:
+    """Turns strings into the types that `schema` allows. `raw` strings come from XML, where no value has quotes."""
+    root = flatten(schema if isinstance(schema, dict) else {}).root
+    return {
+        name: _typed(value, _allowed_types(root, name), raw) if isinstance(value, str) else value
+        for name, value in arguments.items()
+    }
+
+
+def _typed(text: str, allowed: set[str], raw: bool) -> Any:
+    if allowed == {"string"} or (not raw and (not allowed or "string" in allowed)):
+        return text
+    bare = text.strip()
+    try:
+        value, _ = read_json(
+            bare if not allowed or "string" in allowed else _PYTHON_WORDS.get(bare, bare), 0, whole=True
+        )
+    except ValueError:
+        return text
+    kind = TYPE_NAMES[type(value)]
+    if kind == "number" and "number" not in allowed and "integer" in allowed and value.is_integer():
+        return int(value)
+    fits = not allowed or kind in allowed or (kind == "integer" and "number" in allowed)
+    return value if fits and kind != "string" else text
+
+
+def _allowed_types(root: Node, name: str) -> set[str]:
+    """Empty if the schema does not say."""
+    objects = list(parts(root, root))
+    schemas = [node["properties"][name] for node in objects if name in node.get("properties", ())]
+    schemas = schemas or [
+        schema
+        for node in objects
+        for schema in (node.get("additionalProperties", True), *node.get("patternProperties", {}).values())
+    ]
+    types: set[str] = set()
+    for node in parts(root, *schemas):
+        types.update(node.get("type", ()), (TYPE_NAMES[type(value)] for value in node.get("enum", ())))
+    return types

@@ -94,9 +94,8 @@ def _read(folder: Path) -> Vocabulary | None:
 
 
 def _from_sentencepiece(folder: Path, config: Json) -> tuple[Json, dict[int, Json]]:
-    pieces = sentencepiece.read_model(folder / "tokenizer.model")
-    fields = {"byte_level": False, "tokens": pieces.tokens, "types": pieces.types, "scores": pieces.scores}
-    fields |= {"add_bos": True, "space_prefix": _configured_prefix(config, pieces.dummy_prefix)}
+    fields, has_prefix = sentencepiece.read_model(folder / "tokenizer.model")
+    fields |= {"byte_level": False, "add_bos": True, "space_prefix": _configured_prefix(config, has_prefix)}
     return fields, {index: {"content": text} for text, index in _optional(folder / "added_tokens.json").items()}
 
 
@@ -207,18 +206,15 @@ def _place_added_tokens(fields: Json, added: dict[int, Json], config: Json) -> N
 
 
 def _templates(folder: Path, config: Json) -> dict[str, str]:
-    files = {name: folder / file for name, file in layout.TEMPLATE_FILES.items()}
-    return _main_templates(folder, config) | {
-        name: read_template(path) for name, path in files.items() if path.exists()
-    }
-
-
-def _main_templates(folder: Path, config: Json) -> dict[str, str]:
     if (folder / "chat_template.jinja").exists():
-        return {"default": read_template(folder / "chat_template.jinja")}
-    found = config.get("chat_template") or _optional(folder / "chat_template.json").get("chat_template") or []
+        found = read_template(folder / "chat_template.jinja")
+    else:
+        found = config.get("chat_template") or _optional(folder / "chat_template.json").get("chat_template") or []
     named = {"default": found} if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}
-    return {key: named[key] for key in ("default", "tool_use") if isinstance(named.get(key), str)}
+    named |= {
+        key: read_template(folder / file) for key, file in layout.TEMPLATE_FILES.items() if (folder / file).exists()
+    }
+    return {key: named[key] for key in layout.TEMPLATE_FILES if isinstance(named.get(key), str)}
 
 
 def _flag(config: Json, key: str, default: bool) -> bool:

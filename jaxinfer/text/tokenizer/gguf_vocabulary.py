@@ -1,6 +1,8 @@
 """A vocabulary from the `tokenizer.*` keys of a GGUF, and back."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, get_args, get_origin
 
 from jaxinfer.errors import ModelError, UnsupportedError, warn_once
 from jaxinfer.sources.layout import Source
@@ -23,41 +25,41 @@ def read(metadata: dict[str, Any], name: str) -> Vocabulary | None:
     """None if the file has no vocabulary."""
     if not exists(metadata):
         return None
-    keys = _Keys(metadata, name)
-    model, tokens = keys.get("model", str, None), keys.array("tokens", str)
+    get = partial(_checked_key, metadata, name)
+    model, tokens = get("model", str), get("tokens", list[str])
     if model not in ("llama", "gpt2"):
         raise UnsupportedError(f"{name} has a tokenizer of the kind {model!r:.40}, which is not supported; {_REMEDY}")
     if len(tokens) > MAX_TOKENS:
         raise UnsupportedError(f"{name} has {len(tokens):,} tokens; the limit is {MAX_TOKENS:,}")
 
     def token_id(role: str, default: int | None = None) -> int | None:
-        index = keys.get(f"{role}_token_id", int, default if model == "llama" else None)
+        index = get(f"{role}_token_id", int, default if model == "llama" else None)
         return index if index is not None and 0 <= index < len(tokens) else None
 
     bos_id = token_id("bos", 1)
     own: dict[str, Any]
     if model == "llama":
         own = {
-            "scores": keys.array("scores", float, len(tokens)),
-            "space_prefix": _space_prefix(keys, None if bos_id is None else tokens[bos_id]),
-            "add_bos": keys.get("add_bos_token", bool, True),
+            "scores": get("scores", list[float], length=len(tokens)),
+            "space_prefix": _space_prefix(get, None if bos_id is None else tokens[bos_id]),
+            "add_bos": get("add_bos_token", bool, True),
         }
     else:
-        splitting = _splitting(keys.get("pre", str, None), len(tokens), name)
-        if (merges := keys.array("merges", str)) is None:
+        splitting = _splitting(get("pre", str), len(tokens), name)
+        if (merges := get("merges", list[str])) is None:
             raise ModelError(f"{name} has a BPE vocabulary without merges; {_REMEDY}")
         own = {
             "merges": merges,
-            "normalizer": {"type": "NFC"} if keys.get("normalizer.nfc", bool, False) else None,
+            "normalizer": {"type": "NFC"} if get("normalizer.nfc", bool, False) else None,
             "pre_tokenizer": splitting.pre_tokenizer(),
             "ignore_merges": splitting.ignore_merges,
-            "add_bos": keys.get("add_bos_token", bool, splitting.add_bos),
+            "add_bos": get("add_bos_token", bool, splitting.add_bos),
         }
     templates = {"default": metadata.get(_TEMPLATE), "tool_use": metadata.get(f"{_TEMPLATE}.tool_use")}
     return Vocabulary(
         byte_level=model == "gpt2",
         tokens=tokens,
-        types=keys.array("token_type", int, len(tokens)) or [TokenType.NORMAL] * len(tokens),
+        types=get("token_type", list[int], length=len(tokens)) or [TokenType.NORMAL] * len(tokens),
         bos_id=bos_id,
         eos_id=token_id("eos", 2),
         unk_id=token_id("unknown", 0),
@@ -117,9 +119,9 @@ def _scores_from_merges(vocabulary: Vocabulary) -> list[float]:
     return [-float(first_rank.get(token, len(merges))) for token in vocabulary.tokens]
 
 
-def _space_prefix(keys: "_Keys", bos: str | None) -> SpacePrefix:
-    scheme = keys.get("metaspace.prepend_scheme", str, None)
-    if not keys.get("add_space_prefix", bool, True):
+def _space_prefix(get: Callable[..., Any], bos: str | None) -> SpacePrefix:
+    scheme = get("metaspace.prepend_scheme", str)
+    if not get("add_space_prefix", bool, True):
         return "never"
     if scheme in ("first", "always"):
         return scheme
@@ -139,23 +141,15 @@ def _splitting(pre: str | None, token_count: int, name: str) -> Splitting:
     return SPLITTINGS[pre]
 
 
-class _Keys:
-    """The `tokenizer.ggml.*` keys, checked as they are read."""
-
-    def __init__(self, metadata: dict[str, Any], name: str) -> None:
-        self.metadata, self.name = metadata, name
-
-    def get(self, key: str, kind: type, default: Any) -> Any:
-        value = self.metadata.get(_PREFIX + key)
-        if value is not None and not isinstance(value, kind):
-            raise self.damaged(key)
-        return default if value is None else value
-
-    def array(self, key: str, kind: type, length: int | None = None) -> Any:
-        values = self.get(key, list, None)
-        if values and (not isinstance(values[0], kind) or length not in (None, len(values))):
-            raise self.damaged(key)
-        return values
-
-    def damaged(self, key: str) -> ModelError:
-        return ModelError(f"{self.name} is damaged: {_PREFIX}{key} has the wrong type or length; download it again")
+def _checked_key(
+    metadata: dict[str, Any], name: str, key: str, kind: type, default: Any = None, length: int | None = None
+) -> Any:
+    """A `tokenizer.ggml.*` key of a kind such as `int` or `list[str]`."""
+    if (value := metadata.get(_PREFIX + key)) is None:
+        return default
+    fits = isinstance(value, get_origin(kind) or kind)
+    if fits and isinstance(value, list) and value:
+        fits = isinstance(value[0], get_args(kind)) and length in (None, len(value))
+    if not fits:
+        raise ModelError(f"{name} is damaged: {_PREFIX}{key} has the wrong type or length; download it again")
+    return value

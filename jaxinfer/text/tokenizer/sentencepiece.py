@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +13,17 @@ _LARGEST_FLOAT = 3.4e38
 _UNUSABLE = re.compile("[\0\ud800-\udfff]")  # the library refuses NUL, and no text matches bytes that are not UTF-8
 
 
-@dataclass(frozen=True)
-class Pieces:
-    tokens: list[str]
-    scores: list[float]
-    types: list[int]
-    dummy_prefix: bool
-
-
 def _schema() -> Any:
     from sentencepiece import sentencepiece_model_pb2  # only these tokenizers pay for the import
 
     return sentencepiece_model_pb2
 
 
-def read_model(path: Path) -> Pieces:
-    """Read as a protobuf, because the library's processor does not tell which pieces are user-defined."""
+def read_model(path: Path) -> tuple[dict[str, Any], bool]:
+    """Fields of a `Vocabulary`, and whether it puts a space before a text.
+
+    It is read as a protobuf, because the library's processor does not tell which pieces are user-defined.
+    """
     from google.protobuf.message import DecodeError
 
     proto = _schema()
@@ -48,7 +42,7 @@ def read_model(path: Path) -> Pieces:
     if model.trainer_spec.model_type != proto.TrainerSpec.BPE or model.normalizer_spec.precompiled_charsmap:
         raise UnsupportedError(f"{path} is a Unigram or normalizing SentencePiece model; only plain BPE is supported")
     scores, types = [piece.score for piece in pieces], [piece.type for piece in pieces]
-    return Pieces(tokens, scores, types, model.normalizer_spec.add_dummy_prefix)
+    return {"tokens": tokens, "scores": scores, "types": types}, model.normalizer_spec.add_dummy_prefix
 
 
 def build_encoder(vocabulary: Vocabulary, name: str) -> Callable[[str], list[int]]:

@@ -2,20 +2,9 @@
 
 import re
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any, Literal
 
-
-class TokenType(IntEnum):
-    """The numbering that GGUF and SentencePiece share."""
-
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
-
+from gguf import TokenType  # SentencePiece has the same numbers
 
 SpacePrefix = Literal["never", "first", "always"]  # "always": also after each added token
 

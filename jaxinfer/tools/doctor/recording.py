@@ -15,8 +15,7 @@ import numpy as np
 
 from jaxinfer.config import ModelConfig
 from jaxinfer.models.block import run_layer
-from jaxinfer.models.cache import Cache
-from jaxinfer.models.decoder import Decoder
+from jaxinfer.models.decoder import Cache, Decoder
 from jaxinfer.models.executor import Executor
 from jaxinfer.tools.quality import scores
 

@@ -15,8 +15,7 @@ from jaxinfer.config import CACHE_FORMATS, cache_format
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.loaders.assemble import load_model
 from jaxinfer.loaders.open import describe
-from jaxinfer.models.cache import Cache
-from jaxinfer.models.decoder import Decoder
+from jaxinfer.models.decoder import Cache, Decoder
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.tools.quality.scores import DEFAULT_TOKENS, DEFAULT_WINDOW, MAX_TOKENS, compare, cut_windows
 

@@ -150,7 +150,7 @@ def compile_traced(card: Card, traced: jax.stages.Traced, workshop: Path | None 
                 raise
             raise UnsupportedError(
                 f"on the {card.name} this program sorts with CUB, which no CUDA graph can hold and which compiles only "
-                "on the card; replace its sort or top_k, as jaxinfer.sampling.selection does"
+                "on the card; replace its sort or top_k, as jaxinfer.sampling.filters does"
             ) from None
 
         def dumped(pattern: str) -> list[str]:

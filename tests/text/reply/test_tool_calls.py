@@ -6,10 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxinfer.text.reply.arguments import typed_arguments
 from jaxinfer.text.reply.markup import TOOL_FORMATS
 from jaxinfer.text.reply.output import Output
-from jaxinfer.text.reply.tool_calls import parse_calls
+from jaxinfer.text.reply.tool_calls import parse_calls, typed_arguments
 from tests.text.vocabularies import byte_chat, byte_tokenizer, user
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "options": {"type": "object"}}

@@ -1,10 +1,10 @@
-"""`jaxinfer bench`: speed, start-up time and memory for one model on this machine."""
+"""`jaxinfer bench` and `jaxinfer quality`: a model's speed on this machine, and the error that each cache adds."""
 
 import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from jaxinfer.cli.options import JsonFlag, ModelArgument, WeightFlags
 from jaxinfer.display import check_plot, split_names
@@ -33,6 +33,35 @@ def bench(
 
     options = loading.given() | ({"memory": memory} if memory else {})
     report = run_suite(model, chosen, rounds=rounds, steps=steps, options=options)
+    print(json.dumps(report, indent=2) if as_json else format_report(report))
+    if plot:
+        plot_report(report, plot)
+
+
+def quality(
+    model: ModelArgument,
+    text: Annotated[Path, Argument(help="A text file like those that the model will read.")],
+    kv_cache: Annotated[
+        list[str] | None, Option(help="Formats to compare, such as q8,q4. Default: all; with --reference, f16.")
+    ] = None,
+    reference: Annotated[str | None, Option(help="Compare with these weights, usually the float ones.")] = None,
+    tokens: Annotated[int | None, Option(help="Tokens to score from the text's start. Default: 8192.")] = None,
+    window: Annotated[int | None, Option(help="Tokens between restarts of the cache. Default: 2048.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw the figures by depth in a PNG, SVG or PDF file.")] = None,
+    as_json: JsonFlag = False,
+    *,
+    loading: WeightFlags,
+) -> None:
+    """Measure perplexity, and how far each cache format moves the predictions from f16's."""
+    if plot:
+        check_plot(plot)
+    from jaxinfer.tools.quality.measure import measure_quality
+    from jaxinfer.tools.quality.report import format_report, plot_report
+
+    caches = split_names(kv_cache or [])
+    report = measure_quality(
+        model, text, kv_caches=caches, reference=reference, tokens=tokens, window=window, **loading.given()
+    )
     print(json.dumps(report, indent=2) if as_json else format_report(report))
     if plot:
         plot_report(report, plot)
