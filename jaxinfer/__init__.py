@@ -6,21 +6,29 @@ Names are imported on first use, so `import jaxinfer` and `Tokenizer` load no JA
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxinfer.errors import CapacityError, InputError, JaxinferError, JaxinferWarning, ModelError, UnsupportedError
+from jaxinfer.errors import CapacityError as CapacityError
+from jaxinfer.errors import InputError as InputError
+from jaxinfer.errors import JaxinferError as JaxinferError
+from jaxinfer.errors import JaxinferWarning as JaxinferWarning
+from jaxinfer.errors import ModelError as ModelError
+from jaxinfer.errors import UnsupportedError as UnsupportedError
 from jaxinfer.process import hearing_ctrl_c  # which also has to listen before the first fork
 
 if TYPE_CHECKING:
-    from jaxinfer import ops
-    from jaxinfer.batch.merge import merge_shards
-    from jaxinfer.batch.run import run_batch
-    from jaxinfer.batch.state import BatchSummary
-    from jaxinfer.llm import LLM
-    from jaxinfer.loaders.assemble import load_model
-    from jaxinfer.results import Choice, Chunk, Result, Score
-    from jaxinfer.runtime.decode import decode
-    from jaxinfer.sampling.sampler import sample
-    from jaxinfer.sampling_params import SamplingParams
-    from jaxinfer.text.tokenizer import Tokenizer
+    from jaxinfer import ops as ops
+    from jaxinfer.batch.merge import merge_shards as merge_shards
+    from jaxinfer.batch.run import run_batch as run_batch
+    from jaxinfer.batch.state import BatchSummary as BatchSummary
+    from jaxinfer.llm import LLM as LLM
+    from jaxinfer.loaders.assemble import load_model as load_model
+    from jaxinfer.results import Choice as Choice
+    from jaxinfer.results import Chunk as Chunk
+    from jaxinfer.results import Result as Result
+    from jaxinfer.results import Score as Score
+    from jaxinfer.runtime.decode import decode as decode
+    from jaxinfer.sampling.sampler import sample as sample
+    from jaxinfer.sampling_params import SamplingParams as SamplingParams
+    from jaxinfer.text.tokenizer import Tokenizer as Tokenizer
 
 _HOMES = {
     "BatchSummary": "batch.state",
@@ -38,28 +46,8 @@ _HOMES = {
     "sample": "sampling.sampler",
 }
 
-__all__ = [
-    "LLM",
-    "BatchSummary",
-    "CapacityError",
-    "Choice",
-    "Chunk",
-    "InputError",
-    "JaxinferError",
-    "JaxinferWarning",
-    "ModelError",
-    "Result",
-    "SamplingParams",
-    "Score",
-    "Tokenizer",
-    "UnsupportedError",
-    "decode",
-    "load_model",
-    "merge_shards",
-    "ops",
-    "run_batch",
-    "sample",
-]
+_ERRORS = ["CapacityError", "InputError", "JaxinferError", "JaxinferWarning", "ModelError", "UnsupportedError"]
+__all__ = [*_HOMES, *_ERRORS, "ops"]
 
 
 def __getattr__(name: str) -> Any:

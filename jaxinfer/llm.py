@@ -17,9 +17,8 @@ from tqdm import tqdm
 from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.engine import prefix_file, startup
 from jaxinfer.engine.core import BaseEngine
-from jaxinfer.engine.prompts import Prompts, is_conversation, refuse_table
-from jaxinfer.engine.replicas import Replicas
-from jaxinfer.engine.requests import Reading, Request, Task
+from jaxinfer.engine.parallel import Replicas
+from jaxinfer.engine.requests import Prompts, Reading, Request, Task, is_conversation, refuse_table
 from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelError, warn_once
 from jaxinfer.loaders.open import describe
 from jaxinfer.loaders.shares import check_count
@@ -241,7 +240,7 @@ class LLM:
         self.engine.check_open()
         outcomes: list[Any] = [None] * count
         indices: dict[T, int] = {}
-        hidden = True if count < 2 or self._progress is False else None if self._progress is None else False
+        shown = self._progress if count > 1 else False
 
         def tasks() -> Iterator[T]:
             for index in range(count):
@@ -256,7 +255,7 @@ class LLM:
 
         with (
             hearing_ctrl_c(),
-            tqdm(total=count, unit="prompt", disable=hidden, leave=False) as bar,
+            tqdm(total=count, unit="prompt", disable=None if shown is None else not shown, leave=False) as bar,
             closing(self.engine.run(tasks())) as ended,
         ):
             for task in ended:

@@ -18,17 +18,17 @@ class BrokenInstallError(UnsupportedError, ImportError):
     """jax or flax cannot be imported."""
 
 
-def _installed(package: str) -> str:
+def installed(package: str, otherwise: str = _MISSING) -> str:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return _MISSING
+        return otherwise
 
 
 def _remedy(jax: str) -> str:
     """Keeps a tested jax, since an accelerator's plugin has to match it."""
     jax, flax = next((pair for pair in TESTED if pair[0] == jax), TESTED[-1])
-    extras = [f"[{cuda}]" for cuda in ("cuda13", "cuda12") if _installed(f"jax-{cuda}-plugin") != _MISSING]
+    extras = [f"[{cuda}]" for cuda in ("cuda13", "cuda12") if installed(f"jax-{cuda}-plugin") != _MISSING]
     extra = extras[0] if extras else ""
     return f'run pip install "jax{extra}=={jax}" "flax=={flax}"'
 
@@ -36,7 +36,7 @@ def _remedy(jax: str) -> str:
 @cache
 def check_jax_and_flax() -> None:
     """Raises if they cannot be imported together, and warns if they can but are not a tested pair."""
-    jax, flax = _installed("jax"), _installed("flax")
+    jax, flax = installed("jax"), installed("flax")
     try:
         importlib.import_module("flax.nnx")
     except (ImportError, AttributeError, TypeError, RuntimeError) as error:  # a changed private name, or another jaxlib

@@ -51,7 +51,7 @@ def test_the_host_side_never_imports_jax():
 
 def test_the_package_its_tokenizer_and_help_load_no_jax(tiny_folder):
     program = f"""
-import sys, jaxinfer, jaxinfer.cli, jaxinfer.engine.prompts
+import sys, jaxinfer, jaxinfer.cli, jaxinfer.engine.requests
 assert jaxinfer.Tokenizer.load({str(tiny_folder)!r}).encode("hi") == [104, 105]
 jaxinfer.SamplingParams(seed=1)
 assert jaxinfer.cli.main(["--help"]) == 0

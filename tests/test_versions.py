@@ -59,6 +59,6 @@ def test_a_broken_pair_gets_one_line_from_python_and_from_the_command_line(tmp_p
 
 def test_an_untested_pair_that_imports_warns_and_keeps_a_tested_jax(monkeypatch):
     jax, flax = versions.TESTED[0]
-    monkeypatch.setattr(versions, "_installed", {"jax": jax, "flax": "9.9"}.get)
+    monkeypatch.setattr(versions, "installed", {"jax": jax, "flax": "9.9"}.get)
     with pytest.warns(JaxinferWarning, match=rf'flax 9\.9; .*=={jax}" "flax=={flax}"'):
         versions.check_jax_and_flax.__wrapped__()

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
+from jaxinfer.batch.inputs import Item
 from jaxinfer.batch.job import Settings
 from jaxinfer.batch.records import Record, Schema, is_openai
-from jaxinfer.batch.spool import Item
 from jaxinfer.batch.state import Done
-from jaxinfer.engine.prompts import Prompts
-from jaxinfer.engine.requests import Request
+from jaxinfer.engine.requests import Prompts, Request
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.protocol.calls import Call, chat_call, completion_call
 from jaxinfer.protocol.replies import LOWEST_LOGPROB, start_reply

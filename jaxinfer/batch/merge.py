@@ -8,9 +8,9 @@ from itertools import pairwise
 from pathlib import Path
 
 from jaxinfer.batch.arguments import checked_output
+from jaxinfer.batch.inputs import scratch_database
 from jaxinfer.batch.job import Job, describe_changes
 from jaxinfer.batch.output import Output, check_output, claim
-from jaxinfer.batch.spool import scratch_database
 from jaxinfer.batch.state import BatchSummary, State, beside, summarize
 from jaxinfer.errors import InputError, warn_once
 
@@ -30,9 +30,8 @@ def merge_shards(shards: Iterable[PathLike], output: PathLike) -> BatchSummary:
     check_output(path, [*paths, *(beside(each, "state") for each in paths)])
     with ExitStack() as stack:
         stack.enter_context(claim(path))
-        parts = sorted(
-            ((_finished_job(state), state) for state in _states(paths, stack)), key=lambda part: part[0].shard
-        )
+        states = (State(beside(each, "state"), stack.enter_context(scratch_database())) for each in paths)
+        parts = sorted(((_finished_job(state), state) for state in states), key=lambda part: part[0].shard)
         job = _whole_job([job for job, _ in parts], [state.path.with_suffix("") for _, state in parts])
         merged = stack.enter_context(closing(State(beside(path, "state"), stack.enter_context(scratch_database()))))
         if path.exists() and path.stat().st_size:
@@ -47,14 +46,9 @@ def merge_shards(shards: Iterable[PathLike], output: PathLike) -> BatchSummary:
         return summarize(merged, path, job.positions)
 
 
-def _states(paths: list[Path], stack: ExitStack) -> Iterable[State]:
-    for path in paths:
-        if not beside(path, "state").is_file():
-            raise InputError(f"{path}.state is missing; copy each shard's state along with its output")
-        yield State(beside(path, "state"), stack.enter_context(scratch_database()))
-
-
 def _finished_job(state: State) -> Job:
+    if not state.path.is_file():
+        raise InputError(f"{state.path} is missing; copy each shard's state along with its output")
     job, name = state.job, state.path.with_suffix("")
     left = job and len(job.positions) - sum(rows for rows, *_ in state.totals(job.positions).values())
     if job is None or left or job.redo:

@@ -8,24 +8,24 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
-from importlib import metadata
 from typing import Any
 
 from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.batch.job import Job, ModelIdentity, PinnedPlan, describe_changes
 from jaxinfer.config import ModelConfig, cache_format
-from jaxinfer.engine.prompts import Prompts
+from jaxinfer.engine.requests import Prompts
 from jaxinfer.errors import CapacityError, InputError, UnsupportedError, warn_once
 from jaxinfer.llm import LLM
 from jaxinfer.loaders.open import describe
 from jaxinfer.planner.budget import claim_device_memory
 from jaxinfer.planner.options import Options
-from jaxinfer.runtime.devices import count_devices
+from jaxinfer.runtime.devices import count_devices, spans_processes
 from jaxinfer.sources.fingerprint import FileWatch, fingerprint
 from jaxinfer.sources.resolve import Source, hub_repo, resolve
 from jaxinfer.sources.sampling_defaults import sampling_defaults
 from jaxinfer.text.chat.template import ChatTemplate
 from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.versions import installed
 
 PLAN_OPTIONS = ("backend", "kv_cache", "kv_placement", "device_layers", "context", "devices")
 
@@ -101,10 +101,10 @@ class JobModel:
     def load(self, pinned: PinnedPlan | None) -> tuple[LLM, PinnedPlan]:
         """The model, and the plan that its rows follow: `pinned`, or a new one."""
         if self._llm is None:
-            self._llm = self._stack.enter_context(self._new_llm(pinned))
+            self._llm = self._stack.enter_context(self._new_llm(self.source, pinned))
             self._files.check()  # the job has compared the model that was there when it began
         self._llm.engine.check_open()
-        if self._llm._target.spans_processes:
+        if spans_processes(self._llm._target.groups[0]):
             raise UnsupportedError(
                 "each process of a batch job runs its own rows, so the model cannot be split across processes; choose "
                 "devices from jax.local_devices(), or call generate in every process"
@@ -157,15 +157,15 @@ class JobModel:
             asked["devices"] = count_devices(asked["devices"], self.options.get("replicas"))[0]
         return asked | ({"kv_cache": cache_format(asked["kv_cache"]).name} if "kv_cache" in asked else {})
 
-    def _new_llm(self, pinned: PinnedPlan | None) -> LLM:
+    def _new_llm(self, source: Any, pinned: PinnedPlan | None) -> LLM:
         if pinned is None:
-            return LLM(self.source, **self.options)
+            return LLM(source, **self.options)
         forced = {name: getattr(pinned, name) for name in PLAN_OPTIONS if name != "context" or pinned.context_was_given}
         forced["devices"] = self.options.get("devices", pinned.devices)  # a list says which, and has the right length
         if 0 < pinned.device_context < pinned.context:  # with more memory, long rows would be split elsewhere
             forced["memory"] = pinned.memory
         try:
-            return LLM(self.source, **self.options | forced)
+            return LLM(source, **self.options | forced)
         except CapacityError as error:
             raise CapacityError(
                 f"the plan that the job began with does not fit now, so free some memory: {error}"
@@ -174,10 +174,7 @@ class JobModel:
 
 def _pin(llm: LLM, context_was_given: bool) -> PinnedPlan:
     plan, backend = llm.plan, llm._target.backend
-    try:
-        version = metadata.version("jaxinfer")
-    except metadata.PackageNotFoundError:
-        version = "from source"
+    version = installed("jaxinfer", "from source")
     return PinnedPlan(
         backend=backend.name,
         kv_cache=plan.kv_cache,

@@ -6,13 +6,13 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from jaxinfer.batch.json_rows import parse_value
 from jaxinfer.batch.lines import Row, announce
-from jaxinfer.engine.prompts import is_conversation
+from jaxinfer.engine.requests import is_conversation
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.sampling_params import FIELD_NAMES, OTHER_ENGINES_NAMES
 
@@ -76,13 +76,13 @@ def list_names(fields: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Record:
-    prompt: Any  # text, token ids or None
-    pieces: list[str] | None  # the same text from a template, as `RowTemplate.fill` gives it
-    messages: Any
-    system: str | None
-    tools: Any
-    template_args: dict[str, Any]
     sampling: dict[str, Any]
+    pieces: list[str] | None  # the prompt from a template, as `RowTemplate.fill` gives it
+    prompt: Any = None  # text or token ids
+    messages: Any = None
+    system: str | None = None
+    tools: Any = None
+    template_args: dict[str, Any] = field(default_factory=dict)
 
 
 class Schema:
@@ -167,15 +167,10 @@ class Schema:
                 "--template '{field}'"
             )
         pieces = self.template.fill(row.fields) if self.template else None
-        return Record(
-            prompt="".join(pieces) if pieces else values.get("prompt"),
-            pieces=pieces,
-            messages=values.get("messages"),
-            system=values.get("system"),
-            tools=values.get("tools"),
-            template_args=values.get("template_args", {}),
-            sampling={name: value for name, value in values.items() if name in FIELD_NAMES},
-        )
+        values |= {"prompt": "".join(pieces)} if pieces else {}
+        values.pop("id", None)
+        sampling = {name: values.pop(name) for name in list(values) if name in FIELD_NAMES}
+        return Record(sampling, pieces, **values)
 
     def _meaning(self, name: str) -> str | None:
         return None if (key := spelling(name)) in self._data else _MEANINGS.get(key)
@@ -213,7 +208,8 @@ def _from_text(name: str, value: Any) -> Any:
     with suppress(InputError, ValueError):
         if text.startswith(("[", "{")):
             parsed = parse_value(text)
-            return parsed if name != "stop" or _are_texts(parsed) else value
+            are_texts = isinstance(parsed, list) and all(isinstance(item, str) for item in parsed)
+            return parsed if name != "stop" or are_texts else value
         if name not in ("stop", "tool_choice", "choices"):
             if text.lower() in ("true", "false"):
                 return text.lower() == "true"
@@ -222,10 +218,6 @@ def _from_text(name: str, value: Any) -> Any:
                 return value  # one, or a thousand
             return int(text) if text.lstrip("+-").isdecimal() else float(text)
     return value
-
-
-def _are_texts(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def is_openai(fields: Mapping[str, Any]) -> bool:

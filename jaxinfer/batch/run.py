@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any
 from jaxinfer.batch import arguments
 from jaxinfer.batch.answers import Answers
 from jaxinfer.batch.arguments import wait_for_all
-from jaxinfer.batch.inputs import read_rows
+from jaxinfer.batch.inputs import Item, Spool, read_rows, scratch_database
 from jaxinfer.batch.job import Job, PinnedPlan, Redo, Settings, shard_positions
 from jaxinfer.batch.output import Output, check_output, claim
 from jaxinfer.batch.records import Schema
-from jaxinfer.batch.runner import PROBATION_ROWS, AllRowsFail, Runner, check_rows, progress_bar
-from jaxinfer.batch.spool import Item, Spool, scratch_database
+from jaxinfer.batch.runner import PROBATION_ROWS, Runner, check_rows, progress_bar
 from jaxinfer.batch.state import BatchSummary, State, beside, summarize
-from jaxinfer.engine.prompts import Prompts
+from jaxinfer.engine.requests import Prompts
 from jaxinfer.errors import InputError, whole_number
 from jaxinfer.process import hearing_ctrl_c
 from jaxinfer.sampling_params import SamplingParams
@@ -130,13 +129,7 @@ class _Call:
             return summarize(state, path, job.positions)
         items = (item for item in self.spool.items(positions) if not state.get(item.position))
         probation = job.positions[: 0 if keep_going or len(positions) <= PROBATION_ROWS else PROBATION_ROWS]
-        try:
-            return self._run(job, job.plan, 0, items, (len(positions), finished), probation)
-        except AllRowsFail:
-            raise InputError(
-                f"the first {PROBATION_ROWS} rows all failed, so the job has stopped; correct the cause and run it "
-                f"again, or give --keep-going. The first is {summarize(state, path, probation).problems[0]}"
-            ) from None
+        return self._run(job, job.plan, 0, items, (len(positions), finished), probation)
 
     def redo(self, statuses: list[str]) -> BatchSummary:
         state, job = self.state, self.state.job

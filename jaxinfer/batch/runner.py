@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from tqdm import tqdm
 
 from jaxinfer.batch.answers import Answers, Work
+from jaxinfer.batch.inputs import Item
 from jaxinfer.batch.output import Output
-from jaxinfer.batch.spool import Item
-from jaxinfer.batch.state import MAX_PROBLEMS, BatchSummary, Done, State
+from jaxinfer.batch.state import MAX_PROBLEMS, BatchSummary, Done, State, summarize
 from jaxinfer.engine.requests import Request
-from jaxinfer.errors import CapacityError, JaxinferError
+from jaxinfer.errors import CapacityError, InputError, JaxinferError
 
 if TYPE_CHECKING:
     from jaxinfer.engine.core import BaseEngine
@@ -21,10 +21,6 @@ if TYPE_CHECKING:
 PROBATION_ROWS = 100
 WINDOW = 256  # sequences that wait their turn, among which the scheduler groups those with a common prefix
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} rows{postfix}, {remaining} left"
-
-
-class AllRowsFail(Exception):
-    """The first rows have all failed."""
 
 
 def progress_bar(total: int, initial: int, progress: bool | None) -> tqdm:
@@ -82,7 +78,11 @@ class Runner:
 
     def _check_probation(self) -> None:
         if self._state.totals(self._probation)["error"][0] == PROBATION_ROWS:
-            raise AllRowsFail
+            first = summarize(self._state, self._output.path, self._probation).problems[0]
+            raise InputError(
+                f"the first {PROBATION_ROWS} rows all failed, so the job has stopped; correct the cause and run it "
+                f"again, or give --keep-going. The first is {first}"
+            )
 
 
 def check_rows(answers: Answers, items: Iterable[Item], output: Path, bar: tqdm) -> BatchSummary:

@@ -98,7 +98,7 @@ def table_rows(lines: Lines, header: Header) -> Iterator[Row]:
 def _records(lines: Lines, delimiter: str, spaced: bool, first_line: int = 1) -> Iterator[_Record]:
     """A record whose quotes are wrong takes only its first line, so that it spoils no other."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    rest = islice(lines, first_line - 1, None)
+    rest: Iterator[Line] = islice(lines, first_line - 1, None)
     while True:
         read, again = tee(rest)  # `again` stays at the start of the record that is being read
         reader, done = (

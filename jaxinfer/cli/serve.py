@@ -14,7 +14,7 @@ from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.server.settings import Settings
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.prompts import Prompts
+    from jaxinfer.engine.requests import Prompts
 
 
 def serve(

@@ -13,8 +13,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jaxinfer.engine.prompts import Prompts
-from jaxinfer.engine.requests import NOT_FINITE, Answer, Task, token_logprob
+from jaxinfer.engine.requests import NOT_FINITE, Answer, Prompts, Task, token_logprob
 from jaxinfer.errors import InputError
 from jaxinfer.process import inherited_jax, refuse_if_forked, uninterrupted
 from jaxinfer.results import TokenLogprob

@@ -3,6 +3,7 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,8 +13,8 @@ import jax
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.engine.core import Engine
 from jaxinfer.engine.draft import DraftModel
-from jaxinfer.engine.lockstep import LockstepEngine, Peers, digest
-from jaxinfer.engine.prompts import Prompts
+from jaxinfer.engine.parallel import LockstepEngine, Peers, digest
+from jaxinfer.engine.requests import Prompts
 from jaxinfer.errors import CapacityError, InputError, JaxinferError
 from jaxinfer.loaders.assemble import abstract_model, assemble
 from jaxinfer.loaders.open import Description, describe, open_checkpoint
@@ -43,10 +44,6 @@ class PlannedModel:
     backend: Backend
     plan: Plan
     groups: list[Group]  # one for each replica
-
-    @property
-    def spans_processes(self) -> bool:
-        return spans_processes(self.groups[0])
 
     def start(self, progress: bool | None) -> list[Runner]:
         """A runner for each replica."""
@@ -143,7 +140,7 @@ def start_engines(
     progress: bool | None,
 ) -> list[Engine]:
     """One for each replica."""
-    peers = Peers(target.groups[0]) if target.spans_processes else None
+    peers = Peers(target.groups[0]) if spans_processes(target.groups[0]) else None
     if peers:
         _check_alike(peers, [target, draft] if draft else [target], mode, prefix_cache)
     pairs = zip(_start_speculators(mode, target, draft, progress), target.start(progress), strict=True)
@@ -178,10 +175,8 @@ def _start_speculators(
 
 def prepare_in_background(tokenizer: Tokenizer) -> None:
     def prepare() -> None:
-        try:
+        with suppress(JaxinferError):  # the first `encode` raises it again, where the user sees it
             tokenizer.prepare()
-        except JaxinferError:
-            return  # the first `encode` raises it again, where the user sees it
 
     if tokenizer.vocab_size:
         threading.Thread(target=prepare, name="jaxinfer-tokenizer").start()

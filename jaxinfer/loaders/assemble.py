@@ -18,7 +18,7 @@ from jaxinfer.loaders.checkpoint import Checkpoint, TensorInfo
 from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.models.block import Block, Place
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.models.family import MAX_LOOPS
+from jaxinfer.models.spec import MAX_LOOPS
 from jaxinfer.process import refuse_if_forked
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight, abstract_array
 

@@ -8,7 +8,7 @@ from jaxinfer.models.families.ouro import OURO
 from jaxinfer.models.families.qwen2 import QWEN2
 from jaxinfer.models.families.qwen3 import QWEN3
 from jaxinfer.models.families.smollm3 import SMOLLM3
-from jaxinfer.models.family import Family
+from jaxinfer.models.spec import Family
 
 FAMILIES = (GRANITE, LLAMA, NANBEIGE, OURO, QWEN2, QWEN3, SMOLLM3)
 

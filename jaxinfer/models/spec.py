@@ -1,7 +1,7 @@
-"""A model as its settings describe it: the config, and the name and shape of every tensor."""
+"""A model as its settings describe it: its family, its config, and the name and shape of every tensor."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,11 +9,15 @@ from jaxinfer.config import ModelConfig
 from jaxinfer.errors import ModelError, UnsupportedError
 from jaxinfer.layer_spec import ROWS, LayerSpec, Tensor, matrix, norm
 from jaxinfer.models.executor import Rotation
-from jaxinfer.models.family import Family
-from jaxinfer.models.parts.attention import Attention
+from jaxinfer.models.parts.attention import QKV, Attention
 from jaxinfer.models.parts.dense import Dense
 from jaxinfer.models.rope_scaling import Rope
+from jaxinfer.models.settings import Settings
 
+MAX_LOOPS = 64
+
+ATTENTION_BIAS = {"attention_bias": (*QKV, "attn_output")}
+LLAMA_BIASES = {**ATTENTION_BIAS, "mlp_bias": ("ffn_gate", "ffn_up", "ffn_down")}
 # Far above any dense model, and low enough that no index in a kernel overflows.
 LIMITS = {
     "vocab_size": 1 << 21,
@@ -26,6 +30,36 @@ LIMITS = {
 }
 MAX_CONTEXT = 1 << 24  # float32 holds every position below this
 MAX_MATRIX_VALUES = (1 << 32) - 1
+
+
+@dataclass(frozen=True)
+class Family:
+    """How some models differ from a plain Llama. A role is a weight's GGUF name without `blk.N.` and `.weight`."""
+
+    architecture: str  # GGUF's general.architecture
+    model_types: tuple[str, ...]  # config.json's model_type
+    interleaved_in_gguf: bool = False  # its GGUFs reorder query and key rows so that RoPE pairs neighbours
+    runs_in_llama_cpp: bool = True
+
+    attention: Mapping[str, Any] = field(default_factory=dict)  # settings of every layer's `Attention`
+    ffn: Mapping[str, Any] = field(default_factory=dict)  # and of its `Dense`
+    biases_by_flag: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # config.json's flags, and their roles
+    unused_tensors: tuple[str, ...] = ()  # Hugging Face tensors that are known not to matter
+
+    hf_defaults: Mapping[str, Any] = field(default_factory=dict)
+    # These apply the family's own settings, from config.json or GGUF keys, to a config whose layers are all alike.
+    from_hf: Callable[[ModelConfig, Settings], ModelConfig] = lambda config, settings: config
+    from_gguf: Callable[[ModelConfig, Settings], ModelConfig] = lambda config, keys: config
+    to_gguf: Callable[[ModelConfig], dict[str, Any]] = lambda config: {}
+
+
+def loops_from_gguf(config: ModelConfig, keys: Settings) -> ModelConfig:
+    loops = keys.integer("num_loops", 1, maximum=MAX_LOOPS)
+    return replace(config, num_loops=loops, norm_between_loops=not keys.flag("skip_loop_final_norm"))
+
+
+def loops_to_gguf(config: ModelConfig) -> dict[str, Any]:
+    return {"num_loops": config.num_loops, "skip_loop_final_norm": not config.norm_between_loops}
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,16 @@ import ctypes
 import math
 import os
 import re
+import shutil
+import subprocess
+import uuid
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import psutil
 
 from jaxinfer.errors import InputError, warn_once
-from jaxinfer.planner.card_memory import CardMemory, query_cards
 
 MIB, GIB = 1 << 20, 1 << 30
 DRIVER_RESERVE = 512 * MIB  # a card's context, compiled kernels and allocator slack
@@ -40,6 +43,76 @@ _CGROUP_FILES = (  # controller, folder, limit, usage, and the entry of memory.s
 )
 
 
+class CardMemory(NamedTuple):
+    free: int  # bytes
+    total: int  # as CUDA counts it, without what the driver sets aside; JAX's fraction is of this
+
+
+def query_cards() -> dict[int, CardMemory]:
+    """By CUDA's number for the card, which is JAX's `local_hardware_id`. A card that reports nothing is left out.
+
+    CUDA numbers the fastest card first and `nvidia-smi` goes by the bus, so their lists are matched by UUID. Nothing
+    here starts a CUDA context.
+    """
+    listed = _listed_cards()
+    if not listed:
+        return {}
+    return {
+        number: listed[name] for number, name in enumerate(_cuda_uuids() or _visible(list(listed))) if name in listed
+    }
+
+
+def _listed_cards() -> dict[str, CardMemory]:
+    """By UUID, in the order of the bus."""
+    program = shutil.which("nvidia-smi")
+    if program is None:
+        return {}
+    command = [program, "--query-gpu=uuid,memory.free,memory.total,memory.reserved", "--format=csv,noheader,nounits"]
+    try:
+        said = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10).stdout
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    rows = re.findall(r"(?m)^(GPU-\S+), *(\d+), *([1-9]\d*), *(\d*).*$", said)
+    return {name: CardMemory(int(free) * MIB, (int(total) - int(kept or 0)) * MIB) for name, free, total, kept in rows}
+
+
+def _load_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _cuda_uuids() -> list[str]:
+    """The cards that the driver shows this process, in its order; none if it does not answer."""
+    try:
+        driver = _load_driver()
+    except OSError:
+        return []
+    count, device, name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    names = []
+    for number in range(count.value):
+        # Version 2 gives a MIG instance its own UUID, so that it is not taken for the whole card.
+        if driver.cuDeviceGet(ctypes.byref(device), number) or driver.cuDeviceGetUuid_v2(name, device):
+            return []
+        names.append(f"GPU-{uuid.UUID(bytes=name.raw)}")
+    return names
+
+
+def _visible(names: list[str]) -> list[str]:
+    """Without the driver's word: what CUDA_VISIBLE_DEVICES selects, by number or by the start of a UUID."""
+    if (setting := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return names
+    chosen = []
+    for entry in map(str.strip, setting.split(",")):
+        matches = [
+            name for number, name in enumerate(names) if entry == str(number) or (entry and name.startswith(entry))
+        ]
+        if len(matches) != 1:  # CUDA stops at the first entry that it cannot use
+            break
+        chosen += matches
+    return chosen
+
+
 def parse_bytes(size: int | float | str, option: str = "memory") -> int:
     """Bytes, or text such as "8GiB". "8G" is the same, and "8GB" is 8 * 10**9."""
     count = math.nan
@@ -62,7 +135,8 @@ def reserve_for(devices: int) -> int:
 
 def round_down(count: int, steps: int) -> int:
     """To one of `steps` values per doubling, so that small changes in free memory change no compiled shape."""
-    step = max(1, (1 << max(count, 1).bit_length() - 1) // steps)
+    power_of_two = 2 ** (max(count, 1).bit_length() - 1)
+    step = max(1, power_of_two // steps)
     return count // step * step
 
 

@@ -87,10 +87,10 @@ class Plan:
             f"at most {format_bytes(self.device_bytes)} of {format_bytes(self.memory)}"
         )
         if self.devices * self.replicas > 1:
-            groups = [f"{self.devices} devices"] * (self.devices > 1) + [f"{self.replicas} replicas"] * (
-                self.replicas > 1
+            counts = {"devices": self.devices, "replicas": self.replicas}
+            text += " on each of " + " in each of ".join(
+                f"{count} {name}" for name, count in counts.items() if count > 1
             )
-            text += f" on each of {' in each of '.join(groups)}"
         beyond = f" beyond {self.device_context:,} tokens" if self.device_context else ""
         moved = (
             ["the embedding"] * sizes.host_embedding

@@ -1,5 +1,6 @@
 """The search for the best sizes that fit."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -91,7 +92,7 @@ class Planner:
             if chunk > MIN_CHUNK and rows <= chunk // 64:
                 chunk //= 2
             else:
-                rows = 1 << (rows - 1).bit_length() - 1
+                rows = 2 ** int(math.log2(rows - 1))  # the next power of two below
 
     def _holds(self, sizes: Sizes, tokens: int) -> bool:
         needed = sizes.format.pages_for(tokens)

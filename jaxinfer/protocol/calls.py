@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jaxinfer.engine.prompts import Prompts
-from jaxinfer.engine.requests import Request
+from jaxinfer.engine.requests import Prompts, Request
 from jaxinfer.errors import InputError
 from jaxinfer.protocol.other_engines import SYNONYMS, UNSUPPORTED, refuse_unsupported
 from jaxinfer.sampling_params import (

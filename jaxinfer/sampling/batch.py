@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxinfer.grammar.choice import ChoiceSampler
+from jaxinfer.grammar.choice import ChoiceSampler, random_key
 from jaxinfer.grammar.masks import mask_words
 from jaxinfer.sampling_params import MAX_LOGIT_BIASES, SamplingParams
 
@@ -117,6 +117,14 @@ def bias_arrays(params: Sequence[SamplingParams | None], rows: int) -> tuple[np.
         if bias:
             tokens[row, : len(bias)], values[row, : len(bias)] = list(bias), list(bias.values())
     return tokens, values
+
+
+def constant_batch(params: Sequence[SamplingParams], choice: int, vocab_size: int) -> SamplingBatch:
+    """For resolved settings at position 0, without masks or history."""
+    rows = [settings_row(each, random_key(each.seed or 0, choice), 0, 0, 0.0, masked=False) for each in params]
+    integers, reals = np.array([row for row, _ in rows], np.int32), np.array([row for _, row in rows], np.float32)
+    allowed, history = np.zeros((len(rows), mask_words(vocab_size)), np.uint32), np.zeros((len(rows), 1), np.int32)
+    return SamplingBatch(integers, reals, allowed, *bias_arrays(params, len(rows)), history)
 
 
 class SamplingPacker:

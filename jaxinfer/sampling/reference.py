@@ -4,7 +4,6 @@ Features that no row uses are skipped by conditionals, which a GPU decides itsel
 """
 
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +14,7 @@ from jaxinfer.sampling import filters
 from jaxinfer.sampling.batch import Integers, Reals, SamplerState, SamplingBatch
 from jaxinfer.sampling.filters import BLOCK, first_largest, fraction_sum, largest, padded, pick, when
 
-
-class Drawn(NamedTuple):
-    tokens: jax.Array  # int32 [R]
-    failed: jax.Array  # bool [R]
-    mu: jax.Array  # float32 [R], mirostat's threshold
+Drawn = tuple[jax.Array, jax.Array, jax.Array]  # each row's token, whether it failed, and mirostat's threshold
 
 
 def draw(logits: jax.Array, active: jax.Array, batch: SamplingBatch, state: SamplerState) -> Drawn:
@@ -51,7 +46,7 @@ def _uniform(integers: Integers, state: SamplerState) -> jax.Array:
 
 def _drawn(logits: jax.Array, active: jax.Array, token: jax.Array, failed: jax.Array, mu: jax.Array) -> Drawn:
     token, failed = token[:, 0], failed[:, 0]
-    return Drawn(jnp.where(active & ~failed, jnp.clip(token, 0, logits.shape[1] - 1), 0), active & failed, mu)
+    return jnp.where(active & ~failed, jnp.clip(token, 0, logits.shape[1] - 1), 0), active & failed, mu
 
 
 def _draw_greedily(logits: jax.Array, active: jax.Array, _: SamplingBatch, state: SamplerState) -> Drawn:

@@ -6,25 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.cpu import bindings, library
 from jaxinfer.cpu.threads import available_threads
 from jaxinfer.errors import InputError, UnsupportedError
-from jaxinfer.grammar.choice import MAX_STEPS, check_token_ids, random_key
-from jaxinfer.grammar.masks import mask_words
+from jaxinfer.grammar.choice import MAX_STEPS, check_token_ids
 from jaxinfer.sampling import reference as sampling_reference
-from jaxinfer.sampling.batch import (
-    Integers,
-    Reals,
-    SamplerState,
-    SamplingBatch,
-    bias_arrays,
-    penalty_window,
-    settings_row,
-)
+from jaxinfer.sampling.batch import Integers, Reals, SamplerState, SamplingBatch, constant_batch, penalty_window
 from jaxinfer.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
 
 
@@ -115,19 +105,15 @@ def sample(
     if tokens is not None and (jnp.ndim(tokens) != 2 or len(tokens) != count):
         raise InputError(f"tokens must have shape [{count}, length], not {jnp.shape(tokens)}")
     each = [_for_sample(p, defaults, vocab_size, tokens is not None, prompt_lengths is not None) for p in each]
-    settings = [settings_row(p, random_key(p.seed or 0, choice), 0, 0, 0.0, masked=False) for p in each]
-    integers = jnp.asarray(np.array([row for row, _ in settings], np.int32))
+    batch = constant_batch(each, choice, vocab_size)
+    integers = jnp.asarray(batch.integers)
     for name, value in (("position", positions), ("prompt_length", 0 if prompt_lengths is None else prompt_lengths)):
         column = jnp.asarray(value, jnp.int32)
         if column.shape not in ((), (1,), (count,)):
             raise InputError(f"{name}s must be a scalar or have shape [{count}], not {column.shape}")
         integers = integers.at[:, Integers._fields.index(name)].set(column)
-    batch = SamplingBatch(
-        integers,
-        np.array([row for _, row in settings], np.float32),
-        jnp.zeros((count, mask_words(vocab_size)), jnp.uint32),
-        *bias_arrays(each, count),
-        jnp.zeros((count, 1), jnp.int32) if tokens is None else jnp.asarray(tokens, jnp.int32),
+    batch = batch._replace(
+        integers=integers, history=batch.history if tokens is None else jnp.asarray(tokens, jnp.int32)
     )
     sampled, _ = sample_step(lax.stop_gradient(jnp.asarray(logits, jnp.float32)), batch, start_state(batch))
     return jnp.where(sampled.failed, -1, sampled.tokens)

@@ -20,7 +20,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from jaxinfer.engine.core import BaseEngine
-from jaxinfer.engine.prompts import Prompts
+from jaxinfer.engine.requests import Prompts
 from jaxinfer.errors import CapacityError, JaxinferError
 from jaxinfer.protocol.calls import Call, chat_call, completion_call, read_body
 from jaxinfer.protocol.replies import Json, Reply, error_body, start_reply

@@ -18,7 +18,7 @@ from jaxinfer import LLM, JaxinferError, SamplingParams, Tokenizer, merge_shards
 from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.batch.inputs import read_rows
 from jaxinfer.batch.records import Schema
-from jaxinfer.engine.prompts import Prompts
+from jaxinfer.engine.requests import Prompts
 from jaxinfer.grammar.choice import ChoiceSampler, Constraints
 from jaxinfer.loaders.gguf_writer import tensor_bytes
 from jaxinfer.loaders.open import open_checkpoint

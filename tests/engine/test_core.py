@@ -8,7 +8,7 @@ import pytest
 from jaxinfer import SamplingParams, Tokenizer
 from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.engine.core import Engine
-from jaxinfer.engine.prompts import Prompts
+from jaxinfer.engine.requests import Prompts
 from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.scheduling.speculation import PromptLookup
 from jaxinfer.text.chat.template import ChatTemplate

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from jaxinfer import InputError
-from jaxinfer.engine.replicas import Replicas
+from jaxinfer.engine.parallel import Replicas
 from tests.engine.checks import check_idle
 from tests.engine.test_core import make_engine, request, text
 
@@ -18,7 +18,7 @@ def replicas():
         replicas.step()
     for engine in replicas.engines:
         check_idle(engine)
-    assert not replicas._assigned and not any(replicas._loads.values())
+    assert not replicas._assigned
 
 
 def requests(engine, count):

@@ -10,9 +10,9 @@ from jaxinfer.layer_spec import COLUMNS, LayerSpec, Part, RowGeometry, matrix, n
 from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.models import registry
 from jaxinfer.models.executor import Rotation
-from jaxinfer.models.family import Family
 from jaxinfer.models.parts.attention import Attention
 from jaxinfer.models.parts.dense import Dense
+from jaxinfer.models.spec import Family
 from tests.tiny_models import hf_config, hf_weights, write_folder
 
 # By letter: heads, KV heads, head size, RoPE's theta, window and feed-forward width. "S" is a `Shift`.

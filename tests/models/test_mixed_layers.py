@@ -10,9 +10,13 @@ from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.cpu import library
 from jaxinfer.loaders.assemble import abstract_model, assemble
 from jaxinfer.models.block import patterns
+from jaxinfer.planner.advice import compare_settings
 from jaxinfer.planner.footprint import Footprint
 from jaxinfer.planner.memory_plan import Sizes
+from jaxinfer.planner.options import Machine
 from jaxinfer.planner.planning import Options, make_plan
+from jaxinfer.tools.bench.rows import parse_row
+from jaxinfer.tools.bench.work import work_per_token
 from jaxinfer.tools.doctor.recording import run_stages
 from tests.models.mixed_model import mixed_checkpoint, plain_logits
 
@@ -93,3 +97,18 @@ def test_the_plan_counts_every_pool_and_row(mixed):
 def test_the_doctor_runs_the_same_parts(mixed):
     _, model, want = mixed
     assert rms(run_stages(model, TOKENS[0, :40].astype(np.int32), decoded=0).logits, want[0][:40]) < 1e-3
+
+
+def test_speed_estimates_follow_each_layers_heads_and_window(tmp_path):
+    checkpoint, _ = mixed_checkpoint(tmp_path, "AB")
+    config, tensors = checkpoint.config, checkpoint.tensors
+    # In each of two passes, A sees 20 tokens with 2 KV heads and 4 heads of 16. B sees all with 2 and 2 of 32.
+    cache_bytes, products = 2 * (20 * 128 + 400 * 256), 2 * (20 * 128 + 400 * 128)
+    shallow, deep = (work_per_token(parse_row(f"depth-{depth}-f16"), config, tensors) for depth in (8, 398))
+    assert deep[0] - shallow[0] == cache_bytes - 2 * 10 * (128 + 256)
+    assert deep[1] - shallow[1] == products - 2 * 10 * (128 + 128)
+
+    footprint, machine = Footprint(config, tensors, BACKEND, on_cpu=True), Machine(True, 1 << 30, 0)
+    f16 = compare_settings(footprint, Options(context=400), machine, 1e12, 1e12)[0]
+    extra_seconds = 1 / f16.estimated_decode_max_context - 1 / f16.estimated_decode_empty
+    assert extra_seconds * 1e12 == pytest.approx(cache_bytes, rel=1e-4)

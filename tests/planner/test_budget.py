@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from jaxinfer.errors import InputError, JaxinferWarning
-from jaxinfer.planner import budget, card_memory
+from jaxinfer.planner import budget
 from jaxinfer.planner import options as planner_options
 from jaxinfer.planner.budget import DRIVER_RESERVE, GIB, MIB
 
@@ -93,7 +93,7 @@ class Driver:
 
 
 def use_driver(monkeypatch, *fillers):
-    monkeypatch.setattr(card_memory, "_load_driver", lambda: Driver(*fillers))
+    monkeypatch.setattr(budget, "_load_driver", lambda: Driver(*fillers))
 
 
 @pytest.fixture
@@ -154,7 +154,7 @@ def test_a_card_that_nvidia_smi_does_not_list_keeps_jaxs_default(card, monkeypat
 def test_without_the_drivers_order_the_visible_cards_count(card, monkeypatch, visible, mib):
     use_driver(monkeypatch)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [memory.free // MIB for memory in card_memory.query_cards().values()] == mib
+    assert [memory.free // MIB for memory in budget.query_cards().values()] == mib
 
 
 def gpu(number=0, **mib):

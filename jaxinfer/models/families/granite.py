@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from jaxinfer.config import ModelConfig
-from jaxinfer.models.family import LLAMA_BIASES, Family
 from jaxinfer.models.settings import Settings
+from jaxinfer.models.spec import LLAMA_BIASES, Family
 
 _HF_KEYS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 _GGUF_KEYS = ("embedding_scale", "attention.scale", "residual_scale", "logit_scale")

@@ -1,6 +1,6 @@
 """Llama 2 to 3.3, SmolLM2 and Mistral, which GGUF files all call `llama`."""
 
-from jaxinfer.models.family import LLAMA_BIASES, Family
+from jaxinfer.models.spec import LLAMA_BIASES, Family
 
 LLAMA = Family(
     architecture="llama",

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from jaxinfer.config import ModelConfig
-from jaxinfer.models.family import LLAMA_BIASES, MAX_LOOPS, Family, loops_from_gguf, loops_to_gguf
 from jaxinfer.models.settings import Settings
+from jaxinfer.models.spec import LLAMA_BIASES, MAX_LOOPS, Family, loops_from_gguf, loops_to_gguf
 
 _NOT_IMPLEMENTED = (
     "enable_double_loop_split",

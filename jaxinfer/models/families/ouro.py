@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from jaxinfer.config import ModelConfig
 from jaxinfer.models.families.qwen2 import QWEN2
-from jaxinfer.models.family import MAX_LOOPS, Family, loops_from_gguf, loops_to_gguf
 from jaxinfer.models.settings import Settings
+from jaxinfer.models.spec import MAX_LOOPS, Family, loops_from_gguf, loops_to_gguf
 
 
 def _from_hf(config: ModelConfig, settings: Settings) -> ModelConfig:

@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5: biases on the query, key and value."""
 
-from jaxinfer.models.family import Family
 from jaxinfer.models.parts.attention import QKV
+from jaxinfer.models.spec import Family
 
 QWEN2 = Family(
     architecture="qwen2",

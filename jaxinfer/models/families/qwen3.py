@@ -1,7 +1,7 @@
 """Qwen3: an RMS norm over each query and key head."""
 
 from jaxinfer.models.families.qwen2 import QWEN2
-from jaxinfer.models.family import ATTENTION_BIAS, Family
+from jaxinfer.models.spec import ATTENTION_BIAS, Family
 
 QWEN3 = Family(
     architecture="qwen3",

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from jaxinfer.config import ModelConfig
-from jaxinfer.models.family import LLAMA_BIASES, Family
 from jaxinfer.models.settings import Settings
+from jaxinfer.models.spec import LLAMA_BIASES, Family
 
 
 def _with_rope_pattern(config: ModelConfig, settings: Settings, key: str, interval: int = 4) -> ModelConfig:

@@ -66,7 +66,9 @@ class TieredPages:
         for page, is_blank in zip(missing, np.isin(missing, blank), strict=True):
             # The page leaves the host first: when both pools are full, its frame is the one that the victim gets.
             contents = None if is_blank or self.host_frame[page] == ABSENT else self.read(state, page)
-            self._release_host_frame(page)
+            if self.host_frame[page] != ABSENT:
+                self._free_on_host.append(self.host_frame[page])
+                self.host_frame[page] = ABSENT
             if not self._free_on_device:
                 self._evict(state, victims.pop())
             self.device_frame[page] = self._free_on_device.pop()
@@ -125,8 +127,3 @@ class TieredPages:
         self._free_on_device.append(self.device_frame[page])
         self.device_frame[page], self.host_frame[page] = ABSENT, self._free_on_host.pop()
         self.write(state, page, contents)
-
-    def _release_host_frame(self, page: int) -> None:
-        if self.host_frame[page] != ABSENT:
-            self._free_on_host.append(self.host_frame[page])
-            self.host_frame[page] = ABSENT

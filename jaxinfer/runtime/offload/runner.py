@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import jax
@@ -21,11 +20,6 @@ from jaxinfer.runtime.offload.weights import Bus, host_tensors, load_split
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.sequences import Span
-
-
-@partial(jax.jit, static_argnames="length")
-def _pad_rows(hidden: jax.Array, length: int) -> jax.Array:
-    return jnp.pad(hidden, ((0, length - len(hidden)), (0, 0)))
 
 
 class OffloadRunner(Runner):
@@ -55,7 +49,7 @@ class OffloadRunner(Runner):
             self._shapes_seen.add(shape)
             on_device = self.locate(batch, 1)
             hidden, self.state = forward(self.split, self.pages, self.bus, tokens, self.state, batch, on_device)
-            return hidden if len(hidden) == length else _pad_rows(hidden, length)
+            return hidden if len(hidden) == length else jnp.pad(hidden, ((0, length - len(hidden)), (0, 0)))
 
     def locate(self, batch: RaggedBatch, steps: int) -> RaggedBatch:
         table, past = np.asarray(batch.pages), np.asarray(batch.past)

@@ -131,7 +131,7 @@ class Output:
         return list({repr(call): call for call in calls}.values())
 
     def _route(self, text: str, final: bool, cut_off: bool = False) -> Delta:
-        reasoning, text = self._reasoning.feed(text, final)
+        reasoning, text = self._reasoning.feed(text.translate(self._stops.removal), final)
         if holder := self._calls_in_reasoning:
             if text.strip() or cut_off:  # the calls in the reasoning were only thoughts
                 reasoning, self._calls_in_reasoning = holder.release() + reasoning, None
@@ -153,15 +153,9 @@ class _StopFinder(Scanner):
         spelt = {spelling for stop in stops for spelling in tokenizer.controls.pattern.findall(stop)} - shown
         by_spelling = dict(zip(sorted(spelt), map(chr, _STAND_INS), strict=False))
         self.stand_ins = {tokenizer.controls.ids[spelling]: stand_in for spelling, stand_in in by_spelling.items()}
-        self._removal = dict.fromkeys(map(ord, by_spelling.values()))
+        self.removal = dict.fromkeys(map(ord, by_spelling.values()))
         as_tokens = [tokenizer.controls.pattern.sub(lambda m: by_spelling.get(m[0], m[0]), stop) for stop in stops]
         super().__init__({*stops, *as_tokens})
-
-    def feed(self, text: str, *, search: bool = True) -> str:
-        return super().feed(text, search=search).translate(self._removal)
-
-    def flush(self) -> str:
-        return super().flush().translate(self._removal)
 
 
 class _ReasoningSplitter:

@@ -207,7 +207,7 @@ def _place_added_tokens(fields: Json, added: dict[int, Json], config: Json) -> N
 
 def _templates(folder: Path, config: Json) -> dict[str, str]:
     if (folder / "chat_template.jinja").exists():
-        found = read_template(folder / "chat_template.jinja")
+        found: Any = read_template(folder / "chat_template.jinja")
     else:
         found = config.get("chat_template") or _optional(folder / "chat_template.json").get("chat_template") or []
     named = {"default": found} if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}

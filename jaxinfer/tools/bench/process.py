@@ -41,16 +41,12 @@ def peak_memory_gib() -> float:
 
 def machine_limits(threads: int) -> tuple[float, float]:
     """Bytes read and integer multiply-adds per second. Another process measures them, as it takes a GiB to do so."""
-    read, multiply = _first_line(f"from jaxinfer.cpu.limits import measure; print(*measure({threads}))", {})[0].split()
+    read, multiply = first_line(f"from jaxinfer.cpu.limits import measure; print(*measure({threads}))")[0].split()
     return float(read), float(multiply)
 
 
-def seconds_to_first_line(code: str, environment: Mapping[str, str] = {}) -> float:
-    """Runs `code` in a new Python, and times it from before the process exists until it prints."""
-    return _first_line(code, environment)[1]
-
-
-def _first_line(code: str, environment: Mapping[str, str]) -> tuple[bytes, float]:
+def first_line(code: str, environment: Mapping[str, str] = {}) -> tuple[bytes, float]:
+    """Runs `code` in a new Python: the first line that it prints, and the seconds to that from before it existed."""
     command = [sys.executable, "-u", "-c", code]
     with tempfile.TemporaryFile() as errors:
         started = time.perf_counter()

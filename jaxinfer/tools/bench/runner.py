@@ -20,7 +20,7 @@ from jaxinfer.results import Result, throughput
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.chat.template import ChatTemplate
 from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.tools.bench.process import START_PROMPT, cpu_name, machine_limits, peak_memory_gib, seconds_to_first_line
+from jaxinfer.tools.bench.process import START_PROMPT, cpu_name, first_line, machine_limits, peak_memory_gib
 from jaxinfer.tools.bench.report import spread
 from jaxinfer.tools.bench.rows import (
     RANDOM_WEIGHTS,
@@ -157,7 +157,7 @@ class Runner:
             self.close()
             self._compile_cache = tempfile.TemporaryDirectory()
         code = _FIRST_TOKEN.format(model=self.model, options=self.options, prompt=START_PROMPT)
-        return seconds_to_first_line(code, {"JAXINFER_CACHE_DIR": self._compile_cache.name})
+        return first_line(code, {"JAXINFER_CACHE_DIR": self._compile_cache.name})[1]
 
 
 def _generate(llm: LLM, prompts: list[list[int]], new_tokens: int, depth: int) -> list[Result]:

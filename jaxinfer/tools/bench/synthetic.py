@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxinfer.engine.core import Engine
-from jaxinfer.engine.replicas import Replicas
+from jaxinfer.engine.parallel import Replicas
 from jaxinfer.engine.requests import Request
 from jaxinfer.errors import JaxinferError
 from jaxinfer.llm import LLM

@@ -2,7 +2,6 @@
 
 import platform
 from contextlib import suppress
-from importlib import metadata
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ import psutil
 
 from jaxinfer.backends.dispatch import BACKENDS, Backend
 from jaxinfer.tools.bench.process import cpu_name
+from jaxinfer.versions import installed
 
 _PACKAGES = "jaxinfer", "jax", "jaxlib", "flax", "numpy", "jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu"
 
@@ -17,10 +17,7 @@ _PACKAGES = "jaxinfer", "jax", "jaxlib", "flax", "numpy", "jax-cuda12-plugin", "
 def versions() -> dict[str, str]:
     """From the packages' metadata: nothing is imported or loaded for it."""
     found = {"system": f"{platform.system()} {platform.machine()}", "python": platform.python_version()}
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found
+    return found | {package: version for package in _PACKAGES if (version := installed(package, ""))}
 
 
 def devices() -> list[jax.Device]:

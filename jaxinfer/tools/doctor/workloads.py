@@ -17,7 +17,7 @@ from jaxinfer.config import PAGE_TOKENS, CacheFormat
 from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.quant.array import Norm, StackedWeight, abstract_array
 from jaxinfer.quant.formats import Q4_K, Format
-from jaxinfer.sampling.batch import SamplingBatch, SamplingPacker, settings_row
+from jaxinfer.sampling.batch import SamplingBatch, constant_batch
 from jaxinfer.sampling.sampler import sample_step, start_state
 from jaxinfer.sampling_params import SamplingParams
 
@@ -101,11 +101,8 @@ def embed(backend: Backend, tokens: int, size: int) -> Work:
 
 def sampling_batch(rows: int, vocabulary: int) -> SamplingBatch:
     """Greedy rows, and rows with the default filters. All ask for logprobs."""
-    each = [SamplingParams(temperature=0.8 if row % 4 else 0, logprobs=1).resolved(None) for row in range(rows)]
-    settings = [settings_row(params, np.array([row, 1]), row, 0, 0.0, False) for row, params in enumerate(each)]
-    integers, reals = zip(*settings, strict=True)
-    unused = SamplingBatch(*(np.zeros(x.shape, x.dtype) for x in SamplingPacker(vocabulary, 1).abstract(rows)))
-    return unused._replace(integers=np.array(integers, np.int32), reals=np.array(reals, np.float32))
+    each = [SamplingParams(temperature=0.8 if row % 4 else 0, logprobs=1, seed=row).resolved() for row in range(rows)]
+    return constant_batch(each, 0, vocabulary)
 
 
 def sample(backend: Backend, tokens: int, size: int) -> Work:

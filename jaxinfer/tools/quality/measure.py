@@ -15,13 +15,14 @@ from jaxinfer.config import CACHE_FORMATS, cache_format
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.loaders.assemble import load_model
 from jaxinfer.loaders.open import describe
-from jaxinfer.models.decoder import Cache, Decoder
+from jaxinfer.models.decoder import Decoder
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.tools.quality.scores import DEFAULT_TOKENS, DEFAULT_WINDOW, MAX_TOKENS, compare, cut_windows
 
 CHARACTERS_PER_TOKEN = 32  # several times what any tokenizer averages, so the rest of a huge file can stay unread
 CHUNK = 128  # positions whose logits exist at once
 REFERENCE = "reference"
+_append = jax.jit(Decoder.__call__, donate_argnames="cache")
 
 
 def read_corpus(path: Path, tokens: int) -> str:
@@ -39,11 +40,6 @@ def read_corpus(path: Path, tokens: int) -> str:
     if not text.strip():
         raise InputError(f"{path} is empty; give a text of a few thousand words")
     return text
-
-
-@partial(jax.jit, donate_argnames="cache")
-def _append(model: Decoder, tokens: jax.Array, cache: Cache, lengths: jax.Array) -> tuple[Any, ...]:
-    return model(tokens, cache, lengths)
 
 
 def stream_logits(model: Decoder, kv_cache: str, context: int, window: np.ndarray) -> Iterator[np.ndarray]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxinfer.errors import InputError
-from jaxinfer.tools.bench.process import START_PROMPT, peak_memory_gib, seconds_to_first_line
+from jaxinfer.tools.bench.process import START_PROMPT, first_line, peak_memory_gib
 from jaxinfer.tools.bench.rows import TEXT_TOKENS, Row, random_prompts
 from peer import CACHE_TYPES, CHUNK, PeerContext, PeerModel
 from peer.state import fill_randomly
@@ -83,7 +83,7 @@ class PeerRunner:
             arguments = (str(self.path), START_PROMPT, self.threads, "mmap" in flags, "norepack" not in flags)
             here = str(Path(__file__).parents[1])
             code = f"import sys; sys.path.insert(0, {here!r}); import peer; print(peer.first_token(*{arguments!r}))"
-            return seconds_to_first_line(code)
+            return first_line(code)[1]
         if row.kind == "memory":
             if self._has_prefilled < row.prompt:
                 self.measure(replace(row, kind="prefill"), setting)
