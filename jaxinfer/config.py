@@ -28,7 +28,7 @@ BACKENDS = ("auto", "cpu", "xla", *PALLAS_PLATFORMS)
 class ModelConfig:
     """Everything that decides the maths, whichever file format it came from.
 
-    `ffn_width`, the heads and the window are as the file states them for the whole model. What runs is
+    `ffn_width`, the heads, RoPE and the window are as the file states them for the whole model. What runs is
     `layer_specs`, which a family builds from them and may vary from layer to layer.
     """
 
@@ -42,6 +42,8 @@ class ModelConfig:
     head_dim: int
     context: int
     norm_eps: float
+    rope_frequencies: tuple[float, ...]  # radians per position for dimensions i and i + head_dim/2, scaling applied
+    rope_magnitude: float = 1.0  # multiplies cos and sin (YaRN)
     sliding_window: int | None = None  # a query sees this many positions, its own included
     num_loops: int = 1
     norm_between_loops: bool = True
@@ -74,6 +76,10 @@ class ModelConfig:
     def rows(self) -> dict[RowGeometry, int]:
         """The same for the state of a fixed size."""
         return {key: n * self.num_loops for key, n in self.slots_per_pass.items() if isinstance(key, RowGeometry)}
+
+    @property
+    def kv_slots(self) -> int:
+        return sum(self.pools.values())
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,7 @@ def build_config(
     rotation = Rotation(rope.frequencies(head_dim), rope.magnitude)
     attention = Attention(heads, kv_heads, head_dim, rotation, window, **_with_biases(family.attention, biases, "attn"))
     layer = LayerSpec(attention, Dense(fields["ffn_width"], **_with_biases(family.ffn, biases, "ffn")))
+    fields |= {"rope_frequencies": rotation.frequencies, "rope_magnitude": rotation.magnitude}
     return ModelConfig(family.architecture, sliding_window=window, layer_specs=(layer,) * fields["layers"], **fields)
 
 

@@ -40,14 +40,14 @@ def plain(theta, head_dim=128):
 def test_nanbeige():
     spec = spec_from_hf(NANBEIGE, "config.json")
     config, shapes = spec.config, spec.shapes()
-    assert (config.head_dim, config.layers, sum(config.pools.values()), config.norm_between_loops) == (
+    assert (config.head_dim, config.layers, config.kv_slots, config.norm_between_loops) == (
         128,
         22,
         44,
         True,
     )
     assert (len(shapes), sum(map(math.prod, shapes.values()))) == (201, 4_169_800_704)
-    np.testing.assert_allclose(config.parts[0].rope.frequencies, plain(7e7), rtol=1e-12)
+    np.testing.assert_allclose(config.rope_frequencies, plain(7e7), rtol=1e-12)
 
 
 def test_loop_counts():
@@ -65,9 +65,7 @@ def test_llama3_scaling():
         return 1 / ((1 - smooth) / 8 + smooth)
 
     config = from_hf(head_dim=128, rope_theta=5e5, rope_scaling=LLAMA3).config
-    np.testing.assert_allclose(
-        config.parts[0].rope.frequencies, [f / divisor(2 * math.pi / f) for f in plain(5e5)], rtol=1e-6
-    )
+    np.testing.assert_allclose(config.rope_frequencies, [f / divisor(2 * math.pi / f) for f in plain(5e5)], rtol=1e-6)
     nested = from_hf(head_dim=128, rope_theta=None, rope_parameters=LLAMA3 | {"rope_theta": 5e5})
     assert nested.config == config
 
@@ -76,9 +74,9 @@ def test_yarn_scaling():
     config = from_hf(head_dim=128, rope_theta=1e6, rope_scaling=YARN, max_position_embeddings=40960).config
     # Pair 23.6 turns 32 times in the original context, and pair 39.7 once.
     shares = np.interp(np.arange(64), [23, 40], [1, 0.25])
-    np.testing.assert_allclose(config.parts[0].rope.frequencies, plain(1e6) * shares, rtol=1e-12)
-    assert (config.parts[0].rope.magnitude, config.context) == (1 + 0.1 * math.log(4), 131072)
-    assert from_hf(rope_scaling=YARN | {"attention_factor": 1.5}).config.parts[0].rope.magnitude == pytest.approx(1.5)
+    np.testing.assert_allclose(config.rope_frequencies, plain(1e6) * shares, rtol=1e-12)
+    assert (config.rope_magnitude, config.context) == (1 + 0.1 * math.log(4), 131072)
+    assert from_hf(rope_scaling=YARN | {"attention_factor": 1.5}).config.rope_magnitude == pytest.approx(1.5)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +92,7 @@ def test_yarn_scaling():
 )
 def test_yarns_magnitude_in_a_folder(recwarn, settings, magnitude, ignored):
     spec = from_hf(rope_scaling=YARN | settings)
-    assert spec.config.parts[0].rope.magnitude == pytest.approx(magnitude, rel=1e-6)
+    assert spec.config.rope_magnitude == pytest.approx(magnitude, rel=1e-6)
     assert from_gguf(spec) == spec
     assert f"rope_scaling.{ignored} to" in str(recwarn[0].message) if ignored else not recwarn.list
 
@@ -103,7 +101,7 @@ def test_yarns_magnitude_in_a_folder(recwarn, settings, magnitude, ignored):
 def test_yarns_magnitude_in_a_gguf_is_llama_cpps(key):
     with pytest.warns(JaxinferWarning, match=f"{key} to 0.878, which is ignored, as in llama.cpp.* is 1.139"):
         spec = from_gguf(from_hf(rope_scaling=YARN), **{f"llama.rope.scaling.{key}": 0.878})
-    assert spec.config.parts[0].rope.magnitude == pytest.approx(1.138629, rel=1e-6)
+    assert spec.config.rope_magnitude == pytest.approx(1.138629, rel=1e-6)
 
 
 def test_yarn_takes_what_its_section_leaves_out_from_the_contexts():
@@ -117,7 +115,7 @@ def test_yarn_takes_what_its_section_leaves_out_from_the_contexts():
 @pytest.mark.parametrize("key", ["llama.rope.scale_linear", "llama.rope.scaling.factor"])
 def test_a_gguf_factor_without_a_type_is_linear(key):
     config = from_gguf(from_hf(), **{key: 2.0}).config
-    np.testing.assert_allclose(config.parts[0].rope.frequencies, plain(1e4, 16) / 2, rtol=1e-12)
+    np.testing.assert_allclose(config.rope_frequencies, plain(1e4, 16) / 2, rtol=1e-12)
     assert config == from_hf(rope_scaling={"type": "linear", "factor": 2}).config
     assert from_gguf(from_hf(), **{key: 2.0, "llama.rope.scaling.type": "none"}).config == from_hf().config
 
@@ -231,8 +229,5 @@ def test_any_value_for_any_setting_gives_a_sane_config_or_our_error(family):
         for value in odd:
             with suppress(JaxinferError):
                 config = attempt(value).config
-                assert len(config.parts[0].rope.frequencies) * 2 == config.head_dim and config.context > 0
-                assert all(
-                    0 < x < math.inf
-                    for x in (*config.parts[0].rope.frequencies, config.parts[0].rope.magnitude, config.norm_eps)
-                )
+                assert len(config.rope_frequencies) * 2 == config.head_dim and config.context > 0
+                assert all(0 < x < math.inf for x in (*config.rope_frequencies, config.rope_magnitude, config.norm_eps))

@@ -30,7 +30,7 @@ def test_a_built_file_loads_and_has_weights_of_a_trained_size(builder, tmp_path)
     builder.build(builder.Shape("Tiny", "nanbeige", 3, 256, 512, 2, 400, 256, 1e4, kv_heads=1, num_loops=2), path)
 
     described = describe(path)
-    assert (sum(described.config.pools.values()), described.config.vocab_size) == (6, 400)
+    assert (described.config.kv_slots, described.config.vocab_size) == (6, 400)
     assert "random weights" in described.source.metadata["general.name"]
     tokenizer = Tokenizer.load(path)
     assert tokenizer.decode(tokenizer.encode("Hello, a world")) == "Hello, a world"
