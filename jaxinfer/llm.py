@@ -17,17 +17,15 @@ from tqdm import tqdm
 from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.engine import prefix_file, startup
 from jaxinfer.engine.core import BaseEngine
-from jaxinfer.engine.interrupts import hearing_ctrl_c
-from jaxinfer.engine.prompts import Prompts, is_conversation, refuse_table
-from jaxinfer.engine.replicas import Replicas
-from jaxinfer.engine.requests import Reading, Request, Task
+from jaxinfer.engine.parallel import Replicas
+from jaxinfer.engine.requests import Prompts, Reading, Request, Task, is_conversation, refuse_table
 from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelError, warn_once
-from jaxinfer.forks import refuse_if_forked
 from jaxinfer.loaders.open import describe
 from jaxinfer.loaders.shares import check_count
 from jaxinfer.planner.budget import claim_device_memory
 from jaxinfer.planner.memory_plan import Plan
 from jaxinfer.planner.planning import Options
+from jaxinfer.process import hearing_ctrl_c, refuse_if_forked
 from jaxinfer.results import Choice, Chunk, Result, Score
 from jaxinfer.runtime.devices import Devices, choose_devices, count_devices
 from jaxinfer.sampling_params import SamplingParams, narrow_tools
@@ -242,7 +240,7 @@ class LLM:
         self.engine.check_open()
         outcomes: list[Any] = [None] * count
         indices: dict[T, int] = {}
-        hidden = True if count < 2 or self._progress is False else None if self._progress is None else False
+        shown = self._progress if count > 1 else False
 
         def tasks() -> Iterator[T]:
             for index in range(count):
@@ -257,7 +255,7 @@ class LLM:
 
         with (
             hearing_ctrl_c(),
-            tqdm(total=count, unit="prompt", disable=hidden, leave=False) as bar,
+            tqdm(total=count, unit="prompt", disable=None if shown is None else not shown, leave=False) as bar,
             closing(self.engine.run(tasks())) as ended,
         ):
             for task in ended:

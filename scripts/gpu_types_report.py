@@ -18,9 +18,9 @@ import jax
 from jaxinfer.errors import JaxinferError
 from jaxinfer.quant.formats import FORMATS, Format
 from jaxinfer.tools.doctor import workloads
-from jaxinfer.tools.targets import machine_code, step
 from jaxinfer.tools.targets.cards import CARDS, Card, find_card
-from jaxinfer.tools.targets.compiler import compile_traced, described_device
+from jaxinfer.tools.targets.compiler import card_backend, compile_traced, described_device
+from tools.compile_report import machine_code
 
 COLUMNS = "Type,Held over the file,Instructions for 8 tokens,For 16,Memory allows,Spills,Most registers"
 TOKENS = {"decode": 8, "batch": 16, "prefill": workloads.PREFILL_TOKENS}
@@ -33,7 +33,7 @@ def allowed_instructions(card: Card, format: Format) -> float:
 
 
 def matmul_kernel(card: Card, backend: str, format: Format, tokens: int, workshop: Path) -> machine_code.Kernel:
-    work = workloads.matmul(format, step.card_backend(card, backend), tokens, 0)
+    work = workloads.matmul(format, card_backend(card, backend), tokens, 0)
     sharding = jax.sharding.make_single_device_sharding(described_device(card))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), work.arguments)
     compiled = compile_traced(card, jax.jit(work.function).trace(*shapes), workshop)
@@ -43,7 +43,7 @@ def matmul_kernel(card: Card, backend: str, format: Format, tokens: int, worksho
 
 def report(card: Card, backend: str, formats: list[Format], workshop: Path) -> list[str]:
     """Prints one card's table, and returns its faults."""
-    limits, rows, faults = LIMITS[step.card_backend(card, backend).tuning.lowering], [], []
+    limits, rows, faults = LIMITS[card_backend(card, backend).tuning.lowering], [], []
     bound: dict[str, list[str]] = {"decode": [], "batch": []}
     for format in formats:
         kernels = {name: matmul_kernel(card, backend, format, tokens, workshop) for name, tokens in TOKENS.items()}

@@ -7,14 +7,11 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-from jaxinfer.batch.answers import Outcome
 from jaxinfer.batch.arguments import checked_output
-from jaxinfer.batch.job import Job
+from jaxinfer.batch.inputs import scratch_database
+from jaxinfer.batch.job import Job, describe_changes
 from jaxinfer.batch.output import Output, check_output, claim
-from jaxinfer.batch.settings import describe_changes
-from jaxinfer.batch.spool import scratch_database
-from jaxinfer.batch.state import State, state_path
-from jaxinfer.batch.summary import BatchSummary, summarize
+from jaxinfer.batch.state import BatchSummary, State, beside, summarize
 from jaxinfer.errors import InputError, warn_once
 
 PathLike = str | os.PathLike[str]
@@ -30,35 +27,28 @@ def merge_shards(shards: Iterable[PathLike], output: PathLike) -> BatchSummary:
     paths = [each for each in paths if each.suffix not in (".state", ".lock") or each.with_suffix("") not in paths]
     if not paths:
         raise InputError("there are no shards to merge")
-    check_output(path, [*paths, *map(state_path, paths)])
+    check_output(path, [*paths, *(beside(each, "state") for each in paths)])
     with ExitStack() as stack:
         stack.enter_context(claim(path))
-        parts = sorted(
-            ((_finished_job(state), state) for state in _states(paths, stack)), key=lambda part: part[0].shard
-        )
+        states = (State(beside(each, "state"), stack.enter_context(scratch_database())) for each in paths)
+        parts = sorted(((_finished_job(state), state) for state in states), key=lambda part: part[0].shard)
         job = _whole_job([job for job, _ in parts], [state.path.with_suffix("") for _, state in parts])
-        merged = stack.enter_context(closing(State(state_path(path), stack.enter_context(scratch_database()))))
+        merged = stack.enter_context(closing(State(beside(path, "state"), stack.enter_context(scratch_database()))))
         if path.exists() and path.stat().st_size:
             raise InputError(f"{path} exists; delete it, or choose another output")
         merged.forget()
         merged.begin(job)
         for part, state in parts:
             for done, line in state.rows(part.positions):
-                outcome = Outcome(done.status, done.prompt_tokens, done.completion_tokens, line)
-                merged.add(done.position, done.digest, done.round, outcome)
+                merged.add(done, line)
         with closing(Output(path, merged)) as writer:
             writer.rewrite()
         return summarize(merged, path, job.positions)
 
 
-def _states(paths: list[Path], stack: ExitStack) -> Iterable[State]:
-    for path in paths:
-        if not state_path(path).is_file():
-            raise InputError(f"{state_path(path)} is missing; copy each shard's state along with its output")
-        yield State(state_path(path), stack.enter_context(scratch_database()))
-
-
 def _finished_job(state: State) -> Job:
+    if not state.path.is_file():
+        raise InputError(f"{state.path} is missing; copy each shard's state along with its output")
     job, name = state.job, state.path.with_suffix("")
     left = job and len(job.positions) - sum(rows for rows, *_ in state.totals(job.positions).values())
     if job is None or left or job.redo:

@@ -1,25 +1,33 @@
 """What a row's fields mean: its id, its prompt, its settings, and data that is only carried through."""
 
 import difflib
+import json
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from jaxinfer.batch.json_rows import parse_value
 from jaxinfer.batch.lines import Row, announce
-from jaxinfer.batch.template import RowTemplate, list_names, spelling
-from jaxinfer.engine.prompts import is_conversation
+from jaxinfer.engine.requests import is_conversation
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.sampling_params import FIELD_NAMES, OTHER_ENGINES_NAMES
 
+_MARKUP = re.compile(r'(\{\{|\}\}|\{[^{}"\':\n]+\})')
 MAX_FIELDS = 1024
 MAX_WARNINGS = 20
 _PROMPT_FIELDS = ("id", "prompt", "messages", "system", "tools", "template_args")
 _ALIASES = {"custom_id": "id", "chat_template_kwargs": "template_args"}
+
+
+def spelling(name: str) -> str:
+    """What two ways of writing one field's name have in common."""
+    return re.sub(r"[\s_-]+", "", name.casefold())
+
+
 _MEANINGS = {spelling(name): _ALIASES.get(name, name) for name in (*_PROMPT_FIELDS, *_ALIASES, *FIELD_NAMES)}
 _OTHER_NAMES = OTHER_ENGINES_NAMES | {"response_format": "json_schema", "top_logprobs": "logprobs"}
 _MISTAKES = {spelling(theirs): ours for theirs, ours in _OTHER_NAMES.items()} | {"systemprompt": "system"}
@@ -27,15 +35,54 @@ _TEXT_FIELDS = ("id", "prompt", "system", "regex")
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,\d{1,2})")
 
 
+class RowTemplate:
+    """`{{` and `}}` stand for braces. A brace that starts JSON needs no doubling."""
+
+    def __init__(self, text: str) -> None:
+        self.names: list[str] = []
+        self._literals = [""]
+        depth = 0  # of braces that were not doubled, whose ends are not doubled either
+        for place, piece in enumerate(_MARKUP.split(text)):
+            if place % 2 == 0 or (piece == "}}" and depth > 1):
+                self._literals[-1] += piece
+                depth = max(0, depth + piece.count("{") - piece.count("}"))
+            elif piece in ("{{", "}}"):
+                self._literals[-1] += piece[0]
+            else:
+                self.names.append(piece[1:-1].strip())
+                self._literals.append("")
+        if not self.names:
+            raise InputError(
+                f"the template {text!r:.80} names no field; write one in braces, as in 'Summarize: {{text}}'"
+            )
+
+    def fill(self, fields: Mapping[str, Any]) -> list[str]:
+        """The template's own text at even places, and the row's values at odd ones."""
+        loosely = {spelling(name): value for name, value in fields.items()}
+        pieces = [self._literals[0]]
+        for name, literal in zip(self.names, self._literals[1:], strict=True):
+            value = fields.get(name, loosely.get(spelling(name)))
+            if value is None:
+                raise InputError(f"the template needs {name!r}, and the row has only {list_names(fields)}")
+            pieces += [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), literal]
+        if not "".join(pieces[1::2]).strip():
+            raise InputError(f"the row's {self.names[0]!r} is empty")
+        return pieces
+
+
+def list_names(fields: Mapping[str, Any]) -> str:
+    return f"{', '.join(repr(name) for name, value in fields.items() if value is not None):.200}" or "no fields"
+
+
 @dataclass(frozen=True)
 class Record:
-    prompt: Any  # text, token ids or None
-    pieces: list[str] | None  # the same text from a template, as `RowTemplate.fill` gives it
-    messages: Any
-    system: str | None
-    tools: Any
-    template_args: dict[str, Any]
     sampling: dict[str, Any]
+    pieces: list[str] | None  # the prompt from a template, as `RowTemplate.fill` gives it
+    prompt: Any = None  # text or token ids
+    messages: Any = None
+    system: str | None = None
+    tools: Any = None
+    template_args: dict[str, Any] = field(default_factory=dict)
 
 
 class Schema:
@@ -120,15 +167,10 @@ class Schema:
                 "--template '{field}'"
             )
         pieces = self.template.fill(row.fields) if self.template else None
-        return Record(
-            prompt="".join(pieces) if pieces else values.get("prompt"),
-            pieces=pieces,
-            messages=values.get("messages"),
-            system=values.get("system"),
-            tools=values.get("tools"),
-            template_args=values.get("template_args", {}),
-            sampling={name: value for name, value in values.items() if name in FIELD_NAMES},
-        )
+        values |= {"prompt": "".join(pieces)} if pieces else {}
+        values.pop("id", None)
+        sampling = {name: values.pop(name) for name in list(values) if name in FIELD_NAMES}
+        return Record(sampling, pieces, **values)
 
     def _meaning(self, name: str) -> str | None:
         return None if (key := spelling(name)) in self._data else _MEANINGS.get(key)
@@ -166,7 +208,8 @@ def _from_text(name: str, value: Any) -> Any:
     with suppress(InputError, ValueError):
         if text.startswith(("[", "{")):
             parsed = parse_value(text)
-            return parsed if name != "stop" or _are_texts(parsed) else value
+            are_texts = isinstance(parsed, list) and all(isinstance(item, str) for item in parsed)
+            return parsed if name != "stop" or are_texts else value
         if name not in ("stop", "tool_choice", "choices"):
             if text.lower() in ("true", "false"):
                 return text.lower() == "true"
@@ -175,10 +218,6 @@ def _from_text(name: str, value: Any) -> Any:
                 return value  # one, or a thousand
             return int(text) if text.lstrip("+-").isdecimal() else float(text)
     return value
-
-
-def _are_texts(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def is_openai(fields: Mapping[str, Any]) -> bool:

@@ -10,10 +10,11 @@ from typer import Option
 
 from jaxinfer.cli.options import ModelArgument, ModelFlags, PromptFlags, SamplingFlags
 from jaxinfer.errors import CapacityError, UnsupportedError, warn_once
+from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.server.settings import Settings
 
 if TYPE_CHECKING:
-    from jaxinfer.engine.prompts import Prompts
+    from jaxinfer.engine.requests import Prompts
 
 
 def serve(
@@ -33,12 +34,11 @@ def serve(
     loading: ModelFlags,
 ) -> None:
     """Serve the OpenAI API. Sampling and template flags are defaults, which a request may override."""
-    from jaxinfer.sampling_params import SamplingParams
 
     sampling.refuse_logprobs("a request asks for them")
     settings = Settings(
         name=alias or (Path(model).resolve().name if Path(model).exists() else model),
-        defaults=SamplingParams(**sampling.given()),
+        defaults=sampling.params(),
         template_args=PromptFlags(thinking=thinking, template_args=template_args).arguments(),
         api_key=api_key,
         origins=tuple(allow_origin or ()),
@@ -65,7 +65,7 @@ def serve(
             socket.listen()
             print(f"serving {settings.name} at {listener.base_url(socket)}", file=sys.stderr, flush=True)
             with contextlib.suppress(KeyboardInterrupt):
-                listener.http_server(build_app(llm.engine, settings), drain_seconds).run([socket])
+                listener.Server(build_app(llm.engine, settings), drain_seconds).run([socket])
 
 
 def _check_defaults(prompts: "Prompts", settings: Settings) -> None:

@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
 from typing import Any
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxinfer.backends.dispatch import Backend
+from jaxinfer.backends.dispatch import Backend, choose_backend
 from jaxinfer.backends.storage import default_device, fill_bank
 from jaxinfer.backends.widening import widen
 from jaxinfer.config import ModelConfig
-from jaxinfer.errors import InputError
+from jaxinfer.errors import whole_number
 from jaxinfer.layer_spec import Part
 from jaxinfer.loaders.checkpoint import Checkpoint, TensorInfo
-from jaxinfer.loaders.held import held_tensors
+from jaxinfer.loaders.held import held_tensors, warn_of_widening
+from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.models.block import Block, Place
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.models.family import MAX_LOOPS
+from jaxinfer.models.spec import MAX_LOOPS
+from jaxinfer.process import refuse_if_forked
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight, abstract_array
 
 
@@ -41,13 +44,13 @@ def _build(
         shape = tensors[names[0]].shape
         if len(shape) == 1:
             return Norm(vectors(names), config.norm_eps)
-        banks, slots = [], []
+        banks, indices = [], []
         for format in dict.fromkeys(tensors[name].format for name in names):
             members = [name for name in names if tensors[name].format == format]
             banks.append(bank(abstract_array(format, backend.kernels.layout, len(members), *shape), members))
-            slots.append(tuple(members.index(name) if name in members else -1 for name in names))
+            indices.append(tuple(members.index(name) if name in members else -1 for name in names))
         biases = [f"{stem}.bias" for stem in stems]
-        return StackedWeight(tuple(banks), tuple(slots), vectors(biases) if biases[0] in tensors else None)
+        return StackedWeight(tuple(banks), tuple(indices), vectors(biases) if biases[0] in tensors else None)
 
     # Parts that declare the same tensors share a stack, whatever their other settings.
     layers_of: dict[tuple[Any, ...], list[int]] = {}
@@ -101,9 +104,7 @@ def assemble(
     config = checkpoint.config
     tensors = {name: info for name, info in checkpoint.tensors.items() if only is None or name in only}
     if num_loops is not None:
-        if type(num_loops) is not int or not 1 <= num_loops <= MAX_LOOPS:
-            raise InputError(f"num_loops={num_loops!r} must be a whole number from 1 to {MAX_LOOPS}")
-        config = replace(config, num_loops=num_loops)
+        config = replace(config, num_loops=whole_number("num_loops", num_loops, 1, MAX_LOOPS))
     target = device or default_device(backend)
     total = sum(info.nbytes for info in tensors.values())
     hidden = None if progress is None else not progress
@@ -125,3 +126,21 @@ def assemble(
             return jax.device_put(np.concatenate(rows), target)
 
         return _build(config, tensors, backend, shares, bank, vectors)
+
+
+def load_model(
+    model: str | PathLike[str],
+    *,
+    quantize: str | None = None,
+    backend: str = "auto",
+    num_loops: int | None = None,
+    revision: str | None = None,
+    threads: int | None = None,
+    progress: bool | None = None,
+) -> Decoder:
+    """Loads a GGUF file, a Hugging Face folder or a hub id as a pytree. `num_loops` overrides the number of passes."""
+    refuse_if_forked()
+    chosen = choose_backend(backend, threads)
+    checkpoint = open_checkpoint(model, quantize=quantize, revision=revision, threads=threads, progress=progress)
+    warn_of_widening(checkpoint.config, checkpoint.tensors, chosen)
+    return assemble(checkpoint, chosen, num_loops=num_loops, progress=progress)

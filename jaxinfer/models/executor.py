@@ -1,4 +1,4 @@
-"""What a part asks for while it runs, done on one device. Offloading overrides where each request runs."""
+"""What a part works with: its `Weights` in one layer, and the `Executor` that holds the state during a step."""
 
 import copy
 from collections.abc import Callable
@@ -7,17 +7,59 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
+from jaxinfer import sharding
 from jaxinfer.backends.dispatch import Backend
+from jaxinfer.backends.reference.rowwise import rounded_product
+from jaxinfer.cache.pool import State
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.cache.state import State
 from jaxinfer.config import ModelConfig
 from jaxinfer.layer_spec import Geometry, PageGeometry, RowGeometry
-from jaxinfer.models.weights import Weights
+from jaxinfer.ops.linear import linear
 from jaxinfer.ops.paged_attention import partial_attention, scheduled
 from jaxinfer.quant.array import StackedWeight
 
+Stack = dict[str, Any]  # by role, a `StackedWeight` or a `Norm` over all the layers whose part has these tensors
+KeysAndValues = tuple[jax.Array, jax.Array]  # of a step's tokens, float32 [T, Hkv, head]
 Angles = tuple[jax.Array, jax.Array]  # RoPE's cos and sin, float32 [T, head / 2]
+
+
+class Weights(struct.PyTreeNode):
+    """A stack and an index into it: slicing a layer out would copy it before each kernel."""
+
+    roles: Stack
+    index: jax.Array
+    count: jax.Array  # the step's tokens that are not padding
+    backend: Backend = struct.field(pytree_node=False)
+    shares: int = struct.field(pytree_node=False)
+
+    def linear(
+        self, x: Any, *roles: str, norm: str | None = None, feeds: str | None = None, **options: Any
+    ) -> tuple[Any, ...]:
+        """`ops.linear.linear`, with weights named by role."""
+        named = {option: self.roles[role] for option, role in (("norm", norm), ("feeds", feeds)) if role}
+        matrices = tuple(self.roles[role] for role in roles)
+        return linear(x, matrices, self.index, self.count, self.backend, **named, **options)
+
+    def norm(self, x: jax.Array, role: str) -> jax.Array:
+        return self.backend.kernels.rms_norm(x, self.roles[role], self.index, self.count)
+
+    def add_to_stream(
+        self, stream: jax.Array, x: Any, role: str, norm: str | None = None, scale: float = 1.0
+    ) -> jax.Array:
+        """`stream + scale * norm(x times the role's matrix)`. Devices split the matrix's columns."""
+        if norm is None and scale == 1 and self.shares == 1:
+            return self.linear(x, role, residual=stream)[0]
+        (output,) = self.linear(x, role)
+        if self.shares > 1:
+            output = sharding.add_up(output)
+        return stream + scaled(self.norm(output, norm) if norm else output, scale)
+
+
+def scaled(x: jax.Array, scale: float) -> jax.Array:
+    """The same bits whatever XLA fuses it with."""
+    return x if scale == 1 else rounded_product(x, jnp.float32(scale))
 
 
 class Rotation(NamedTuple):
@@ -26,14 +68,23 @@ class Rotation(NamedTuple):
     frequencies: tuple[float, ...]  # radians per position for dimensions i and i + head_dim/2
     magnitude: float = 1.0  # multiplies cos and sin (YaRN)
 
-    def angles(self, positions: jax.Array) -> Angles:
+    def angles(self, batch: RaggedBatch, tokens: int) -> Angles:
         """In float32, since half precision would lose the slow frequencies."""
-        turns = positions.astype(jnp.float32)[:, None] * np.array(self.frequencies, np.float32)
+        turns = batch.positions(tokens).astype(jnp.float32)[:, None] * np.array(self.frequencies, np.float32)
         return jnp.cos(turns) * self.magnitude, jnp.sin(turns) * self.magnitude
 
 
+class Attending(NamedTuple):
+    """The settings of one part's attention."""
+
+    geometry: PageGeometry
+    group: int  # query heads to each key head
+    rope: Rotation | None
+    scale: float | None
+
+
 class Executor:
-    """Serves the parts of one step of `tokens` tokens, and keeps the `state` as they change it."""
+    """Serves the parts of a step of `tokens` tokens, and keeps the `state`. Offloading overrides where each runs."""
 
     def __init__(self, config: ModelConfig, backend: Backend, tokens: int, state: State, batch: RaggedBatch) -> None:
         self.config, self.backend, self.tokens, self.state, self.batch = config, backend, tokens, state, batch
@@ -43,10 +94,11 @@ class Executor:
         for part in config.parts:
             part.prepare(self)
 
-    def prepare_attention(self, geometry: PageGeometry, group: int, rope: Rotation | None) -> None:
-        """Works out the angles and the kernel's schedule, for `group` query heads to each key head."""
+    def prepare_attention(self, how: Attending) -> None:
+        """Works out the angles and the kernel's schedule."""
+        geometry, group, rope, _ = how
         if rope is not None and rope not in self.angles:
-            self.angles[rope] = rope.angles(self.batch.positions(self.tokens))
+            self.angles[rope] = rope.angles(self.batch, self.tokens)
         if (geometry, group) not in self._scheduled:
             pool = self.state.pools[self.pool_number(geometry)]
             batch = scheduled(self.batch, self.tokens, group, pool, geometry.window, self.backend)
@@ -68,22 +120,14 @@ class Executor:
 
     @jax.named_scope("attend")
     def attend(
-        self,
-        q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
-        geometry: PageGeometry,
-        slot: jax.Array,
-        *,
-        rope: Rotation | None,
-        scale: float | None,
-        feeds: StackedWeight | None,
+        self, how: Attending, q: jax.Array, new: KeysAndValues, slot: jax.Array, feeds: StackedWeight | None
     ) -> Any:
         """Turns q and k, stores k and v, and attends: float32 [T, H, head], or the operand for the weight it feeds."""
-        number, batch = self.pool_number(geometry), self._scheduled[geometry, q.shape[1] // k.shape[1]]
+        geometry, group, rope, scale = how
+        number, batch = self.pool_number(geometry), self._scheduled[geometry, group]
         pool, terms = self.state.pools[number], (self._first_slots[geometry], slot)
         options: dict[str, Any] = {"angles": self.angles[rope], "scale": scale, "feeds": feeds}
-        attended, _, pool = partial_attention(q, (k, v), pool, batch, terms, geometry.window, self.backend, **options)
+        attended, _, pool = partial_attention(q, new, pool, batch, terms, geometry.window, self.backend, **options)
         self.state = self.state.with_pool(number, pool)
         return attended
 

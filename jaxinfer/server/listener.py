@@ -1,7 +1,8 @@
-"""The socket and the HTTP server on it."""
+"""The socket, the HTTP server on it, and stopping that without leaving a client with half a reply."""
 
 import asyncio
 import ipaddress
+import json
 import math
 import os
 import signal
@@ -10,13 +11,54 @@ import time
 from types import FrameType
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jaxinfer.errors import InputError
-from jaxinfer.server.drain import Drain
+from jaxinfer.protocol.replies import error_body
+from jaxinfer.server.guards import SHUTTING_DOWN, Refusal
 
 _LAST_WORDS_SECONDS = 2
 _TICK_SECONDS = 0.05
+
+
+class Drain:
+    """Wraps the routes, and can end all that are under way with an error in OpenAI's shape."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._deadlines: set[asyncio.Timeout] = set()
+
+    def end_requests(self) -> None:
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        last: Message | None = None
+
+        async def noting_send(message: Message) -> None:
+            nonlocal last
+            await send(message)
+            last = message
+
+        deadline = asyncio.timeout(None)
+        try:
+            async with deadline:
+                self._deadlines.add(deadline)
+                try:
+                    await self._app(scope, receive, noting_send)
+                finally:
+                    self._deadlines.remove(deadline)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            if last is None:
+                await Refusal(503, SHUTTING_DOWN).response(scope)(scope, receive, send)
+            elif last["type"] == "http.response.start" or last.get("more_body"):  # only a stream is open for long
+                event = f"data: {json.dumps(error_body(503, SHUTTING_DOWN))}\n\n"
+                await send({"type": "http.response.body", "body": event.encode()})
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -41,8 +83,10 @@ def base_url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, drain_seconds: float) -> None:
+class Server(uvicorn.Server):
+    """`run([listener])` serves until Ctrl-C, SIGTERM or `should_exit`. The last two leave requests time to end."""
+
+    def __init__(self, app: ASGIApp, drain_seconds: float = 0) -> None:
         self._drain, self._drain_seconds = Drain(app), drain_seconds
         super().__init__(uvicorn.Config(self._drain, log_config=None, access_log=False, ws="none", lifespan="on"))
 
@@ -67,8 +111,3 @@ class _Server(uvicorn.Server):
             await super().shutdown(sockets)
         finally:
             ending.cancel()
-
-
-def http_server(app: ASGIApp, drain_seconds: float = 0) -> uvicorn.Server:
-    """Its `run([listener])` serves until Ctrl-C, SIGTERM or `should_exit`. The last two leave requests time to end."""
-    return _Server(app, drain_seconds)

@@ -19,9 +19,8 @@ from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.backends.widening import widen
 from jaxinfer.batch.inputs import read_rows
 from jaxinfer.batch.records import Schema
-from jaxinfer.engine.prompts import Prompts
-from jaxinfer.grammar.choice import ChoiceSampler
-from jaxinfer.grammar.constraints import Constraints
+from jaxinfer.engine.requests import Prompts
+from jaxinfer.grammar.choice import ChoiceSampler, Constraints
 from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.planner.planning import Machine, Options, make_plan

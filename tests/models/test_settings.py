@@ -40,7 +40,12 @@ def plain(theta, head_dim=128):
 def test_nanbeige():
     spec = spec_from_hf(NANBEIGE, "config.json")
     config, shapes = spec.config, spec.shapes()
-    assert (config.head_dim, config.layers, config.kv_slots, config.norm_between_loops) == (128, 22, 44, True)
+    assert (config.head_dim, config.layers, config.kv_slots, config.norm_between_loops) == (
+        128,
+        22,
+        44,
+        True,
+    )
     assert (len(shapes), sum(map(math.prod, shapes.values()))) == (201, 4_169_800_704)
     np.testing.assert_allclose(config.rope_frequencies, plain(7e7), rtol=1e-12)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,18 +14,12 @@ from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.loaders.checkpoint import Checkpoint
 from jaxinfer.planner.memory_plan import Plan
 from jaxinfer.runtime.compile_cache import persistent_cache
-from jaxinfer.runtime.offload.bus import Bus
 from jaxinfer.runtime.offload.forward import forward
 from jaxinfer.runtime.offload.pages import Page, TieredPages
-from jaxinfer.runtime.offload.weights import host_tensors, load_split
+from jaxinfer.runtime.offload.weights import Bus, host_tensors, load_split
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.scheduling.plan import Span
-
-
-@partial(jax.jit, static_argnames="length")
-def _pad_rows(hidden: jax.Array, length: int) -> jax.Array:
-    return jnp.pad(hidden, ((0, length - len(hidden)), (0, 0)))
+from jaxinfer.scheduling.sequences import Span
 
 
 class OffloadRunner(Runner):
@@ -56,7 +49,7 @@ class OffloadRunner(Runner):
             self._shapes_seen.add(shape)
             on_device = self.locate(batch, 1)
             hidden, self.state = forward(self.split, self.pages, self.bus, tokens, self.state, batch, on_device)
-            return hidden if len(hidden) == length else _pad_rows(hidden, length)
+            return hidden if len(hidden) == length else jnp.pad(hidden, ((0, length - len(hidden)), (0, 0)))
 
     def locate(self, batch: RaggedBatch, steps: int) -> RaggedBatch:
         table, past = np.asarray(batch.pages), np.asarray(batch.past)
