@@ -14,7 +14,7 @@ from jaxinfer.backends.dispatch import Backend, choose_backend
 from jaxinfer.backends.kernel_cases import random_weight
 from jaxinfer.ops.linear import linear
 from jaxinfer.quant.array import Norm, StackedWeight
-from jaxinfer.quant.formats import FORMATS, Q4_K, Q5_0, Q6_K
+from jaxinfer.quant.formats import FORMATS, IQ2_S, IQ3_XXS, Q4_K, Q5_0, Q6_K
 from tests.ops import test_attention
 from tests.ops.backends import needs_kernels
 from tests.ops.test_attention import Sequences
@@ -52,8 +52,9 @@ def test_split_sums_give_the_bits_of_prefill(backend, format, columns):
     assert np.isfinite(many).all()
 
 
-def test_gated_mixed_banks_with_no_tokens_and_with_a_layer_out_of_range(backend):
-    banks = tuple(stack(backend, format, 1, 70, 256).banks[0] for format in (Q4_K, Q6_K))
+@pytest.mark.parametrize("formats", [(Q4_K, Q6_K), (IQ2_S, IQ3_XXS)], ids=["plain", "grids"])
+def test_gated_mixed_banks_with_no_tokens_and_with_a_layer_out_of_range(backend, formats):
+    banks = tuple(stack(backend, format, 1, 70, 256).banks[0] for format in formats)
     weights = StackedWeight(banks, ((-1, 0), (0, -1))), stack(backend, Q4_K, 2, 70, 256)
     x, options = activations(2, 256), {"norm": Norm(jnp.ones((2, 256)), 1e-5), "gated": True}
     assert np.isnan(product(backend, x, weights, count=0, **options)).all()  # nothing was written
