@@ -7,6 +7,7 @@ All arithmetic is float32, and sums run in the order of the values.
 from collections.abc import Iterable
 from functools import reduce
 from itertools import product
+from typing import Self
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from jaxinfer.quant.formats import IQ4_NL, IQ4_XS, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1,
 _NEGLIGIBLE = 2.0**-30
 _EMPHASIS = 0.5  # the extra weight of a value of average size
 _THREE_BIT_EMPHASIS = 2  # with so few codes, less emphasis would shrink the whole matrix
+_OUTLIER = 2.5  # times the average size
 _LARGEST_HALF = 65504
 _GRID_MARGINS = np.array([-0.6, -0.3, 0.0, 0.3, 0.6], np.float32)  # in steps
 
@@ -30,9 +32,9 @@ def quantize_reference(values: np.ndarray, target: Format) -> np.ndarray:
 def _symmetric_groups(values: np.ndarray, target: Format) -> tuple["_Groups", np.ndarray]:
     """The groups of a format without minimums, and the places among its codes at which their peaks are tried."""
     if target.codebook:  # these codes and Q3_K's are lopsided, so the peak is tried at both ends
-        return _CodebookGroups(values, target.codebook), np.r_[-142:-101:5, 102:127:6]
+        return _CodebookGroups(values, target.codebook).guard_outliers(), np.r_[-142:-101:5, 102:127:6]
     if target == Q3_K:
-        return _Groups(values, 16, -4, 3, _THREE_BIT_EMPHASIS), np.r_[-5:-2.9:0.25, 2.75:3.6:0.25]
+        return _Groups(values, 16, -4, 3, _THREE_BIT_EMPHASIS).guard_outliers(), np.r_[-5:-2.9:0.25, 2.75:3.6:0.25]
     if target == Q8_0:  # kernels that negate int8 codes cannot take -128
         return _Groups(values, 32, -127, 127), np.arange(4) - 127
     lowest = -target.offset
@@ -99,6 +101,12 @@ class _Groups:
         self.x = np.ascontiguousarray(values.reshape(-1, size).T)
         self.lowest, self.highest = np.float32(lowest), np.float32(highest)
         self.weight = 1 + np.abs(self.x) * _ratio(size * emphasis, _sum(np.abs(self.x)))
+
+    def guard_outliers(self) -> Self:
+        """Makes a value count steeply more once it is an outlier. A model may hinge on a few being nearly exact."""
+        relative = self.x * _ratio(len(self.x) / _OUTLIER, _sum(np.abs(self.x)))
+        self.weight += np.square(np.square(relative))
+        return self
 
     def peak(self) -> np.ndarray:
         """The value of largest magnitude, with its sign."""

@@ -97,13 +97,15 @@ uint8_t* q5_1_blocks(const float* values, int blocks, uint8_t* out) {
 // What Q3_K and the IQ4 types search. Their codes are lopsided, so the peak is tried at both ends.
 template <class V>
 struct Q3Groups : Groups<V, 16> {
-  explicit Q3Groups(const float* values) : Groups<V, 16>(values, -4, 3, kThreeBitEmphasis) {}
+  explicit Q3Groups(const float* values) : Groups<V, 16>(values, -4, 3, kThreeBitEmphasis) { this->guard_outliers(); }
   V fit() const { return this->fit_step({{9, -5, 0.25f}, {4, 2.75f, 0.25f}}); }
 };
 
 template <class V>
 struct Iq4Groups : Groups<V, 32, true> {
-  explicit Iq4Groups(const float* values) : Groups<V, 32, true>(values, kIq4Levels[0], kIq4Levels[15]) {}
+  explicit Iq4Groups(const float* values) : Groups<V, 32, true>(values, kIq4Levels[0], kIq4Levels[15]) {
+    this->guard_outliers();
+  }
   V fit() const { return this->fit_step({{9, -142, 5}, {5, 102, 6}}); }
 };
 

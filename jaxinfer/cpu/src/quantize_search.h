@@ -20,6 +20,7 @@ constexpr int lanes = sizeof(V) / sizeof(float);
 constexpr float kNegligible = 0x1p-30f;  // below every format's smallest step; zeroing such values keeps sums normal
 constexpr float kEmphasis = 0.5f;        // the extra weight of a value of average size
 constexpr float kThreeBitEmphasis = 2;   // with so few codes, less emphasis would shrink the whole matrix
+constexpr float kOutlier = 2.5f;         // times the average size; see `guard_outliers`
 constexpr float kGridMargins[] = {-0.6f, -0.3f, 0.0f, 0.3f, 0.6f};  // in steps
 constexpr auto& kIq4Levels = IQ4_NL::codebook;
 
@@ -106,6 +107,17 @@ class Groups {
     }
     const V slope = ratio(V{} + kSize * emphasis, total);
     for (int i = 0; i < kSize; ++i) weight_[i] = 1 + magnitude(x_[i]) * slope;
+  }
+
+  // Makes a value count steeply more once it is an outlier. A model may hinge on a few of those being nearly exact.
+  void guard_outliers() {
+    V total{};
+    for (const V& x : x_) total += magnitude(x);
+    const V inverse_outlier = ratio(V{} + kSize / kOutlier, total);
+    for (int i = 0; i < kSize; ++i) {
+      const V relative = x_[i] * inverse_outlier, square = relative * relative;
+      weight_[i] += square * square;
+    }
   }
 
   // The value of largest magnitude, with its sign.
