@@ -9,7 +9,7 @@ from jaxinfer.backends.quantize import FLOAT_DTYPES, quantize
 from jaxinfer.backends.reference.quantize import QUANTIZERS, quantize_reference
 from jaxinfer.cpu import library
 from jaxinfer.errors import JaxinferWarning
-from jaxinfer.quant.formats import F16, Q4_0, Q4_K, Q8_0
+from jaxinfer.quant.formats import F16, IQ4_NL, IQ4_XS, Q3_K, Q4_0, Q4_K, Q8_0
 
 needs_library = pytest.mark.skipif(library.load() is None, reason="the C++ library is not built")
 each_format = pytest.mark.parametrize("target", QUANTIZERS, ids=lambda f: f.name)
@@ -74,6 +74,15 @@ def test_awkward_values_stay_close(target):
     floor = 12 * 2.0**-24 if target.codebook else 2e-7  # half of the codebook's widest gap, at the smallest step
     assert (errors <= np.abs(values).max(axis=1) / 6 + floor).all()
     assert errors[10] == 0
+
+
+@pytest.mark.parametrize("target", [IQ4_NL, IQ4_XS, Q3_K], ids=str)
+def test_outliers_stay_nearly_exact(target):
+    """A trained model can hinge on a few such weights, which the mean error does not show."""
+    values = weights()
+    values[:, 5::256] = outliers = np.linspace(0.3, 0.6, 256, dtype=np.float32).reshape(64, 4)
+    misses = decode(quantize(values, target), target)[:, 5::256] / outliers - 1
+    assert np.abs(misses).max() < 0.005
 
 
 @needs_library
