@@ -46,6 +46,7 @@ class Tuning:
     # These two decide how sums are split, so they are part of the result.
     rows_per_core: int = 256  # a matmul splits its sums until each core has this many rows of them
     lanes: int = 16  # the parts into which attention splits a context
+    prepare_warps: int = 4  # for heads of up to 128; it orders the sums that quantize a page
     interpret: bool = False
     device: str | None = None  # the real card, if there is one, on which the kernels are checked before use
     lowering: str = "triton"  # or "mosaic", whose kernels have one size of tile
@@ -79,7 +80,7 @@ def tuning_for(capability: int, cores: int, lowering: str = "triton") -> Tuning:
     if capability // 10 in (9, 10, 11):
         # Four warps with 16 tokens or more would get these cards' warp-group instructions, which sum in another order.
         tiles = _DECODE, Tile(64, 16, 2, 3), Tile(64, 32, 2, 3)
-        return Tuning(cores, *tiles, AttentionTile(8, 4, 5), AttentionTile(16, 2, 3), lanes=32)
+        return Tuning(cores, *tiles, AttentionTile(8, 4, 5), AttentionTile(16, 2, 3), lanes=32, prepare_warps=8)
     if capability == 80:
         return Tuning(cores, lanes=32)
     return Tuning(cores)

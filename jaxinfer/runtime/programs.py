@@ -29,8 +29,8 @@ END_TOKENS = 8
 DECODE_STEPS = 16  # the most tokens that one call of `decode` draws for a row
 TOKEN_LOOP = "tokens"  # its name in a compiled program
 FEW_ROWS = 8  # an accelerator's cheapest decode tile
-# XLA would keep 5% of the card's room back, and recompute values to stay below it. The plan has left the room already.
-GPU_OPTIONS = {"xla_gpu_memory_limit_slop_factor": 100}
+# The plan has left room. XLA would keep 5% more back, and recompute values since it counts a scattered cache twice.
+GPU_OPTIONS = {"xla_gpu_memory_limit_slop_factor": 100, "xla_disable_hlo_passes": "rematerialization"}
 
 
 @jax.jit  # so that it is traced once for all the programs that call it with the same shapes

@@ -42,6 +42,7 @@ LISTING = """
 HLO = """
   %p = s32[512,1024]{1,0} parameter(0)
   %copy.1 = s32[1024,512]{0,1} copy(%p)
+  %loop_dynamic_update_slice_fusion = s32[512,1024]{1,0} fusion(%p)
   %other = f32[512,1024]{1,0} fusion(%p)
   %fusion.3.remat2 = f32[8]{0} fusion(%p), metadata={op_name="a.remat = b"}
   %chance = s32[8,65536]{1,0} fusion(%p)

@@ -65,7 +65,7 @@ def large_copies(compiled: Compiled, *trees: object) -> list[str]:
         f"{name} ({opcode}, {dtype}[{shape}])"
         for name, dtype, shape, opcode in _RESULT.findall(compiled.hlo)
         if opcode not in _NO_NEW_BUFFER
-        and "scatter" not in name  # it works in place, on a copy if it needs one
+        and not re.search("scatter|dynamic.update.slice", name)  # these work in place, on a copy if they need one
         and outline(dtype, map(int, shape.split(",")), opcode == "copy") in known
     ]
 

@@ -45,6 +45,7 @@ class _Inputs(NamedTuple):
 class _Plan(NamedTuple):
     cut: Cut
     programs: int  # for each KV head
+    loops: bool  # over its tasks
     group: int
     lanes: int
     window: int | None
@@ -199,8 +200,7 @@ def _kernel(plan: _Plan, ids: tuple[jax.Array, ...], refs: _Inputs, parts: Softm
             lambda: tile.write(parts, tile.earlier_pages()),
         )
 
-    # In prefill a program has one task. Whether ptxas spills less with a loop of one turn depends on the head.
-    if plan.programs < plan.cut.tasks or refs.pool.head_dim > 2 * CHUNK:
+    if plan.loops:
         for_each(ids[1], refs.schedule.counts[0], plan.programs, do_task)
     else:
         pl.when(ids[1] < refs.schedule.counts[0])(partial(do_task, ids[1]))
@@ -223,14 +223,18 @@ def attend(
     cut = Cut.of(tokens, len(schedule.pages), group, pool.head_dim, tuning)
     # In decode, twice one long sequence's tasks fill the card. More sequences take turns.
     programs = cut.tasks if cut.parts == 1 else min(cut.tasks, 2 * (cut.parts + 1))
+    # Two warps would spill these heads. Four get no warp-group instructions here, since such a tile has 8 queries.
+    is_crowded = tile.warps < 4 and pool.head_dim > (CHUNK if pool.format.key_bits >= 8 else 2 * CHUNK)
+    # In prefill a program has one task, but ptxas spills less of a wide head with a loop of one turn.
+    loops = programs < cut.tasks or is_crowded or pool.head_dim > 2 * CHUNK
     shape = cut.parts + 1, rows
     return launch(
         f"attend_{pool.format.name}",
-        partial(_kernel, _Plan(cut, programs, group, tuning.lanes, window, tuning.interpret)),
+        partial(_kernel, _Plan(cut, programs, loops, group, tuning.lanes, window, tuning.interpret)),
         (pool.kv_heads, programs),
         _Inputs(prepared, pool, schedule, slot),
         Softmax(*(jax.ShapeDtypeStruct(each, jnp.float32) for each in (shape, shape, (*shape, padded)))),  # type: ignore[arg-type]
         interpret=tuning.interpret,
-        warps=tile.warps,
+        warps=4 if is_crowded else tile.warps,
         stages=_stages(pool, tile.stages),
     )

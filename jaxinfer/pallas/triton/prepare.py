@@ -213,6 +213,6 @@ def prepare(
             tuple(getattr(pool, name) for name in names),
         ),
         interpret=tuning.interpret,
-        warps=4 if dim <= CHUNK else 8,
+        warps=tuning.prepare_warps if dim <= CHUNK else 8,
     )
     return prepared, pool.replace(**dict(zip(names, planes, strict=True)))
