@@ -28,6 +28,8 @@ from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.versions import installed
 
 PLAN_OPTIONS = ("backend", "kv_cache", "kv_placement", "device_layers", "context", "devices")
+# Earlier builds of 0.1.0 widened all other types, so for those the version alone does not say how a job was run.
+_ALWAYS_KEPT = {"F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"}
 
 
 class JobModel:
@@ -143,8 +145,11 @@ class JobModel:
 
     def faithful_length(self, pinned: PinnedPlan) -> int:
         """The longest sequence for which this model gives what the pinned plan gives."""
-        plan = self.load(pinned)[0].plan
-        if pinned.device_context == plan.device_context:
+        llm = self.load(pinned)[0]
+        plan = llm.plan
+        # Other kernels may fit more into the same memory. No setting undoes that, and `load` has warned of them.
+        gained_room = plan.device_context > pinned.device_context and _kernels(llm) != pinned.kernels
+        if pinned.device_context == plan.device_context or gained_room:
             return min(pinned.context, plan.max_context)
         return min(pinned.device_context, plan.device_context)
 
@@ -172,9 +177,15 @@ class JobModel:
             ) from None
 
 
+def _kernels(llm: LLM) -> str:
+    version, backend = installed("jaxinfer", "from source"), replace(llm._target.backend, threads=1)
+    types = sorted({info.format.name for info in llm._target.description.tensors.values()} - _ALWAYS_KEPT)
+    packed = f", with packed {', '.join(types)}" if types else ""
+    return f"jaxinfer {version} on {backend}".replace(", 1 threads", "") + packed
+
+
 def _pin(llm: LLM, context_was_given: bool) -> PinnedPlan:
     plan, backend = llm.plan, llm._target.backend
-    version = installed("jaxinfer", "from source")
     return PinnedPlan(
         backend=backend.name,
         kv_cache=plan.kv_cache,
@@ -184,6 +195,6 @@ def _pin(llm: LLM, context_was_given: bool) -> PinnedPlan:
         context_was_given=context_was_given,
         device_context=plan.device_context,
         memory=plan.memory,
-        kernels=f"jaxinfer {version} on {replace(backend, threads=1)}".replace(", 1 threads", ""),
+        kernels=_kernels(llm),
         devices=plan.devices,
     )

@@ -13,6 +13,7 @@ from jaxinfer import LLM, CapacityError, InputError, JaxinferError, JaxinferWarn
 from jaxinfer.batch.output import claim
 from jaxinfer.batch.runner import Runner
 from jaxinfer.batch.state import write_all
+from tests.loaders.test_weight_types import float_tensors, write_models
 from tests.tiny_models import write_folder
 
 FIXTURE = Path(__file__).parents[1] / "data" / "batch"
@@ -292,6 +293,20 @@ def test_version_1_resumes_on_an_untidy_table(jobs):
     shutil.copytree(FIXTURE / "version-1-table", jobs.folder, dirs_exist_ok=True)
     assert jobs.run(jobs.folder / "in.csv").ran == 4
     assert jobs.output.read_bytes() == (jobs.folder / "finished.jsonl").read_bytes()
+
+
+def test_a_job_that_began_with_widened_weights_warns_and_finishes_its_long_rows(jobs):
+    """As F16, they left the device room for only 128 tokens, and no setting brings that plan back."""
+    model, rows = write_models(jobs.folder, float_tensors(jobs.folder), "IQ4_XS")[0], ["short", "long " * 60]
+    with LLM(model, context=512, max_batch=1, progress=False) as llm:
+        jobs.run(rows, model=llm, limit=1)
+        state = jobs.folder / "out.jsonl.state"
+        first, job, rest = state.read_bytes().split(b"\n", 2)
+        job = job[9:].replace(b'"device_context": 512', b'"device_context": 128').replace(b", with packed IQ4_XS", b"")
+        state.write_bytes(b"%s\n%08x %s\n%s" % (first, zlib.crc32(job), job, rest))
+        with pytest.warns(JaxinferWarning, match="with packed IQ4_XS, which may round otherwise"):
+            assert jobs.run(rows, model=llm).ran == 1
+    assert jobs.read()[1]["prompt_tokens"] > 128 and jobs.read()[1]["error"] is None
 
 
 def test_a_later_version_is_refused(jobs, stored):
