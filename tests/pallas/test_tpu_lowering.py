@@ -10,10 +10,13 @@ from jaxinfer.cache.pool import abstract_pool
 from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.errors import InputError
 from jaxinfer.layer_spec import PageGeometry
+from jaxinfer.loaders.open import describe
 from jaxinfer.ops.paged_attention import partial_attention
 from jaxinfer.pallas.tpu.calls import Block, Tuning, launch
+from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.tools.targets import tpu
 from tests.ops.backends import slow
+from tests.tiny_models import write_folder
 
 
 @slow
@@ -21,6 +24,13 @@ from tests.ops.backends import slow
 def test_every_format_lowers(chip):
     results = {lowered.name: lowered.faults for lowered in tpu.lower_kernels(chip)}
     assert len(results) == 26 and not any(results.values()), results
+
+
+def test_a_widened_model_is_held_to_the_kernels_that_it_runs(tmp_path):
+    folder = write_folder(tmp_path / "model", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    model = describe(folder, quantize="iq4_xs")
+    decode = next(tpu.lower_steps(model.config, model.tensors, Sizes(CACHE_FORMATS["f16"], 8, 128, 8, 4, 4)))
+    assert decode.faults == () and "matmul_q8_0" in [kernel.name for kernel in decode.kernels]
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from jaxinfer.errors import InputError
 from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.loaders.assemble import abstract_model
 from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.loaders.held import held_tensors
 from jaxinfer.ops.linear import linear
 from jaxinfer.ops.paged_attention import partial_attention
 from jaxinfer.pallas.tpu.calls import SMEM_BUDGET, VMEM_BUDGET
@@ -107,8 +108,10 @@ def lower_steps(
     config: ModelConfig, tensors: Mapping[str, TensorInfo], sizes: Sizes, chip: str = "v5e"
 ) -> Iterator[Lowered]:
     """The engine's own decode program, sampling included, and its prefill program."""
-    programs = Programs(abstract_model(config, tensors, chip_backend(chip)), sizes, None, "tpu")
-    layers = [info for name, info in tensors.items() if name.startswith("blk.") and len(info.shape) == 2]
+    backend = chip_backend(chip)
+    programs = Programs(abstract_model(config, tensors, backend), sizes, None, "tpu")
+    held = held_tensors(tensors, backend)
+    layers = [info for name, info in held.items() if name.startswith("blk.") and len(info.shape) == 2]
     expected = {"append", f"attend_{sizes.format.name}", *(f"matmul_{info.format.name.lower()}" for info in layers)}
     for name, key in ("decode", (DECODE, programs.row_counts[0])), ("prefill", (FORWARD, sizes.chunk)):
         yield lower(name, partial(programs.trace, *key), expected, chip)
