@@ -38,6 +38,16 @@ def tensor_bytes(info: TensorInfo, layout: str) -> int:
     return sum(math.prod(plane.shape) * plane.dtype.itemsize for plane in planes)
 
 
+def _held_bytes(config: ModelConfig, tensors: Mapping[str, TensorInfo], backend: Backend) -> tuple[int, list[int], int]:
+    """Of all weights, of each layer, and of an embedding that can leave the device."""
+    sizes = {name: tensor_bytes(info, backend.kernels.layout) for name, info in held_tensors(tensors, backend).items()}
+    by_layer: Counter[int | None] = Counter()
+    for name, size in sizes.items():
+        by_layer[layer_of(name)] += size
+    embedding = sizes[EMBEDDING] if "output.weight" in sizes else 0  # a tied table is also the output matrix
+    return by_layer.total(), [by_layer[layer] for layer in range(config.layers)], embedding
+
+
 class Footprint:
     """For a model that is split over several `devices`, every figure and `config` are one device's."""
 
@@ -47,20 +57,16 @@ class Footprint:
         if devices > 1:
             split = Split(config, tensors, devices)
             config, tensors = split.config, split.tensors
-        tensors = held_tensors(tensors, backend)
         self.config, self.on_cpu, self.devices = config, on_cpu, devices
         self._attention = [part for part in config.parts if isinstance(part, Attention)]
         self._row_bytes = sum(4 * slots * math.prod(geometry.shape) for geometry, slots in config.rows.items())
         layout = self._layout = backend.kernels.layout
-        by_layer: Counter[int | None] = Counter()
-        for name, info in tensors.items():
-            by_layer[layer_of(name)] += tensor_bytes(info, layout)
-        self.weights = by_layer.total()
-        self.layers = [by_layer[layer] for layer in range(config.layers)]
-        self.head = by_layer[None]
-        # A tied table is also the output matrix, so it cannot leave the device.
-        self.embedding = tensor_bytes(tensors[EMBEDDING], layout) if "output.weight" in tensors else 0
-        self.host_layer_copies = 1 if layout in ("cpu", "gguf") else 2  # one layout to compute with, one to stream
+        self.weights, self.layers, self.embedding = _held_bytes(config, tensors, backend)
+        self.head = self.weights - sum(self.layers)
+        # The host computes with its own types and layout. Unless the device reads those, it keeps a copy to stream.
+        self._streams_a_copy = layout not in ("cpu", "gguf")
+        host = Backend("cpu") if self._streams_a_copy else backend
+        _, self._host_layers, self._host_embedding = _held_bytes(config, tensors, host)
 
     def device(self, sizes: Sizes) -> dict[str, int]:
         format = sizes.format
@@ -82,16 +88,16 @@ class Footprint:
         )
 
     def host(self, sizes: Sizes) -> dict[str, int]:
-        layers = sum(self.layers[: sizes.host_layers]) * self.host_layer_copies
+        own, copies = (sum(layers[: sizes.host_layers]) for layers in (self._host_layers, self.layers))
         return {
-            "weights": layers + self.embedding * sizes.host_embedding,
+            "weights": own + copies * self._streams_a_copy + self._host_embedding * sizes.host_embedding,
             "cache": sizes.host_pages * sizes.format.page_bytes(self.config),
         }
 
     def read_per_token(self, sizes: Sizes) -> tuple[int, int]:
         """Bytes of weights that one decode step reads on the device, and on the host."""
-        on_host = sum(self.layers[: sizes.host_layers]) * self.config.num_loops
-        return sum(self.layers) * self.config.num_loops - on_host + self.head - self.embedding, on_host
+        on_device = sum(self.layers[sizes.host_layers :]) * self.config.num_loops + self.head - self.embedding
+        return on_device, sum(self._host_layers[: sizes.host_layers]) * self.config.num_loops
 
     def _activations(self, sizes: Sizes, tokens: int) -> int:
         """The stream's copies, and what the largest part holds."""

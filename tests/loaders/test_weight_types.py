@@ -11,13 +11,16 @@ import pytest
 from jaxinfer import LLM, SamplingParams, errors, load_model, ops
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.widening import find_widening, widen
+from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.errors import JaxinferWarning
 from jaxinfer.loaders.assemble import assemble
 from jaxinfer.loaders.held import warn_of_widening
 from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.planner.footprint import Footprint
+from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.quant.array import abstract_array
 from jaxinfer.quant.formats import FORMATS
+from jaxinfer.runtime.offload.weights import Bus, host_tensors, load_split
 from jaxinfer.sources.ggml_types import GGML_TYPES, GGML_TYPES_BY_NAME
 from jaxinfer.tools.convert import convert
 from tests.ops.backends import needs_kernels, slow
@@ -173,6 +176,15 @@ def test_the_plan_counts_the_bytes_that_are_loaded(tmp_path, float_model, name, 
     checkpoint = open_checkpoint(write_models(tmp_path, float_model, name)[0])
     held = sum(leaf.nbytes for leaf in jax.tree.leaves(assemble(checkpoint, Backend(backend))))
     assert Footprint(checkpoint.config, checkpoint.tensors, Backend(backend), on_cpu=False).weights == held
+
+
+@needs_kernels
+def test_the_plan_counts_the_hosts_weights_in_the_hosts_own_types(tmp_path, float_model):
+    checkpoint, backend = open_checkpoint(write_models(tmp_path, float_model, "IQ4_XS")[0]), Backend("interpret-tpu")
+    sizes = Sizes(CACHE_FORMATS["f16"], 1, 128, 8, 1, 1, host_layers=1, host_embedding=True)
+    split = load_split(checkpoint, host_tensors(checkpoint.tensors, sizes), Bus(jax.devices()[0], backend), False)
+    held = sum(leaf.nbytes for leaf in jax.tree.leaves((split.layers, split.embedding)))
+    assert Footprint(checkpoint.config, checkpoint.tensors, backend, on_cpu=False).host(sizes)["weights"] == held
 
 
 MATRIX_BLOCKS = 2 * 288 + 256 + 2 * 128 + 256 + 3 * 512  # of 256 values, in a model of SHAPE
