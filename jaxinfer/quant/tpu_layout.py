@@ -94,7 +94,7 @@ def unpack_step(format: Format, planes: Sequence[jax.Array]) -> jax.Array:
     if not format.quantized:
         return widen_half(codes) if format == F16 else as_float(codes << 16)
     if len(plane_bits) == 2:
-        codes |= _fields(planes[1], plane_bits[1]) << 4
+        codes |= _fields(planes[1], plane_bits[1]) << plane_bits[0]
     values = (codes - format.offset if format.offset else codes).astype(jnp.float32)
     if format.has_minimums:
         scales, minimums = _scales_and_minimums(scales)
@@ -153,11 +153,8 @@ def _row_words(format: Format, rows: np.ndarray) -> list[np.ndarray]:
         return [_pack(rows.view(f"<u{format.block_bytes}"), plane_bits[0])]
     blocks = split_blocks(format, rows.reshape(*lead, -1, format.block_bytes))
     codes = blocks.codes.reshape(*lead, STEP)
-    words = (
-        [_pack(codes, plane_bits[0])]
-        if len(plane_bits) == 1
-        else [_pack(codes & 15, 4), _pack(codes >> 4, plane_bits[1])]
-    )
+    low, *high = plane_bits
+    words = [_pack(codes & (1 << low) - 1, low), *(_pack(codes >> low, bits) for bits in high)]
     if format.has_minimums:
         return [*words, np.ascontiguousarray(rows[..., :16]).view("<u4")]
     halves = np.ascontiguousarray(blocks.factors).view("<u2").reshape(*lead, -1)
