@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxinfer.backends.reference import attention as attention_reference
 from jaxinfer.backends.reference import matmul as matmul_reference
+from jaxinfer.backends.reference import recurrent as recurrent_reference
 from jaxinfer.backends.reference import rowwise as rowwise_reference
 from jaxinfer.config import CacheFormat
 from jaxinfer.quant.formats import FORMATS, Format
@@ -45,6 +46,11 @@ class Kernels(NamedTuple):
     rms_norm: Callable[..., jax.Array] = rowwise_reference.rms_norm
     rope: Callable[..., jax.Array] = rowwise_reference.rope
     embed: Callable[..., jax.Array] = rowwise_reference.embed
+    sigmoid_gate: Callable[..., jax.Array] = rowwise_reference.sigmoid_gate
+    gelu_gate: Callable[..., jax.Array] = rowwise_reference.gelu_gate
+    soft_cap: Callable[..., jax.Array] = rowwise_reference.soft_cap
+    causal_conv: Callable[..., tuple[jax.Array, jax.Array]] = recurrent_reference.causal_conv
+    gated_delta: Callable[..., tuple[jax.Array, jax.Array]] = recurrent_reference.gated_delta
     # Works out what all layers' attention has in common: (batch, tokens, group, pool, window) to its `schedule`.
     schedule: Callable[..., Any] | None = None
     # `first_use.guarded` reads the rest. It gives other calls to the reference, with a warning.

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.backends.dispatch import Backend, choose_backend
+from jaxinfer.backends.reference.rowwise import Gate as Gate
 from jaxinfer.errors import InputError
 from jaxinfer.quant.array import Norm, StackedWeight
 
@@ -20,14 +21,14 @@ def linear(
     *,
     norm: Norm | None = None,
     residual: jax.Array | None = None,
-    gated: bool = False,
+    gated: Gate | bool = Gate.NONE,
     feeds: StackedWeight | None = None,
 ) -> tuple[Any, ...]:
     """Projects the first `count` rows of float32 x [T, K] by each weight, bias included, to float32 [T, N].
 
-    `norm` is applied to x first. `gated` turns two results into the one `silu(first) * second`, and `residual` [T, N]
-    is added to the only result. If that result only `feeds` another weight, it may come in a form of the back end's
-    own, which is good for nothing but being that product's x.
+    `norm` is applied to x first. `gated` turns two results into the one `activation(first) * second`, and
+    `residual` [T, N] is added to the only result. If that result only `feeds` another weight, it may come in a form of
+    the back end's own, which is good for nothing but being that product's x.
     """
     kernels = backend.kernels
     for weight in weights:
@@ -38,7 +39,11 @@ def linear(
                 f"the weight is packed in the {weight.banks[0].layout!r} layout, which backend={backend.name!r} "
                 "does not read; load it with that back end, or use backend='xla'"
             )
-    return kernels.linear(x, weights, jnp.int32(layer), jnp.int32(count), norm, residual, gated, feeds=feeds)
+    if gated == Gate.GELU:  # until every back end fuses it
+        gate, up = linear(x, weights, layer, count, backend, norm=norm)
+        product = kernels.gelu_gate(up, gate, jnp.int32(count))
+        return (product if residual is None else residual + product,)
+    return kernels.linear(x, weights, jnp.int32(layer), jnp.int32(count), norm, residual, Gate(gated), feeds=feeds)
 
 
 def check_index(name: str, index: jax.Array | int, owner: str, size: int) -> None:

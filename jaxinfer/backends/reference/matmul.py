@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxinfer.backends.reference import rowwise as rowwise_reference
+from jaxinfer.backends.reference.rowwise import Gate
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
 
 # Every dot has one shape whatever the batch, so XLA gives it one order of summation.
@@ -55,7 +56,7 @@ def linear(
     count: jax.Array,
     norm: Norm | None,
     residual: jax.Array | None,
-    gated: bool,
+    gated: Gate,
     feeds: StackedWeight | None = None,
     matmul: Matmul = matmul,
 ) -> tuple[jax.Array, ...]:
@@ -66,6 +67,8 @@ def linear(
     for weight in weights:
         product = matmul(x, weight, layer, count)
         outputs.append(product if weight.bias is None else product + weight.bias[layer])
-    if gated:
+    if gated == Gate.GELU:
+        outputs = [rowwise_reference.gelu_gate(outputs[1], outputs[0], count)]
+    elif gated:
         outputs = [jax.nn.silu(outputs[0]) * outputs[1]]
     return tuple(outputs) if residual is None else (residual + outputs[0],)

@@ -1,6 +1,8 @@
 """The per-token ops in plain XLA."""
 
+import math
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Any
 
 import jax
@@ -9,21 +11,54 @@ from jax import lax
 
 from jaxinfer.quant.array import Norm, QuantArray
 
+# GELU's tanh form is x sigmoid(x (GELU_LINEAR + GELU_CUBIC x²)), since 1 + tanh(u) = 2 sigmoid(2u).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
-def ordered_sum(x: jax.Array) -> jax.Array:
-    """Sums the last axis, keeping it, by halves. XLA picks a reduction's order from the whole array's shape."""
-    size = 1 << (x.shape[-1] - 1).bit_length()
-    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, size - x.shape[-1])])
+
+class Gate(IntEnum):
+    """The activation of a gated product. False and True are the first two."""
+
+    NONE = 0
+    SILU = 1
+    GELU = 2  # the tanh form
+
+
+def ordered_sum(x: jax.Array, axis: int = -1) -> jax.Array:
+    """Sums an axis, keeping it, by halves. XLA picks a reduction's order from the whole array's shape."""
+    size = 1 << (x.shape[axis] - 1).bit_length()
+    x = jnp.pad(x, [(0, size - x.shape[axis] if i == axis % x.ndim else 0) for i in range(x.ndim)])
     while size > 1:
         size //= 2
-        x = x[..., :size] + x[..., size:]
+        x = lax.slice_in_dim(x, 0, size, axis=axis) + lax.slice_in_dim(x, size, None, axis=axis)
     return x
+
+
+def _rounded(x: jax.Array) -> jax.Array:
+    """x itself, in a form that XLA cannot merge with the arithmetic that made it."""
+    return jnp.where(jnp.isnan(x), jnp.nan, x)
 
 
 def rounded_product(a: jax.Array, b: jax.Array) -> jax.Array:
     """A rounded product. Whether XLA fuses a bare one into the following add depends on the shapes around it."""
-    product = a * b
-    return jnp.where(jnp.isnan(product), jnp.nan, product)
+    return _rounded(a * b)
+
+
+def sigmoid_gate(x: jax.Array, gate: jax.Array, count: jax.Array) -> jax.Array:
+    """x sigmoid(gate), for float32 arrays of one shape [T, ...]."""
+    return rounded_product(_rounded(x), _rounded(jax.nn.sigmoid(_rounded(gate))))
+
+
+def gelu_gate(x: jax.Array, gate: jax.Array, count: jax.Array) -> jax.Array:
+    """x gelu(gate), for float32 arrays of one shape [T, ...]."""
+    gate = _rounded(gate)
+    slope = GELU_LINEAR + rounded_product(rounded_product(gate, gate), jnp.float32(GELU_CUBIC))
+    return rounded_product(_rounded(x), sigmoid_gate(gate, gate * slope, count))
+
+
+def soft_cap(x: jax.Array, cap: float, count: jax.Array) -> jax.Array:
+    """cap tanh(x / cap), for float32 x [T, ...]."""
+    return rounded_product(jnp.tanh(rounded_product(_rounded(x), jnp.float32(1 / cap))), jnp.float32(cap))
 
 
 def rms_norm(x: jax.Array, norm: Norm, layer: jax.Array, count: jax.Array) -> jax.Array:
