@@ -49,6 +49,9 @@ class ModelConfig:
     norm_between_loops: bool = True
     embedding_scale: float = 1.0
     logit_divisor: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
+    window_rope_theta: float | None = None  # where layers with a window have a RoPE of their own
+    layer_input_width: int = 0  # of the embedding that each layer gets of the token
     layer_specs: tuple[LayerSpec, ...] = field(kw_only=True, repr=False)
 
     @cached_property
@@ -59,13 +62,16 @@ class ModelConfig:
     @cached_property
     def slots_per_pass(self) -> Counter[Geometry]:
         """A slot is the state of one part in one pass."""
-        return Counter(geometry for spec in self.layer_specs for part in spec if (geometry := part.state()))
+        return Counter(geometry for spec in self.layer_specs for part in spec for geometry in part.geometries())
 
     @cached_property
     def slots(self) -> list[list[int]]:
-        """[layer][part]: its slot in the first pass, counting the parts whose state has the same geometry."""
-        counters: defaultdict[Geometry | None, Iterator[int]] = defaultdict(count)
-        return [[next(counters[part.state()]) for part in spec] for spec in self.layer_specs]
+        """[layer][part]: its slot in the first pass, counting the parts whose state has the same geometry.
+
+        Parts without state count those of their class.
+        """
+        counters: defaultdict[object, Iterator[int]] = defaultdict(count)
+        return [[next(counters[part.state() or type(part)]) for part in spec] for spec in self.layer_specs]
 
     @cached_property
     def pools(self) -> dict[PageGeometry, int]:

@@ -1,7 +1,7 @@
 """What the parts of a layer declare. The loader, the memory plan and the split over devices derive from this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -15,10 +15,20 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     split: int | None = None  # the axis that devices divide; for a bias, its matrix's. None: each has all of it
     rope_head: int | None = None  # the head size, if its rows are queries or keys, which some GGUFs reorder
+    file_shape: tuple[int, int] | None = None  # of a convolution's filters, which are held as one float32 vector
+
+
+def vector(role: str, hf_name: str, size: int) -> dict[str, Tensor]:
+    return {f"{role}.weight": Tensor(hf_name, (size,))}
 
 
 def norm(role: str, hf_name: str, size: int) -> dict[str, Tensor]:
-    return {f"{role}.weight": Tensor(f"{hf_name}.weight", (size,))}
+    """Its role ends in `_norm`."""
+    return vector(role, f"{hf_name}.weight", size)
+
+
+def filters(role: str, hf_name: str, channels: int, taps: int) -> dict[str, Tensor]:
+    return {f"{role}.weight": Tensor(f"{hf_name}.weight", (channels * taps,), file_shape=(channels, taps))}
 
 
 def matrix(
@@ -42,6 +52,7 @@ class RowGeometry:
     """State of a fixed size: one float32 array for each sequence, which starts as zeros."""
 
     shape: tuple[int, ...]
+    name: str = ""  # keeps apart arrays of one shape that different kinds of part own
 
 
 Geometry = PageGeometry | RowGeometry
@@ -54,9 +65,13 @@ class Part(ABC):
     def tensors(self, width: int) -> dict[str, Tensor]:
         """By GGUF's name without `blk.N.`, for a residual stream of this width."""
 
-    def state(self) -> Geometry | None:
-        """What it keeps between steps, in each pass."""
+    def state(self) -> Geometry | tuple[RowGeometry, ...] | None:
+        """What it keeps between steps, in each pass. Several rows have the same slot."""
         return None
+
+    def geometries(self) -> tuple[Geometry, ...]:
+        state = self.state() or ()
+        return state if isinstance(state, tuple) else (state,)
 
     @abstractmethod
     def share(self, devices: int, block: int) -> Self:
@@ -74,12 +89,17 @@ class Part(ABC):
         """Adds its output to the stream x [T, D], given its `Weights`, its slot in the state and an `Executor`."""
 
 
-class LayerSpec(NamedTuple):
-    """A layer's two `Part`s, in the order in which they run."""
+@dataclass(frozen=True)
+class LayerSpec:
+    """A layer's `Part`s, in the order in which they run."""
 
     mixer: Any  # the part that looks at other tokens
     ffn: Any
+    closing: Any = None  # most families have none
+
+    def __iter__(self) -> Iterator[Any]:
+        return (part for part in (self.mixer, self.ffn, self.closing) if part is not None)
 
     def changed(self, mixer: Mapping[str, Any] | None = None, ffn: Mapping[str, Any] | None = None) -> "LayerSpec":
         """With some of each part's settings replaced."""
-        return LayerSpec(replace(self.mixer, **mixer or {}), replace(self.ffn, **ffn or {}))
+        return replace(self, mixer=replace(self.mixer, **mixer or {}), ffn=replace(self.ffn, **ffn or {}))

@@ -43,7 +43,7 @@ def _build(
         names = [f"{stem}.weight" for stem in stems]
         shape = tensors[names[0]].shape
         if len(shape) == 1:
-            return Norm(vectors(names), config.norm_eps)
+            return Norm(vectors(names), config.norm_eps) if stems[0].endswith("_norm") else vectors(names)
         banks, indices = [], []
         for format in dict.fromkeys(tensors[name].format for name in names):
             members = [name for name in names if tensors[name].format == format]

@@ -1,17 +1,25 @@
 """Opening a GGUF, whole or split."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from jaxinfer.errors import ModelError, UnsupportedError
-from jaxinfer.loaders.stored import Located, StoredModel, check_tensors
+from jaxinfer.loaders.stored import Located, StoredModel, announce_text_only, stored_model
 from jaxinfer.models.gguf_config import spec_from_gguf
 from jaxinfer.models.spec import LIMITS
 from jaxinfer.sources.resolve import Source, read_stored
 
 ROPE_DIVISORS = "rope_freqs.weight"
-FUSED_QKV = ".attn_qkv."  # from the converter's --fuse-qkv
+# Roles that the converter may stack into one tensor.
+FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
+_ENCODERS = ("v.", "a.", "mm.")  # of images and audio, which Ollama keeps in the model's own file
 FORMAT_VERSION_KEY, FORMAT_VERSION = "jaxinfer.format_version", 1  # in the files that `convert` writes
 
 
@@ -26,12 +34,15 @@ def open_gguf(source: Source) -> StoredModel:
     }
     shapes = {part: located.tensor.shape for name, located in tensors.items() for part in _unfused_names(name)}
     spec = spec_from_gguf(source.metadata, shapes, _rope_divisors(source), source.name)
-    tensors = _unfused(tensors, spec.shapes(), source.name)
-    check_tensors(tensors, spec.shapes(), source.name)
+    if any(name.startswith(_ENCODERS) for name in tensors):
+        announce_text_only(source.name)
+    spare = *_ENCODERS, *_draft_blocks(tensors, spec.config.layers)
+    tensors = {_usual_name(name): located for name, located in tensors.items() if not name.startswith(spare)}
+    stored = stored_model(source.name, spec, _unfused(tensors, spec.shapes(), source.name), is_gguf=True)
     tokens = source.metadata.get("tokenizer.ggml.tokens")
     if isinstance(tokens, list) and len(tokens) > spec.config.vocab_size:
         raise ModelError(f"{source.name} has {len(tokens)} tokens, but embeddings for only {spec.config.vocab_size}")
-    return StoredModel(source.name, spec, tensors, is_gguf=True)
+    return stored
 
 
 def interleave_heads(rows: np.ndarray, head_dim: int) -> np.ndarray:
@@ -43,15 +54,28 @@ def deinterleave_heads(rows: np.ndarray, head_dim: int) -> np.ndarray:
     return rows.reshape(-1, head_dim // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
 
+def _draft_blocks(names: Iterable[str], layers: int) -> set[str]:
+    """The prefixes of the blocks after the last layer that predict further tokens. The model runs without them."""
+    found = (re.match(r"blk\.(\d{1,4})\.(?=nextn\.)", name) for name in names)
+    return {match[0] for match in found if match and int(match[1]) >= layers}
+
+
+def _usual_name(name: str) -> str:
+    return f"{name}.bias" if name.endswith(".ssm_dt") else name  # as Ollama writes it
+
+
 def _unfused_names(name: str) -> list[str]:
-    return [name.replace(FUSED_QKV, f".attn_{part}.") for part in "qkv"] if FUSED_QKV in name else [name]
+    for fused, parts in FUSED.items():
+        if f".{fused}." in name:
+            return [name.replace(fused, part) for part in parts]
+    return [name]
 
 
 def _unfused(tensors: dict[str, Located], shapes: dict[str, tuple[int, ...]], where: str) -> dict[str, Located]:
-    """A fused tensor is the query, key and value rows one after another, so each part can be read where it lies."""
+    """A fused tensor is its parts' rows one after another, so each can be read where it lies."""
     separate = {}
     for name, located in tensors.items():
-        if FUSED_QKV not in name or not all(part in shapes for part in _unfused_names(name)):
+        if name in shapes or not all(part in shapes for part in _unfused_names(name)):
             separate[name] = located
             continue
         row_counts = [shapes[part][0] for part in _unfused_names(name)]
@@ -66,7 +90,7 @@ def _unfused(tensors: dict[str, Located], shapes: dict[str, tuple[int, ...]], wh
                 raise ModelError(f"{where} is damaged: it holds both {name:.200} and {part_name:.200}")
             part = replace(located.tensor, shape=(count, *columns), offset=offset)
             if part.shape[-1] % part.type.block_values:
-                raise UnsupportedError(f"{where}: the {part.type.name} blocks of {name:.200} span its three parts")
+                raise UnsupportedError(f"{where}: the {part.type.name} blocks of {name:.200} span its parts")
             separate[part_name] = replace(located, tensor=part)
             offset += part.nbytes
     return separate

@@ -15,6 +15,7 @@ from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.loaders.gguf import FORMAT_VERSION, FORMAT_VERSION_KEY, ROPE_DIVISORS, interleave_heads
 from jaxinfer.loaders.streaming import StreamingCheckpoint
 from jaxinfer.models.gguf_config import spec_to_gguf
+from jaxinfer.models.spec import ModelSpec
 from jaxinfer.quant.formats import F32
 from jaxinfer.sources.files import format_bytes
 from jaxinfer.sources.gguf_header import DEFAULT_ALIGNMENT
@@ -34,7 +35,7 @@ def write_gguf(
         tensors[ROPE_DIVISORS] = TensorInfo(F32, (len(spec.rope.divisors),))
     keys = spec_to_gguf(spec) | dict(metadata) | {"general.quantization_version": 2, FORMAT_VERSION_KEY: FORMAT_VERSION}
     with _writing(path, sum(info.nbytes for info in tensors.values())) as partial:
-        _write_header(partial, keys, tensors)
+        _write_header(partial, keys, dict(_as_in_files(spec, *item) for item in tensors.items()))
         with partial.open("ab") as file:
             for name in tensors:
                 file.write(bytes(-file.tell() % DEFAULT_ALIGNMENT))
@@ -63,6 +64,12 @@ def _value_type(value: Any, usual_integer: GGUFValueType) -> GGUFValueType:
     if value < 0:
         return GGUFValueType.INT32 if value >= -(1 << 31) else GGUFValueType.INT64
     return usual_integer if value < 1 << 32 else GGUFValueType.UINT64
+
+
+def _as_in_files(spec: ModelSpec, name: str, info: TensorInfo) -> tuple[str, TensorInfo]:
+    if name == ROPE_DIVISORS:
+        return name, info
+    return spec.gguf_name(name), TensorInfo(info.format, spec.tensors[name].file_shape or info.shape)
 
 
 def _write_header(path: Path, keys: dict[str, Any], tensors: Mapping[str, TensorInfo]) -> None:

@@ -26,8 +26,10 @@ class Recipe:
         chosen = self.usual
         if name == ("token_embd.weight" if tied else "output.weight"):
             chosen = self.output
+        elif name == "per_layer_model_proj.weight":
+            chosen = F16
         elif name.startswith("blk."):
-            _, layer, role, _ = name.split(".")
+            _, layer, role, _ = name.replace("attn_qkv", "attn_v").split(".")  # a DeltaNet's values are in that one
             chosen = self.upgrade(role, int(layer), config) or chosen
         return next(f for f in (chosen, self.narrow_rows.get(chosen, F16), F16) if columns % f.block_values == 0)
 

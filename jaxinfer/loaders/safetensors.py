@@ -1,6 +1,7 @@
 """Opening a Hugging Face folder of safetensors, whole or sharded."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from jaxinfer.backends.widening import to_float32
 from jaxinfer.errors import ModelError, warn_once
-from jaxinfer.loaders.stored import Located, StoredModel, check_tensors
-from jaxinfer.models.hf_config import spec_from_hf
+from jaxinfer.loaders.stored import Located, StoredModel, announce_text_only, stored_model
+from jaxinfer.models.hf_config import is_multimodal, spec_from_hf
 from jaxinfer.sources import layout
 from jaxinfer.sources.files import read_json
 from jaxinfer.sources.ggml_types import GGML_TYPES_BY_NAME
@@ -19,12 +20,16 @@ from jaxinfer.sources.safetensors_header import read_safetensors_header
 _DTYPES = {"float32": "F32", "float16": "F16"}
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _COMPARED_ROWS = 256
+# Where a multimodal checkpoint keeps its text model, in transformers' older and newer layouts.
+_TEXT_MODEL = re.compile(r"(language_model\.model|model\.language_model)\.")
 
 
 def open_folder(name: str, folder: Path, shards: Sequence[Path]) -> StoredModel:
     """Without `shards`, the tensors are those that config.json implies."""
     config = read_json(folder / layout.CONFIG)
     spec = spec_from_hf(config, f"the {layout.CONFIG} of {name}")
+    if is_multimodal(config):
+        announce_text_only(name)
     if not shards:
         kind = GGML_TYPES_BY_NAME[_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "BF16")]
         implied = {key: Located(None, StoredTensor(kind, shape, 0)) for key, shape in spec.shapes().items()}
@@ -36,6 +41,8 @@ def open_folder(name: str, folder: Path, shards: Sequence[Path]) -> StoredModel:
             if key in found:
                 raise ModelError(f"{name} holds the tensor {key:.200} in two shards; download it again")
             found[key] = Located(path, tensor)
+    if is_multimodal(config):
+        found = _text_tensors(found)
     if spec.tied and _HEAD in found:
         if _EMBEDDINGS not in found:
             found = {_EMBEDDINGS if key == _HEAD else key: located for key, located in found.items()}
@@ -47,11 +54,16 @@ def open_folder(name: str, folder: Path, shards: Sequence[Path]) -> StoredModel:
                 "in transformers; set it to false in config.json"
             )
             spec = replace(spec, tied=False)
-    unused = (".rotary_emb.inv_freq", *spec.family.unused_tensors)  # older checkpoints store RoPE's frequencies
-    found = {key: located for key, located in found.items() if not key.endswith(unused)}
-    gguf_names = {tensor.hf_name: key for key, tensor in spec.tensors.items()}
-    check_tensors(found, {tensor.hf_name: tensor.shape for tensor in spec.tensors.values()}, name)
-    return StoredModel(name, spec, {gguf_names[key]: located for key, located in found.items()}, is_gguf=False)
+    # Older checkpoints store RoPE's frequencies.
+    found = {key: located for key, located in found.items() if not key.endswith(".rotary_emb.inv_freq")}
+    return stored_model(name, spec, found, is_gguf=False)
+
+
+def _text_tensors(found: Mapping[str, Located]) -> dict[str, Located]:
+    """Under the names that the text model alone would give them."""
+    renamed = {_TEXT_MODEL.sub("model.", key): located for key, located in found.items() if _TEXT_MODEL.match(key)}
+    head = found.get(_HEAD) or found.get(f"language_model.{_HEAD}")
+    return renamed | ({_HEAD: head} if head else {})
 
 
 def _equal(first: Located, second: Located, shape: tuple[int, ...]) -> bool:

@@ -12,7 +12,7 @@ from jaxinfer.errors import InputError
 from jaxinfer.layer_spec import COLUMNS, ROWS, LayerSpec, Part
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.loaders.streaming import StreamingCheckpoint
-from jaxinfer.models.spec import declared_tensors
+from jaxinfer.models.spec import declared_tensors, role_of
 
 
 class Cut(NamedTuple):
@@ -53,10 +53,10 @@ class Split:
         blocks: dict[str, int] = {}
         for name, info in tensors.items():
             if whole[name].split == COLUMNS:
-                blocks[_role(name)] = max(blocks.get(_role(name), 1), info.format.block_values)
+                blocks[role_of(name)] = max(blocks.get(role_of(name), 1), info.format.block_values)
 
         def share(part: Part) -> Part:
-            return part.share(devices, max(blocks.get(_role(name), 1) for name in part.tensors(config.width)))
+            return part.share(devices, max(blocks.get(role_of(name), 1) for name in part.tensors(config.width)))
 
         layers = tuple(LayerSpec(*map(share, spec)) for spec in config.layer_specs)
         self.config, self.devices = replace(config, layer_specs=layers), devices
@@ -64,7 +64,7 @@ class Split:
         self.cuts: dict[str, Cut] = {}  # a bias has its matrix's; every device has all of a tensor without one
         for name in tensors:
             if (axis := own[name].split) is not None:
-                stride, block = own[name.replace(".bias", ".weight")].shape[axis], blocks.get(_role(name), 1)
+                stride, block = own[name.replace(".bias", ".weight")].shape[axis], blocks.get(role_of(name), 1)
                 # Heads cannot move to suit the blocks, so a block in which two devices' heads meet is on both.
                 size = max(_round_up(device * stride % block + stride, block) for device in range(devices))
                 self.cuts[name] = Cut(axis, stride, size, block)
@@ -108,10 +108,6 @@ class Share:
         for chunk in self._whole.read(name, rows, columns):
             left -= len(chunk)
             yield _padded(chunk, len(chunk) + (0 if left else blank), row_bytes)
-
-
-def _role(name: str) -> str:
-    return name.split(".")[-2]
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -1,12 +1,12 @@
 """A model as its files hold it: the spec, and where each of its tensors lies."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from jaxinfer.errors import ModelError, UnsupportedError
+from jaxinfer.errors import ModelError, UnsupportedError, warn_once
 from jaxinfer.models.spec import ModelSpec
 from jaxinfer.sources.files import open_file, read_into
 from jaxinfer.sources.gguf_header import StoredTensor
@@ -40,7 +40,28 @@ class StoredModel:
     is_gguf: bool
 
 
-def check_tensors(found: Mapping[str, Located], expected: Mapping[str, tuple[int, ...]], where: str) -> None:
+def stored_model(where: str, spec: ModelSpec, found: Mapping[str, Located], is_gguf: bool) -> StoredModel:
+    """From tensors under the names and shapes that the format gives them."""
+    names, shapes = {}, {}
+    for name, tensor in spec.tensors.items():
+        key = spec.gguf_name(name) if is_gguf else tensor.hf_name
+        names[key], shapes[key] = name, tensor.file_shape or tensor.shape
+        if tensor.file_shape and not is_gguf:
+            shapes[key] = tensor.file_shape[0], 1, tensor.file_shape[1]  # PyTorch's axis of input channels
+    found = {key: located for key, located in found.items() if not spec.is_unused(key)}
+    _check_tensors(found, shapes, where)
+    tensors = {
+        names[key]: replace(located, tensor=replace(located.tensor, shape=spec.tensors[names[key]].shape))
+        for key, located in found.items()
+    }
+    return StoredModel(where, spec, tensors, is_gguf)
+
+
+def announce_text_only(where: str) -> None:
+    warn_once(f"{where} is multimodal. jaxinfer loads its text model only, and refuses images and audio")
+
+
+def _check_tensors(found: Mapping[str, Located], expected: Mapping[str, tuple[int, ...]], where: str) -> None:
     """The files must hold exactly the expected tensors."""
     if unknown := [name for name in found if name not in expected]:
         raise UnsupportedError(

@@ -11,7 +11,8 @@ from jaxinfer.errors import ModelError, UnsupportedError
 from jaxinfer.loaders.checkpoint import CHUNK_ROW_MULTIPLE, TensorInfo
 from jaxinfer.loaders.gguf import deinterleave_heads
 from jaxinfer.loaders.recipes import Recipe
-from jaxinfer.loaders.stored import ALL, StoredModel
+from jaxinfer.loaders.stored import ALL, Located, StoredModel
+from jaxinfer.models.spec import Rewrite, role_of
 from jaxinfer.quant.formats import F32, Format
 
 CHUNK_BYTES = 4 << 20
@@ -33,16 +34,19 @@ class StreamingCheckpoint:
         kind = located.tensor.type
         head_dim = self.stored.spec.interleaved_head(name) or 1  # reordering, here or in a writer, needs whole heads
         interleaved = head_dim > 1 and self.stored.is_gguf
+        rewrite = None if self.stored.is_gguf else self.stored.spec.family.rewrite(self.config, role_of(name))
         if len(info.shape) == 1:
             (row,) = located.read_rows(1)
             values = to_float32(row, kind)[0]
+            values = rewrite(values) if rewrite else values
             yield (deinterleave_heads(values, head_dim) if interleaved else values).view(np.uint8)[None]
             return
 
         row_bytes = kind.row_bytes(info.shape[1])
         step = math.lcm(CHUNK_ROW_MULTIPLE, head_dim)
         kept = range(info.shape[1])[columns]
-        for rows in located.read_rows(step * max(1, CHUNK_BYTES // (step * row_bytes)), part):
+        count = step * max(1, CHUNK_BYTES // (step * row_bytes))
+        for rows in _rewritten_rows(located, rewrite, count, part) if rewrite else located.read_rows(count, part):
             if interleaved:
                 rows = deinterleave_heads(rows, head_dim)
             if len(kept) < info.shape[1]:
@@ -69,3 +73,10 @@ class StreamingCheckpoint:
             return quantize(values, target, self.threads)
         except OverflowError as error:
             raise ModelError(f"{self.stored.name}: the tensor {name} {error}; the file is probably damaged") from None
+
+
+def _rewritten_rows(located: Located, rewrite: Rewrite, chunk_rows: int, part: slice) -> Iterator[np.ndarray]:
+    """As `Located.read_rows`. A row may come from anywhere, so the whole matrix is read first."""
+    (whole,) = located.read_rows(located.tensor.shape[0])
+    rows = np.ascontiguousarray(rewrite(whole.view(FLOAT_DTYPES[located.tensor.type.name]))[part]).view(np.uint8)
+    yield from np.split(rows, range(chunk_rows, len(rows), chunk_rows))

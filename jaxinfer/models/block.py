@@ -27,7 +27,7 @@ class BoundPart(struct.PyTreeNode):
 
 
 def run_layer(parts: Sequence[BoundPart], x: jax.Array, run: Executor) -> jax.Array:
-    """The stream [T, D] after a layer's mixer and its feed-forward part."""
+    """The stream [T, D] after a layer's parts."""
     for bound in parts:
         x = bound.part(x, bound.weights, bound.slot, run)
     return x
@@ -77,7 +77,7 @@ class Block(struct.PyTreeNode):
 
     def bind(self, layer: int, count: Any) -> dict[int, BoundPart]:
         """The parts of a layer that this block holds, by their position in it, for a step of `count` tokens."""
-        parts, slots, bound = self.config.layer_specs[layer], self.config.slots[layer], {}
+        parts, slots, bound = tuple(self.config.layer_specs[layer]), self.config.slots[layer], {}
         for position, place in enumerate(self.places[layer]):
             if place is not None:
                 index, slot = np.array([place[1], slots[position]], np.int32)
@@ -89,11 +89,14 @@ class Block(struct.PyTreeNode):
         """Every layer once. A pattern is unrolled and its repeats are scanned, so that each part's sizes are static."""
         for pattern in patterns(self.config.layer_specs):
             body = partial(self._run_repeat, pattern, run, count)
-            x, run.state = lax.fori_loop(np.int32(0), np.int32(pattern.repeats), body, (x, run.state))
+            if pattern.repeats == 1:  # outside any loop, so that it can lend its keys to later layers
+                x, run.state = body(np.int32(0), (x, run.state))
+            else:
+                x, run.state = lax.fori_loop(np.int32(0), np.int32(pattern.repeats), body, (x, run.state))
         return x
 
     def _run_repeat(
-        self, pattern: Pattern, run: Executor, count: jax.Array, repeat: jax.Array, carry: tuple[jax.Array, State]
+        self, pattern: Pattern, run: Executor, count: jax.Array, repeat: Any, carry: tuple[jax.Array, State]
     ) -> tuple[jax.Array, State]:
         x, run = carry[0], run.carrying(carry[1])
         period = pattern.period if pattern.repeats > 1 else 0

@@ -60,6 +60,10 @@ class Decoder(nnx.Module):
     token_embd: StackedWeight = nnx.data(default=None)
     output_norm: Norm = nnx.data(default=None)
     output: StackedWeight | None = nnx.data(default=None)  # None: tied to the embedding
+    # Only where `config.layer_input_width` is set:
+    per_layer_token_embd: StackedWeight = nnx.data(default=None)
+    per_layer_model_proj: StackedWeight = nnx.data(default=None)
+    per_layer_proj_norm: Norm = nnx.data(default=None)
 
     @property
     def config(self) -> ModelConfig:
@@ -94,7 +98,8 @@ class Decoder(nnx.Module):
 
     def forward(self, tokens: jax.Array, state: State, batch: RaggedBatch) -> tuple[jax.Array, State]:
         """Ragged tokens [T] to the final, normed stream [T, D], which `logits` takes."""
-        passes, state = self.run_passes(self.embed(tokens, batch.count), state, batch)
+        x, layer_rows = self.embed(tokens, batch.count), self.layer_rows(tokens, batch.count)
+        passes, state = self.run_passes(x, state, batch, layer_rows)
         return passes[-1], state
 
     def embed(self, tokens: jax.Array, count: jax.Array) -> jax.Array:
@@ -108,18 +113,36 @@ class Decoder(nnx.Module):
             rows = jnp.where(known[:, None], sharding.add_up(jnp.where(own[:, None], rows, 0)), jnp.nan)
         return scaled(rows, self.config.embedding_scale)
 
+    def layer_rows(self, tokens: jax.Array, count: jax.Array) -> jax.Array | None:
+        """The tokens' rows of the per-layer embedding table, float32 [T, layers * width], if the model has one."""
+        if not self.config.layer_input_width:
+            return None
+        return self.backend.kernels.embed(jnp.int32(tokens), self.per_layer_token_embd.banks[0], jnp.int32(count))
+
+    def layer_inputs(self, x: jax.Array, layer_rows: jax.Array, count: jax.Array) -> jax.Array:
+        """What each layer is told of the token, float32 [T, layers, width], from the embeddings x [T, D]."""
+        shape = len(x), self.config.layers, self.config.layer_input_width
+        (projected,) = linear(x, (self.per_layer_model_proj,), 0, count, self.backend)
+        projected = scaled(projected, self.config.width**-0.5).reshape(shape)
+        normed = self.backend.kernels.rms_norm(projected, self.per_layer_proj_norm, jnp.int32(0), count)
+        return scaled(normed + scaled(layer_rows.reshape(shape), shape[2] ** 0.5), 0.5**0.5)
+
     def end_pass(self, x: jax.Array, index: jax.Array, count: jax.Array) -> jax.Array:
         """The final norm follows every pass, unless the model keeps it for the last."""
         normed = self.backend.kernels.rms_norm(x, self.output_norm, jnp.int32(0), count)
         return normed if self.config.norm_between_loops else jnp.where(index == self.config.num_loops - 1, normed, x)
 
-    def run_passes(self, x: jax.Array, state: State, batch: RaggedBatch) -> tuple[jax.Array, State]:
+    def run_passes(
+        self, x: jax.Array, state: State, batch: RaggedBatch, layer_rows: jax.Array | None = None
+    ) -> tuple[jax.Array, State]:
         """Embeddings [T, D] to the stream after each pass, [passes, T, D]."""
         config, count = self.config, batch.count
         found, needed = [pool.keys.shape[1] for pool in state.pools], list(config.pools.values())
         if found != needed:
             raise InputError(f"the cache has {found} slots and this model needs {needed}")
         run = Executor(config, self.backend, len(x), state, batch)
+        if layer_rows is not None:
+            run.layer_inputs = self.layer_inputs(x, layer_rows, count)
         Carry = tuple[jax.Array, State]
 
         def run_pass(carry: Carry, loop: jax.Array) -> tuple[Carry, jax.Array]:
@@ -135,6 +158,8 @@ class Decoder(nnx.Module):
         """The first `count` rows of the final stream [R, D] to float32 [R, V]; the other rows are unspecified."""
         hidden = scaled(hidden, 1 / self.config.logit_divisor)
         (logits,) = linear(hidden, (self.token_embd if self.output is None else self.output,), 0, count, self.backend)
+        if self.config.logit_cap:
+            logits = self.backend.kernels.soft_cap(logits, self.config.logit_cap, jnp.int32(count))
         return logits if self.block.shares == 1 else sharding.join_columns(logits)[:, : self.config.vocab_size]
 
 
@@ -169,7 +194,8 @@ def _append(model: Decoder, tokens: jax.Array, wanted: jax.Array, cache: Cache) 
     batch = cache.batch(counts)
     sequences = batch.sequences(ids.size)
     flat = ids[sequences, jnp.minimum(jnp.arange(ids.size) - batch.starts[sequences], steps - 1)]
-    passes, state = model.run_passes(model.embed(flat, batch.count), cache.state, batch)
+    x, layer_rows = model.embed(flat, batch.count), model.layer_rows(flat, batch.count)
+    passes, state = model.run_passes(x, cache.state, batch, layer_rows)
     overflowed = cache.overflowed | (counts < usable)
     return passes, batch, cache.with_state(state).replace(lengths=cache.lengths + counts, overflowed=overflowed)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax import lax
 
 from jaxinfer import sharding
 from jaxinfer.backends.dispatch import Backend
@@ -18,9 +19,9 @@ from jaxinfer.config import ModelConfig
 from jaxinfer.layer_spec import Geometry, PageGeometry, RowGeometry
 from jaxinfer.ops.linear import linear
 from jaxinfer.ops.paged_attention import partial_attention, scheduled
-from jaxinfer.quant.array import StackedWeight
+from jaxinfer.quant.array import Norm, StackedWeight
 
-Stack = dict[str, Any]  # by role, a `StackedWeight` or a `Norm` over all the layers whose part has these tensors
+Stack = dict[str, Any]  # by role, a `StackedWeight`, `Norm` or array over the layers whose part has these tensors
 KeysAndValues = tuple[jax.Array, jax.Array]  # of a step's tokens, float32 [T, Hkv, head]
 Angles = tuple[jax.Array, jax.Array]  # RoPE's cos and sin, float32 [T, head / 2]
 
@@ -45,6 +46,11 @@ class Weights(struct.PyTreeNode):
     def norm(self, x: jax.Array, role: str) -> jax.Array:
         return self.backend.kernels.rms_norm(x, self.roles[role], self.index, self.count)
 
+    def plain_norm(self, x: jax.Array, eps: float) -> jax.Array:
+        """An RMS norm without a weight."""
+        ones = Norm(jnp.ones((1, x.shape[-1]), jnp.float32), eps)
+        return self.backend.kernels.rms_norm(x, ones, jnp.int32(0), self.count)
+
     def add_to_stream(
         self, stream: jax.Array, x: Any, role: str, norm: str | None = None, scale: float = 1.0
     ) -> jax.Array:
@@ -67,11 +73,23 @@ class Rotation(NamedTuple):
 
     frequencies: tuple[float, ...]  # radians per position for dimensions i and i + head_dim/2
     magnitude: float = 1.0  # multiplies cos and sin (YaRN)
+    still_pairs: int = 0  # the head's further pairs, which do not turn
 
     def angles(self, batch: RaggedBatch, tokens: int) -> Angles:
         """In float32, since half precision would lose the slow frequencies."""
         turns = batch.positions(tokens).astype(jnp.float32)[:, None] * np.array(self.frequencies, np.float32)
-        return jnp.cos(turns) * self.magnitude, jnp.sin(turns) * self.magnitude
+        cos, sin = jnp.cos(turns) * self.magnitude, jnp.sin(turns) * self.magnitude
+        still = (0, 0), (0, self.still_pairs)
+        return (jnp.pad(cos, still, constant_values=1), jnp.pad(sin, still)) if self.still_pairs else (cos, sin)
+
+    def paired(self, heads: jax.Array) -> jax.Array:
+        """Partial RoPE pairs dimensions within a head's front, and the kernels across its halves. This moves them
+        there; queries and keys move alike, so their products stay the same."""
+        if not self.still_pairs:
+            return heads
+        turning = len(self.frequencies)
+        first, second, *still = jnp.split(heads, [turning, 2 * turning, 2 * turning + self.still_pairs], -1)
+        return jnp.concatenate([first, still[0], second, still[1]], -1)
 
 
 class Attending(NamedTuple):
@@ -83,6 +101,14 @@ class Attending(NamedTuple):
     scale: float | None
 
 
+class Loan(NamedTuple):
+    """What a layer leaves for those that share its cache. They attend as it did, and so store the same again."""
+
+    new: KeysAndValues
+    slot: jax.Array
+    tails: dict[str, jax.Array]  # the batch's f16 tails as it found them: a step that fills a page overwrites them
+
+
 class Executor:
     """Serves the parts of a step of `tokens` tokens, and keeps the `state`. Offloading overrides where each runs."""
 
@@ -91,6 +117,8 @@ class Executor:
         self.angles: dict[Rotation | None, Angles | None] = {None: None}
         self._scheduled: dict[tuple[PageGeometry, int], RaggedBatch] = {}
         self._first_slots: dict[Geometry, Any] = {}
+        self._loans: dict[PageGeometry, Loan] = {}
+        self.layer_inputs: jax.Array | None = None  # float32 [T, layers, width], from `Decoder.layer_inputs`
         for part in config.parts:
             part.prepare(self)
 
@@ -118,6 +146,10 @@ class Executor:
         """Runs a method of a part that needs its weights and no state."""
         return stage(weights, *inputs)
 
+    def at_positions(self, change: Callable[[jax.Array, RaggedBatch], jax.Array], x: jax.Array) -> jax.Array:
+        """Runs a function that needs the batch's layout, and neither weights nor state."""
+        return change(x, self.batch)
+
     @jax.named_scope("attend")
     def attend(
         self, how: Attending, q: jax.Array, new: KeysAndValues, slot: jax.Array, feeds: StackedWeight | None
@@ -130,6 +162,32 @@ class Executor:
         attended, _, pool = partial_attention(q, new, pool, batch, terms, geometry.window, self.backend, **options)
         self.state = self.state.with_pool(number, pool)
         return attended
+
+    def lend(self, geometry: PageGeometry, new: KeysAndValues, slot: jax.Array) -> None:
+        """Call it before `attend`."""
+        number = self.pool_number(geometry)
+        pool, own = self.state.pools[number], (self.batch.tails, self._first_slots[geometry] + slot)
+        tails = {name: getattr(pool, name)[own] for name in ("tail_keys", "tail_values") if pool.format.quantized}
+        tails, pool = lax.optimization_barrier((tails, pool))  # read first, or XLA would copy the pool's tails
+        self.state, self._loans[geometry] = self.state.with_pool(number, pool), Loan(new, slot, tails)
+
+    def borrow(self, geometry: PageGeometry) -> tuple[KeysAndValues, jax.Array]:
+        """The keys, values and slot to `attend` with, from the last layer that lent them."""
+        number, (new, slot, tails) = self.pool_number(geometry), self._loans[geometry]
+        pool, own = self.state.pools[number], (self.batch.tails, self._first_slots[geometry] + slot)
+        restored = {name: getattr(pool, name).at[own].set(rows) for name, rows in tails.items()}
+        self.state = self.state.with_pool(number, pool.replace(**restored))
+        return new, slot
+
+    def recur(
+        self, stage: Callable[..., Any], weights: Weights, geometry: RowGeometry, slot: jax.Array, *inputs: Any
+    ) -> Any:
+        """Runs a part's method `stage(weights, rows, slot, batch, *inputs)`, which returns its result and the rows."""
+        number = list(self.config.rows).index(geometry)
+        terms = self._first_slots[geometry], slot
+        result, rows = stage(weights, self.state.rows[number], terms, self.batch, *inputs)
+        self.state = self.state.with_rows(number, rows)
+        return result
 
     def read_rows(self, geometry: RowGeometry, slot: jax.Array) -> jax.Array:
         """Each sequence's row, float32 [S, ...]: zeros at its start, whoever had the place before."""

@@ -5,9 +5,9 @@ from typing import Any
 
 from jaxinfer.errors import ModelError, UnsupportedError
 from jaxinfer.models.registry import family_of_architecture
-from jaxinfer.models.rope_scaling import rope_from_gguf, rope_to_gguf
-from jaxinfer.models.settings import Settings
-from jaxinfer.models.spec import LIMITS, ModelSpec, build_config
+from jaxinfer.models.rope_scaling import STILL, rope_to_gguf
+from jaxinfer.models.settings import GgufSettings, Settings
+from jaxinfer.models.spec import LIMITS, Family, ModelSpec, build_config
 
 _SIZE_KEYS = {
     "layers": "block_count",
@@ -30,24 +30,26 @@ def spec_from_gguf(
     if (kind := metadata.get("general.type", "model")) != "model":
         raise UnsupportedError(f"{where} is not a model: its general.type is {kind!r:.40}")
     family = family_of_architecture(metadata.get("general.architecture"), where)
-    keys = Settings(metadata, where, f"{family.architecture}.")
+    keys = GgufSettings(metadata, shapes, where, f"{family.architecture}.")
     Settings(metadata, where, "prism.").refuse_unread()  # rotated weights
     if keys.get("expert_count"):
         raise keys.unsupported("expert_count", "mixtures of experts are not implemented")
     keys.require("attention.causal", True)
-    keys.require("hidden_activation", "silu", "swiglu")
+    keys.require("hidden_activation", *family.activations)
     if "token_embd.weight" not in shapes:
         raise ModelError(f"{where} lacks the tensor token_embd.weight, so it holds no complete model")
 
-    sizes = {field: keys.integer(key, maximum=LIMITS[field]) for field, key in _SIZE_KEYS.items()}
+    sizes = {field: _size(family, keys, key, field) for field, key in _SIZE_KEYS.items()}
     head_dim = keys.integer(_HEAD_KEYS[0], sizes["width"] // sizes["heads"], maximum=LIMITS["head_dim"])
-    for key in _HEAD_KEYS[1:]:
-        keys.require(key, head_dim)
-    if rope_divisors and (len(rope_divisors) * 2 != head_dim or not all(1e-6 < x < 1e6 for x in rope_divisors)):
-        raise ModelError(f"{where} is damaged: rope_freqs.weight must hold {head_dim // 2} positive divisors")
     vocab_size = keys.integer("vocab_size", shapes["token_embd.weight"][0], maximum=LIMITS["vocab_size"])
     context = keys.integer("context_length")
-    rope = rope_from_gguf(keys, context, rope_divisors)
+    rope = family.rope_from_gguf(keys, context, rope_divisors)
+    turning = rope.dimensions or head_dim
+    keys.require("attention.value_length", head_dim)
+    keys.require("rope.dimension_count", turning)
+    divisors = rope_divisors or ()
+    if divisors and (len(divisors) * 2 != turning or not all(1e-6 < x < 1e6 or x == STILL for x in divisors)):
+        raise ModelError(f"{where} is damaged: rope_freqs.weight must hold {turning // 2} positive divisors")
     biases = [role for roles in family.biases_by_flag.values() for role in roles if f"blk.0.{role}.bias" in shapes]
     config = build_config(
         family,
@@ -56,7 +58,7 @@ def spec_from_gguf(
         biases,
         where,
         vocab_size=vocab_size,
-        kv_heads=keys.integer("attention.head_count_kv", sizes["heads"], maximum=LIMITS["kv_heads"]),
+        kv_heads=_size(family, keys, "attention.head_count_kv", "kv_heads", sizes["heads"]),
         head_dim=head_dim,
         context=context,
         norm_eps=keys.number(_EPS_KEY, maximum=1),
@@ -66,6 +68,14 @@ def spec_from_gguf(
     keys.ignore(_HARMLESS)
     keys.refuse_unread()
     return ModelSpec(family, config, rope, tied="output.weight" not in shapes)
+
+
+def _size(family: Family, keys: Settings, key: str, field: str, default: int | None = None) -> int:
+    """Where the family reads a list by layer itself, the first layer that has the size speaks for the model."""
+    values = keys.get(key)
+    if family.layers_differ and field in ("kv_heads", "ffn_width") and isinstance(values, list) and any(values):
+        return next(filter(None, keys.per_layer(key, len(values), minimum=0, maximum=LIMITS[field])))
+    return keys.integer(key, default, maximum=LIMITS[field])
 
 
 def spec_to_gguf(spec: ModelSpec) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """A model's spec from Hugging Face's config.json."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from jaxinfer.models.registry import family_of_model_type
-from jaxinfer.models.rope_scaling import rope_from_hf
 from jaxinfer.models.settings import Settings
-from jaxinfer.models.spec import LIMITS, ModelSpec, build_config
+from jaxinfer.models.spec import LIMITS, Family, ModelSpec, build_config
 
 # Bookkeeping, training and generation settings: none changes the logits.
 _HARMLESS = r"""
@@ -21,52 +21,80 @@ _HARMLESS = r"""
     | .*no_repeat_ngram_size | bad_words_ids | .*suppress_tokens | remove_invalid_values
 """
 _MISTRAL_DEFAULTS = {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+# The model types that hold a text model beside image or audio encoders, and its type unless `text_config` names one.
+MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "lfm2_vl": "lfm2",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+}
+
+
+def is_multimodal(values: Mapping[str, Any]) -> bool:
+    return str(values.get("model_type")) in MULTIMODAL
 
 
 def spec_from_hf(values: Mapping[str, Any], where: str) -> ModelSpec:
+    if is_multimodal(values):
+        values = _text_config(values, where)
     family = family_of_model_type(values.get("model_type"), where)
     defaults = _MISTRAL_DEFAULTS if values["model_type"] == "mistral" else family.hf_defaults
     config = Settings({**defaults, **values}, where)
-    _refuse_other_maths(config)
+    _refuse_other_maths(family, config)
 
     width = config.integer("hidden_size", maximum=LIMITS["width"])
     heads = config.integer("num_attention_heads", maximum=LIMITS["heads"])
     layers = config.integer("num_hidden_layers", maximum=LIMITS["layers"])
-    head_dim = config.integer("head_dim", width // heads, maximum=LIMITS["head_dim"])
-    context = config.integer("max_position_embeddings", 2048)
-    rope = rope_from_hf(config, head_dim, context)
-    model_config = build_config(
-        family,
-        rope,
-        _sliding_window(config, layers),
-        [role for flag, roles in family.biases_by_flag.items() if config.flag(flag) for role in roles],
-        where,
-        vocab_size=config.integer("vocab_size", maximum=LIMITS["vocab_size"]),
-        width=width,
-        ffn_width=config.integer("intermediate_size", maximum=LIMITS["ffn_width"]),
-        layers=layers,
-        heads=heads,
-        kv_heads=config.integer("num_key_value_heads", heads, maximum=LIMITS["kv_heads"]),
-        head_dim=head_dim,
-        context=context,
-        norm_eps=config.number("rms_norm_eps", 1e-6, maximum=1),
-    )
-    spec = ModelSpec(family, family.from_hf(model_config, config), rope, config.flag("tie_word_embeddings"))
+    fields: dict[str, Any] = {
+        "vocab_size": config.integer("vocab_size", maximum=LIMITS["vocab_size"]),
+        "ffn_width": config.integer("intermediate_size", maximum=LIMITS["ffn_width"]),
+        "kv_heads": config.integer("num_key_value_heads", heads, maximum=LIMITS["kv_heads"]),
+        "head_dim": config.integer("head_dim", width // heads, maximum=LIMITS["head_dim"]),
+        "context": config.integer("max_position_embeddings", 2048),
+        "norm_eps": config.number("rms_norm_eps", 1e-6, maximum=1),
+        **family.hf_sizes(config),
+    }
+    rope = family.rope_from_hf(config, fields["head_dim"], fields["context"])
+    window = None if family.layers_differ else _sliding_window(config, layers)
+    biases = [role for flag, roles in family.biases_by_flag.items() if config.flag(flag) for role in roles]
+    alike = build_config(family, rope, window, biases, where, width=width, layers=layers, heads=heads, **fields)
+    tied = config.flag("tie_embedding", config.flag("tie_word_embeddings"))  # the first is LFM2's older name
+    spec = ModelSpec(family, family.from_hf(alike, config), rope, tied)
     config.ignore(_HARMLESS)
     config.refuse_unread()
     return spec
 
 
-def _refuse_other_maths(config: Settings) -> None:
-    classes = config.get("architectures", [])
-    expected = f"{config.get('model_type')}ForCausalLM".lower()
-    if not isinstance(classes, list) or any(str(name).lower() != expected for name in classes):
-        raise config.unsupported("architectures", "only a family's plain ForCausalLM class is implemented")
+def _text_config(values: Mapping[str, Any], where: str) -> dict[str, Any]:
+    outer = Settings(values, where)
+    _refuse_other_weights(outer, "ForConditionalGeneration")
+    if not isinstance(text := values.get("text_config"), dict):
+        raise outer.invalid("text_config", "an object with the text model's settings")
+    tied = {"tie_word_embeddings": True} if outer.flag("tie_word_embeddings") else {}
+    return {"model_type": MULTIMODAL[values["model_type"]], **text, **tied}
+
+
+def _refuse_other_maths(family: Family, config: Settings) -> None:
+    _refuse_other_weights(config, "ForCausalLM")
+    for key in ("hidden_act", "hidden_activation"):
+        config.require(key, *family.activations)
+    config.require("is_causal", True)
+
+
+def _refuse_other_weights(config: Settings, task: str) -> None:
+    """A class is named after its model type and its task, as Qwen3_5ForCausalLM is after qwen3_5_text."""
+
+    def letters(name: object) -> str:
+        return re.sub("_text|_", "", str(name).lower())
+
+    classes, expected = config.get("architectures", []), letters(f"{config.get('model_type')}{task}")
+    if not isinstance(classes, list) or any(letters(name) != expected for name in classes):
+        raise config.unsupported("architectures", f"only a family's plain {task} class is implemented")
     for key in ("quantization_config", "quantization"):
         if config.get(key):
             raise config.unsupported(key, "use the unquantized model with quantize= (--quantize), or a GGUF of it")
-    config.require("hidden_act", "silu", "swish")
-    config.require("is_causal", True)
 
 
 def _sliding_window(config: Settings, layers: int) -> int | None:

@@ -1,16 +1,21 @@
 """The families that jaxinfer runs, found by the name a checkpoint gives."""
 
 from jaxinfer.errors import UnsupportedError
+from jaxinfer.models.families.gemma3 import GEMMA3
+from jaxinfer.models.families.gemma4 import GEMMA4
 from jaxinfer.models.families.granite import GRANITE
+from jaxinfer.models.families.lfm2 import LFM2
 from jaxinfer.models.families.llama import LLAMA
+from jaxinfer.models.families.mistral3 import MISTRAL3
 from jaxinfer.models.families.nanbeige import NANBEIGE
 from jaxinfer.models.families.ouro import OURO
 from jaxinfer.models.families.qwen2 import QWEN2
 from jaxinfer.models.families.qwen3 import QWEN3
+from jaxinfer.models.families.qwen35 import QWEN35
 from jaxinfer.models.families.smollm3 import SMOLLM3
 from jaxinfer.models.spec import Family
 
-FAMILIES = (GRANITE, LLAMA, NANBEIGE, OURO, QWEN2, QWEN3, SMOLLM3)
+FAMILIES = (GEMMA3, GEMMA4, GRANITE, LFM2, LLAMA, MISTRAL3, NANBEIGE, OURO, QWEN2, QWEN3, QWEN35, SMOLLM3)
 
 
 def family_of_architecture(architecture: object, where: str) -> Family:
@@ -24,5 +29,8 @@ def family_of_model_type(model_type: object, where: str) -> Family:
 def _find(families: dict[str, Family], name: object, where: str) -> Family:
     if not isinstance(name, str) or name.lower() not in families:
         found = "names no architecture" if name is None else f"has the architecture {name!r:.80}"
-        raise UnsupportedError(f"{where} {found}; jaxinfer runs {', '.join(sorted(families))}")
+        raise UnsupportedError(
+            f"{where} {found}; jaxinfer runs {', '.join(sorted(families))}. A new family is a file in "
+            "jaxinfer/models/families, as docs/internals/adding-a-model.md shows"
+        )
     return families[name.lower()]

@@ -1,6 +1,7 @@
 """RoPE's frequencies under each kind of scaling, as config.json and GGUF describe them."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ from jaxinfer.errors import warn_once
 from jaxinfer.models.settings import Settings
 
 _MAX_FACTOR = 1e6
+STILL = float(np.float32(1e30))  # the divisor by which a GGUF says that a pair does not turn
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,11 @@ class Rope:
     yarn: Yarn | None = None
     divisors: tuple[float, ...] | None = None  # one per pair: Llama 3's scaling, GGUF's `rope_freqs`
     attention_factor: float = 1.0  # on top of YaRN's own
+    dimensions: int | None = None  # partial RoPE: only this many at the head's front turn, as if they were the head
 
     def frequencies(self, head_dim: int) -> tuple[float, ...]:
-        frequencies = _plain_frequencies(self.theta, head_dim) / np.asarray(self.divisors or 1.0)
+        head_dim, divisors = self.dimensions or head_dim, np.asarray(self.divisors or 1.0)
+        frequencies = np.where(divisors == STILL, 0, _plain_frequencies(self.theta, head_dim) / divisors)
         scaled_share = self._yarn_ramp(self.yarn, head_dim) if self.yarn else 1.0
         return tuple((frequencies * (1 - scaled_share + scaled_share / self.factor)).tolist())
 
@@ -55,12 +59,18 @@ class Rope:
         return np.clip((np.arange(head_dim // 2) - low) / max(high - low, 0.001), 0, 1)
 
 
-def rope_from_hf(config: Settings, head_dim: int, context: int) -> Rope:
-    """Older configs have `rope_theta` beside `rope_scaling`; newer ones nest both in `rope_parameters`."""
-    newer, older = config.section("rope_parameters"), config.section("rope_scaling")
+def rope_from_hf(
+    config: Settings, head_dim: int, context: int, newer: Settings | None = None, own_keys: str = ""
+) -> Rope:
+    """Older configs have `rope_theta` beside `rope_scaling`; newer ones nest both in `rope_parameters`.
+
+    A family may give `newer` in that section's place. `own_keys` matches the keys that the family has dealt with.
+    """
+    newer, older = newer or config.section("rope_parameters"), config.section("rope_scaling")
     theta = _theta(older, "rope_theta", _theta(newer, "rope_theta", _theta(config, "rope_theta", 10000.0)))
     for settings in (config, newer, older):
-        settings.require("partial_rotary_factor", 1.0)
+        if not re.fullmatch(own_keys, "partial_rotary_factor"):
+            settings.require("partial_rotary_factor", 1.0)
     kinds = [settings.get("rope_type", settings.get("type", "default")) for settings in (newer, older)]
     scaling, kind = (older, kinds[1]) if kinds[1] != "default" or "factor" in older else (newer, kinds[0])
     if kinds[0] not in ("default", kind):
@@ -83,12 +93,13 @@ def rope_from_hf(config: Settings, head_dim: int, context: int) -> Rope:
     else:
         key = "rope_type" if "rope_type" in scaling else "type"
         raise scaling.unsupported(key, "the RoPE scalings are linear, llama3 and yarn")
-    scaling.ignore("finetuned")
+    scaling.ignore(f"finetuned|{own_keys}")
     scaling.refuse_unread()
     return rope
 
 
-def rope_from_gguf(keys: Settings, context: int, divisors: tuple[float, ...] | None) -> Rope:
+def rope_from_gguf(keys: Settings, context: int, divisors: tuple[float, ...] | None, mscale: bool = False) -> Rope:
+    """With `mscale`, YaRN's log multiplier counts, as it does in llama.cpp for some architectures."""
     kind = keys.get("rope.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn"):
         raise keys.unsupported("rope.scaling.type", "the RoPE scalings are none, linear and yarn")
@@ -105,7 +116,11 @@ def rope_from_gguf(keys: Settings, context: int, divisors: tuple[float, ...] | N
     keys.require("rope.scaling.yarn_ext_factor", 1.0, -1.0)
     # The converter fills yarn_attn_factor from a setting that replaces the magnitude or from one that multiplies it,
     # so a reader cannot know which is meant.
-    _ignore_magnitudes(keys, ("rope.scaling.yarn_attn_factor", "rope.scaling.yarn_log_multiplier"), rope, "llama.cpp")
+    unused = ["rope.scaling.yarn_attn_factor", "rope.scaling.yarn_log_multiplier"]
+    if mscale and rope.yarn:
+        divisor = _yarn_magnitude(factor, keys.number(unused.pop(), 0, minimum=0, maximum=100))
+        rope = replace(rope, attention_factor=float(np.float32(rope.attention_factor / divisor)))
+    _ignore_magnitudes(keys, unused, rope, "llama.cpp")
     return rope
 
 
@@ -117,6 +132,8 @@ def rope_to_gguf(rope: Rope) -> dict[str, Any]:
     if rope.yarn:
         keys["rope.scaling.original_context_length"] = rope.yarn.original_context
         keys |= {f"rope.scaling.yarn_{key}": getattr(rope.yarn, key) for key in ("beta_fast", "beta_slow", "truncate")}
+    if rope.dimensions:
+        keys["rope.dimension_count"] = rope.dimensions
     if rope.attention_factor != 1:
         keys["rope.scaling.attn_factor"] = rope.attention_factor
     return keys

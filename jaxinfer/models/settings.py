@@ -34,6 +34,22 @@ class Settings:
             raise self.invalid(key, f"a whole number from {minimum} to {maximum:,}")
         return int(value)
 
+    def per_layer(self, key: str, layers: int, default: Any = None, *, minimum: int = 1, maximum: int) -> list[int]:
+        """A whole number for each layer, or one for all. Flags count as 0 and 1."""
+        value = self._required(key, default)
+        values = value[:layers] if isinstance(value, list) else [value] * layers
+        if len(values) < layers or not all(isinstance(x, int) and minimum <= x <= maximum for x in values):
+            raise self.invalid(key, f"a whole number from {minimum} to {maximum:,} for each of the {layers} layers")
+        return values
+
+    def layer_types(self, special: str, default: list[bool]) -> list[bool]:
+        """From config.json: whether each layer is of the `special` type. The others have full attention."""
+        kinds = self.get("layer_types", [special if is_special else "full_attention" for is_special in default])
+        allowed = special, "full_attention"
+        if not isinstance(kinds, list) or len(kinds) != len(default) or not all(kind in allowed for kind in kinds):
+            raise self.invalid("layer_types", f"{special!r} or 'full_attention' for each of the {len(default)} layers")
+        return [kind == special for kind in kinds]
+
     def number(self, key: str, default: float | None = None, *, minimum: float = 1e-30, maximum: float = 1e30) -> float:
         """Rounded to float32 as a GGUF stores it, so that a model and its conversion compute the same."""
         value = self._required(key, default)
@@ -90,3 +106,15 @@ class Settings:
         if value is None:
             raise ModelError(f"{self.where} lacks the setting {self._prefix}{key}")
         return value
+
+
+class GgufSettings(Settings):
+    """Some of a GGUF's settings show only in which tensors it has."""
+
+    def __init__(self, values: Mapping[str, Any], tensors: Collection[str], where: str, prefix: str) -> None:
+        super().__init__(values, where, prefix)
+        self.tensors = tensors
+
+
+def all_but_every(nth: int, layers: int) -> list[bool]:
+    return [(layer + 1) % nth != 0 for layer in range(layers)]

@@ -83,7 +83,7 @@ def _warn_about_llama_cpp(spec: ModelSpec) -> None:
     config, yarn = spec.config, spec.rope.yarn
     if not spec.family.runs_in_llama_cpp:
         warn_once(f"llama.cpp has no {config.architecture} architecture, so only jaxinfer runs this file")
-    if config.sliding_window:
+    if config.sliding_window and not spec.family.layers_differ:
         warn_once(f"llama.cpp ignores the sliding window, so its results differ past {config.sliding_window} tokens")
     if yarn and yarn != Yarn(yarn.original_context):
         warn_once("llama.cpp ignores this model's own YaRN betas and rounding, so its results differ from jaxinfer's")

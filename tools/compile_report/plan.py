@@ -99,7 +99,7 @@ def _layer_programs(programs: Programs, description: Any, tokens: int, layer: in
     q, k = (array(tokens, heads, attention.head_dim) for heads in (attention.heads, attention.kv_heads))
     held, partial = tree_bytes((x, q, k, k)) + streamed, (q, array(tokens, attention.heads))
     yield "project", stage(type(attention).project, attention, mixer.weights, x), streamed
-    pool = state.pools[list(config.pools).index(attention.state())]
+    pool = state.pools[list(config.pools).index(attention.geometry)]
     attend = offload_forward.attend.trace(q, (k, k), attention.rope and angles, pool, batch, number, *options)
     yield "attend", attend, tree_bytes(x) + streamed
     yield "output", stage(type(attention).add_output, attention, mixer.weights, x, q), held - tree_bytes(x)
@@ -109,7 +109,7 @@ def _layer_programs(programs: Programs, description: Any, tokens: int, layer: in
         tree_bytes(x) + streamed + tree_bytes(mixer.weights.roles) * bool(streamed),
     )
     if sizes.host_pages:
-        pages = placed(abstract_pool(attention.state(), 1, sizes.format, min(STREAM_PAGES, sizes.host_pages), 1))
+        pages = placed(abstract_pool(attention.geometry, 1, sizes.format, min(STREAM_PAGES, sizes.host_pages), 1))
         older = offload_forward.attend_to_older.trace(q, pages, batch, number, *options)
         yield "attend_to_older", older, held + tree_bytes(pages) + streamed
         yield "merge", offload_forward.merge.trace(partial, partial), held + 2 * tree_bytes(pages) + streamed

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from jaxinfer.config import ModelConfig
-from jaxinfer.models.settings import Settings
+from jaxinfer.models.settings import Settings, all_but_every
 from jaxinfer.models.spec import LLAMA_BIASES, Family
 
 
 def _with_rope_pattern(config: ModelConfig, settings: Settings, key: str, interval: int = 4) -> ModelConfig:
     """In both formats' lists, true means that the layer has RoPE."""
-    has_rope = settings.get(key, [(layer + 1) % interval != 0 for layer in range(config.layers)])
+    has_rope = settings.get(key, all_but_every(interval, config.layers))
     if not isinstance(has_rope, list) or len(has_rope) < config.layers or any(x not in (0, 1) for x in has_rope):
         raise settings.invalid(key, f"a list with a 0 or a 1 for each of the {config.layers} layers")
     layers = (spec if has_rope[i] else spec.changed(mixer={"rope": None}) for i, spec in enumerate(config.layer_specs))

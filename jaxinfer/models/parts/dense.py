@@ -1,4 +1,4 @@
-"""The dense feed-forward network, with a SwiGLU gate."""
+"""The dense feed-forward network, with a gate: SwiGLU or GeGLU."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ import jax
 
 from jaxinfer.layer_spec import COLUMNS, ROWS, Part, Tensor, matrix, norm
 from jaxinfer.models.executor import Executor, Weights
+from jaxinfer.ops.linear import Gate
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Dense(Part):
     biases: tuple[str, ...] = ()  # the roles that have one
     output_norm: bool = False
     residual_scale: float = 1.0
+    gate: Gate = Gate.SILU
 
     def tensors(self, width: int) -> dict[str, Tensor]:
         tensors = {
@@ -39,6 +41,6 @@ class Dense(Part):
 
     @jax.named_scope("feed_forward")
     def add_output(self, weights: Weights, x: jax.Array) -> jax.Array:
-        (gated,) = weights.linear(x, "ffn_gate", "ffn_up", norm="ffn_norm", gated=True, feeds="ffn_down")
+        (gated,) = weights.linear(x, "ffn_gate", "ffn_up", norm="ffn_norm", gated=self.gate, feeds="ffn_down")
         output_norm = "post_ffw_norm" if self.output_norm else None
         return weights.add_to_stream(x, gated, "ffn_down", output_norm, self.residual_scale)
