@@ -6,15 +6,22 @@ It runs as fast as the real model and says nothing sensible. Its name tells the 
 import argparse
 import itertools
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 
+from jaxinfer.loaders.gguf import ROPE_DIVISORS
+from jaxinfer.loaders.gguf_writer import add_keys
+from jaxinfer.loaders.recipes import RECIPES
+from jaxinfer.models.gguf_config import spec_to_gguf
+from jaxinfer.models.hf_config import spec_from_hf
+from jaxinfer.models.spec import ModelSpec
 from jaxinfer.tools.bench.rows import RANDOM_WEIGHTS
 
-F32, Q4_K, Q6_K = (gguf.GGMLQuantizationType[name] for name in ("F32", "Q4_K", "Q6_K"))
+F32, F16, Q4_K, Q6_K = (gguf.GGMLQuantizationType[name] for name in ("F32", "F16", "Q4_K", "Q6_K"))
 # With the sub-block scales below, weights have an RMS near 0.02, as trained ones do. It is a normal f16 number.
 BLOCK_SCALE = 2.0**-13
 
@@ -22,17 +29,35 @@ BLOCK_SCALE = 2.0**-13
 @dataclass(frozen=True)
 class Shape:
     title: str
-    architecture: str
+    model_type: str
     layers: int
     width: int
     ffn_width: int
     heads: int
     vocab_size: int
     context: int
-    rope_base: float
+    rope_base: float | None
     kv_heads: int = 8
     head_dim: int = 128
     num_loops: int = 1
+    settings: dict[str, Any] = field(default_factory=dict, hash=False)  # further ones, as config.json names them
+
+    def spec(self) -> ModelSpec:
+        settings = {
+            "model_type": self.model_type,
+            "vocab_size": self.vocab_size,
+            "hidden_size": self.width,
+            "intermediate_size": self.ffn_width,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_dim,
+            "max_position_embeddings": self.context,
+            "rope_theta": self.rope_base,
+            "rms_norm_eps": 1e-5,
+        }
+        spec = spec_from_hf(settings | self.settings, self.title)
+        return replace(spec, config=replace(spec.config, num_loops=self.num_loops))
 
 
 SHAPES = {
@@ -40,36 +65,22 @@ SHAPES = {
     "llama3-8b": Shape("Llama-3-8B", "llama", 32, 4096, 14336, 32, 128256, 8192, 5e5),
     "mistral-7b": Shape("Mistral-7B-v0.2", "llama", 32, 4096, 14336, 32, 32000, 32768, 1e6),
 }
-
-
-def mixed_type(layer: int, layers: int) -> gguf.GGMLQuantizationType:
-    """Q4_K_M spends more bits on the first and last eighth of the layers and on every third one between."""
-    eighth = layers // 8
-    return Q4_K if eighth <= layer < 7 * layers // 8 and (layer - eighth + 1) % 3 else Q6_K
+_TIED = {"tie_word_embeddings": True}
+_E4B = {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 18, "final_logit_softcapping": 30.0}
+# Models whose layers differ from one another.
+MIXED_SHAPES = {
+    "qwen35-4b": Shape("Qwen3.5-4B", "qwen3_5_text", 32, 2560, 9216, 16, 248320, 262144, 1e7, 4, 256, settings=_TIED),
+    "qwen35-9b": Shape("Qwen3.5-9B", "qwen3_5_text", 32, 4096, 12288, 16, 248320, 262144, 1e7, 4, 256),
+    "gemma4-e4b": Shape("Gemma 4 E4B", "gemma4_text", 42, 2560, 10240, 8, 262144, 131072, None, 2, 256, settings=_E4B),
+}
 
 
 def tensor_table(shape: Shape) -> dict[str, tuple[tuple[int, ...], gguf.GGMLQuantizationType]]:
-    width, queries, keys = shape.width, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    table = {
-        "output": ((shape.vocab_size, width), Q6_K),
-        "output_norm": ((width,), F32),
-        "token_embd": ((shape.vocab_size, width), Q4_K),
-    }
-    for layer in range(shape.layers):
-        roles = {
-            "attn_norm": ((width,), F32),
-            "attn_q": ((queries, width), Q4_K),
-            "attn_k": ((keys, width), Q4_K),
-            "attn_v": ((keys, width), mixed_type(layer, shape.layers)),
-            "attn_output": ((width, queries), Q4_K),
-            "ffn_norm": ((width,), F32),
-            "ffn_gate": ((shape.ffn_width, width), Q4_K),
-            "ffn_up": ((shape.ffn_width, width), Q4_K),
-            # llama.cpp's quantizer counts every pass's layers for this role only.
-            "ffn_down": ((width, shape.ffn_width), mixed_type(layer, shape.layers * shape.num_loops)),
-        }
-        table |= {f"blk.{layer}.{role}": entry for role, entry in roles.items()}
-    return {f"{name}.weight": entry for name, entry in table.items()}
+    spec, table = shape.spec(), {}
+    for name, dims in spec.shapes().items():
+        format = RECIPES["q4_k_m"].format_for(name, dims[1], spec.config, spec.tied).name if len(dims) == 2 else "F32"
+        table[name] = dims, gguf.GGMLQuantizationType[format]
+    return table
 
 
 def tensor_bytes(dims: tuple[int, ...], kind: gguf.GGMLQuantizationType) -> int:
@@ -80,6 +91,8 @@ def random_tensor(dims: tuple[int, ...], kind: gguf.GGMLQuantizationType, rng: n
     """Packed blocks as uint8 [blocks, bytes], whose values have zero mean; norm weights are ones."""
     if kind == F32:
         return np.ones(dims, np.float32)
+    if kind == F16:
+        return (0.02 * rng.standard_normal(dims, np.float32)).astype(np.float16)
     size = tensor_bytes(dims, kind)
     noise = rng.bit_generator.random_raw(-(-size // 8)).view(np.uint8)
     blocks = noise[:size].reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
@@ -114,46 +127,42 @@ def add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
 
 
 def build(shape: Shape, path: Path, seed: int = 0) -> None:
-    writer = gguf.GGUFWriter(path, shape.architecture)
+    spec = shape.spec()
+    keys = spec_to_gguf(spec)
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))
     writer.add_name(f"{shape.title} shape, {RANDOM_WEIGHTS}")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_block_count(shape.layers)
-    writer.add_context_length(shape.context)
-    writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.ffn_width)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(shape.head_dim)
-    writer.add_value_length(shape.head_dim)
-    writer.add_rope_dimension_count(shape.head_dim)
-    writer.add_rope_freq_base(shape.rope_base)
-    writer.add_layer_norm_rms_eps(1e-5)
-    if shape.num_loops > 1:
-        writer.add_uint32(f"{shape.architecture}.num_loops", shape.num_loops)
+    add_keys(writer, keys)
     add_vocabulary(writer, shape.vocab_size)
 
     table = tensor_table(shape)
     for name, (dims, kind) in table.items():
+        name, dims = spec.gguf_name(name), spec.tensors[name].file_shape or dims
         writer.add_tensor_info(name, dims, np.dtype(np.float32), tensor_bytes(dims, kind), raw_dtype=kind)
+    if divisors := spec.rope.divisors:
+        writer.add_tensor_info(ROPE_DIVISORS, (len(divisors),), np.dtype(np.float32), 4 * len(divisors))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     rng = np.random.default_rng(seed)
-    for dims, kind in table.values():
-        writer.write_tensor_data(random_tensor(dims, kind, rng))
+    for name, (dims, kind) in table.items():
+        values = random_tensor(dims, kind, rng)
+        writer.write_tensor_data(-values if name.endswith(".ssm_a.weight") else values)  # a decay is negative
+    if spec.rope.divisors:
+        writer.write_tensor_data(np.array(spec.rope.divisors, np.float32))
     writer.close()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("shape", choices=SHAPES | MIXED_SHAPES)
     parser.add_argument("output", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if args.output.exists():
         parser.error(f"{args.output} exists; remove it or choose another name")
-    build(SHAPES[args.shape], args.output, args.seed)
+    build((SHAPES | MIXED_SHAPES)[args.shape], args.output, args.seed)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,6 @@ from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.errors import JaxinferError
 from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.loaders.checkpoint import TensorInfo
-from jaxinfer.models.hf_config import spec_from_hf
 from jaxinfer.planner.planning import Options
 from jaxinfer.quant.formats import FORMATS
 from jaxinfer.quant.gpu_layout import STEP
@@ -84,21 +83,8 @@ class Program(NamedTuple):
 
 
 def describe(shape: Shape) -> SimpleNamespace:
-    settings = {
-        "model_type": shape.architecture,
-        "vocab_size": shape.vocab_size,
-        "hidden_size": shape.width,
-        "intermediate_size": shape.ffn_width,
-        "num_hidden_layers": shape.layers,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_dim,
-        "max_position_embeddings": shape.context,
-        "rope_theta": shape.rope_base,
-    }
-    config = replace(spec_from_hf(settings, shape.title).config, num_loops=shape.num_loops)
     tensors = {name: TensorInfo(FORMATS[kind.name], dims) for name, (dims, kind) in tensor_table(shape).items()}
-    return SimpleNamespace(config=config, tensors=tensors)
+    return SimpleNamespace(config=shape.spec().config, tensors=tensors)
 
 
 def costs(kernel: Kernel) -> list[float]:

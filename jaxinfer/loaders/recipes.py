@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from jaxinfer.config import ModelConfig
 from jaxinfer.errors import InputError
 from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.models.spec import LAYER_TABLE
 from jaxinfer.quant.formats import F16, IQ4_NL, IQ4_XS, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
 
 # What a format becomes in rows that are no multiple of 256.
@@ -24,7 +25,7 @@ class Recipe:
 
     def format_for(self, name: str, columns: int, config: ModelConfig, tied: bool) -> Format:
         chosen = self.usual
-        if name == ("token_embd.weight" if tied else "output.weight"):
+        if name in (("token_embd.weight", LAYER_TABLE) if tied else ("output.weight",)):
             chosen = self.output
         elif name == "per_layer_model_proj.weight":
             chosen = F16

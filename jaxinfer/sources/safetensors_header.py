@@ -9,9 +9,10 @@ from typing import Any
 from jaxinfer.errors import ModelError, UnsupportedError
 from jaxinfer.sources.files import open_file, parse_json, read_at, refuse_placeholder
 from jaxinfer.sources.ggml_types import GGML_TYPES_BY_NAME
-from jaxinfer.sources.gguf_header import MAX_DIMENSIONS, Header, StoredTensor, check_extents
+from jaxinfer.sources.gguf_header import Header, StoredTensor, check_extents
 
 MAX_HEADER_BYTES = 16 << 20
+MAX_DIMENSIONS = 5  # a video encoder's filters have that many
 _DTYPES = ("F32", "F16", "BF16")
 
 

@@ -21,7 +21,8 @@ def test_tensors_weigh_what_the_real_files_do(builder, name, tensors, size):
 
 
 def test_the_mix_of_types_is_q4_k_m(builder):
-    wide = [layer for layer in range(32) if builder.mixed_type(layer, 32) == builder.Q6_K]
+    table = builder.tensor_table(builder.SHAPES["llama3-8b"])
+    wide = [layer for layer in range(32) if table[f"blk.{layer}.ffn_down.weight"][1] == builder.Q6_K]
     assert wide == [0, 1, 2, 3, 6, 9, 12, 15, 18, 21, 24, 27, 28, 29, 30, 31]
 
 
