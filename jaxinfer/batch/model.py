@@ -16,6 +16,7 @@ from jaxinfer.config import ModelConfig, cache_format
 from jaxinfer.engine.requests import Prompts
 from jaxinfer.errors import CapacityError, InputError, UnsupportedError, warn_once
 from jaxinfer.llm import LLM
+from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.open import describe
 from jaxinfer.planner.budget import claim_device_memory
 from jaxinfer.planner.options import Options
@@ -179,9 +180,13 @@ class JobModel:
 
 def _kernels(llm: LLM) -> str:
     version, backend = installed("jaxinfer", "from source"), replace(llm._target.backend, threads=1)
-    types = sorted({info.format.name for info in llm._target.description.tensors.values()} - _ALWAYS_KEPT)
-    packed = f", with packed {', '.join(types)}" if types else ""
-    return f"jaxinfer {version} on {backend}".replace(", 1 threads", "") + packed
+    stored = llm._target.description.tensors
+    pairs = {(stored[name].format.name, info.format.name) for name, info in held_tensors(stored, backend).items()}
+    types = [
+        f"packed {own}" if own == held else f"{own} as {held}" for own, held in sorted(pairs) if own not in _ALWAYS_KEPT
+    ]
+    weights = f", with {', '.join(types)}" if types else ""
+    return f"jaxinfer {version} on {backend}".replace(", 1 threads", "") + weights
 
 
 def _pin(llm: LLM, context_was_given: bool) -> PinnedPlan:

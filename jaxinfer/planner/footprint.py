@@ -65,7 +65,7 @@ class Footprint:
         self.head = self.weights - sum(self.layers)
         # The host computes with its own types and layout. Unless the device reads those, it keeps a copy to stream.
         self._streams_a_copy = layout not in ("cpu", "gguf")
-        host = Backend("cpu") if self._streams_a_copy else backend
+        host = backend if on_cpu and not self._streams_a_copy else Backend("cpu")
         _, self._host_layers, self._host_embedding = _held_bytes(config, tensors, host)
 
     def device(self, sizes: Sizes) -> dict[str, int]:

@@ -23,6 +23,7 @@ from jaxinfer.engine.requests import Prompts
 from jaxinfer.grammar.choice import ChoiceSampler, Constraints
 from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.open import open_checkpoint
+from jaxinfer.loaders.recipes import RECIPES
 from jaxinfer.planner.planning import Machine, Options, make_plan
 from jaxinfer.sources.gguf_header import read_header
 from jaxinfer.sources.resolve import resolve
@@ -387,7 +388,7 @@ def shapes(folder: Path) -> Iterator[Case]:
         shutil.rmtree(folder / "model", ignore_errors=True)
         sizes["head_dim"] = min(sizes["head_dim"], 4096 // sizes["num_attention_heads"] & ~1)
         model = write_folder(folder / "model", draw.choice(["llama", "qwen2", "qwen3", "nanbeige", "ouro"]), **sizes)
-        generate(model, draw, quantize=draw.choice([None, "f16", "q4_0", "q4_k_m", "q5_k_m", "q6_k", "q8_0"]))
+        generate(model, draw, quantize=draw.choice([None, *RECIPES]))
 
     yield case
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from jaxinfer import LLM, CapacityError, InputError, JaxinferError, JaxinferWarning, SamplingParams, run_batch
+from jaxinfer.batch.model import _kernels
 from jaxinfer.batch.output import claim
 from jaxinfer.batch.runner import Runner
 from jaxinfer.batch.state import write_all
@@ -307,6 +308,14 @@ def test_a_job_that_began_with_widened_weights_warns_and_finishes_its_long_rows(
         with pytest.warns(JaxinferWarning, match="with packed IQ4_XS, which may round otherwise"):
             assert jobs.run(rows, model=llm).ran == 1
     assert jobs.read()[1]["prompt_tokens"] > 128 and jobs.read()[1]["error"] is None
+
+
+def test_the_state_does_not_call_a_widened_type_packed(jobs):
+    model = write_models(jobs.folder, float_tensors(jobs.folder), "IQ1_S")[0]
+    with pytest.warns(JaxinferWarning, match="lacks kernels"):
+        llm = LLM(model, context=64, max_batch=1, progress=False)
+    with llm:
+        assert _kernels(llm).endswith(", with IQ1_S as Q4_K")
 
 
 def test_a_later_version_is_refused(jobs, stored):

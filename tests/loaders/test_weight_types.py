@@ -179,11 +179,14 @@ def test_the_plan_counts_the_bytes_that_are_loaded(tmp_path, float_model, name, 
 
 
 @needs_kernels
-def test_the_plan_counts_the_hosts_weights_in_the_hosts_own_types(tmp_path, float_model):
-    checkpoint, backend = open_checkpoint(write_models(tmp_path, float_model, "IQ4_XS")[0]), Backend("interpret-tpu")
+@pytest.mark.parametrize("name", ["interpret-tpu", "xla"])
+def test_the_plan_counts_the_hosts_weights_in_the_hosts_own_types(tmp_path, float_model, name):
+    checkpoint, backend = open_checkpoint(write_models(tmp_path, float_model, "IQ4_XS")[0]), Backend(name)
     sizes = Sizes(CACHE_FORMATS["f16"], 1, 128, 8, 1, 1, host_layers=1, host_embedding=True)
-    split = load_split(checkpoint, host_tensors(checkpoint.tensors, sizes), Bus(jax.devices()[0], backend), False)
-    held = sum(leaf.nbytes for leaf in jax.tree.leaves((split.layers, split.embedding)))
+    bus = Bus(jax.devices()[0], backend)
+    bus.host_backend = Backend("cpu")  # as beside any accelerator
+    split = load_split(checkpoint, host_tensors(checkpoint.tensors, sizes), bus, False)
+    held = sum({id(leaf): leaf.nbytes for leaf in jax.tree.leaves((split.layers, split.embedding))}.values())
     assert Footprint(checkpoint.config, checkpoint.tensors, backend, on_cpu=False).host(sizes)["weights"] == held
 
 
