@@ -103,8 +103,9 @@ def _kernels(backend: Backend) -> Kernels:
         tuning = backend.tuning or module.default_tuning(backend.name)
         kernels = module.unchecked(tuning)
         return kernels._replace(**{name: forward_only(op) for name, op in first_use.guarded(kernels, tuning).items()})
-    names = "linear", "attention", "rms_norm", "rope", "embed"
-    ops: dict[str, Any] = {op: forward_only(partial(getattr(bindings, op), threads=backend.threads)) for op in names}
+    ops: dict[str, Any] = {
+        op: forward_only(partial(getattr(bindings, op), threads=backend.threads)) for op in bindings.OPS
+    }
     ops["attention"] = with_rope(ops["attention"], ops["rope"])
     return Kernels("cpu", bindings.repack, **ops)
 

@@ -1,14 +1,16 @@
-"""Calls the C++ kernels. `src/ffi.cpp` and `src/sampler_ffi.cpp` are the other side, and check every size again."""
+"""Calls the C++ kernels. The `src/*ffi.cpp` files are the other side, and check every size again."""
 
 import ctypes
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.backends.reference.recurrent import DeltaWeights
+from jaxinfer.backends.reference.rowwise import Gate
 from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.cpu import library
@@ -19,11 +21,15 @@ from jaxinfer.quant.formats import FORMATS, Format
 from jaxinfer.quant.plain_blocks import plain_rows
 
 TILE_ROWS = 16
+OPS = (  # of `Kernels`
+    *("linear", "attention", "rms_norm", "rope", "embed"),
+    *("sigmoid_gate", "gelu_gate", "soft_cap", "causal_conv", "gated_delta"),
+)
 
 
 @cache
 def register() -> None:
-    for name in ("linear", "attention", "rms_norm", "rope", "embed", "zeros", "draw", "logprobs"):
+    for name in (*OPS, "zeros", "draw", "logprobs"):
         handler = jax.ffi.pycapsule(getattr(library.require(), f"jaxinfer_{name}"))
         jax.ffi.register_ffi_target(f"jaxinfer_{name}", handler, platform="cpu")
     for format in FORMATS.values():
@@ -50,7 +56,7 @@ def linear(
     count: jax.Array,
     norm: Norm | None,
     residual: jax.Array | None,
-    gated: bool,
+    gated: Gate,
     feeds: StackedWeight | None = None,
     *,
     threads: int,
@@ -114,6 +120,58 @@ def embed(tokens: jax.Array, table: QuantArray, count: jax.Array, *, threads: in
     call = _call("embed", _floats(len(tokens), table.columns))
     format, rows = np.int32(table.format.ggml_type), np.int32(table.rows)
     return call(tokens, table.planes[0], count, format=format, rows=rows, threads=np.int32(threads))
+
+
+def sigmoid_gate(x: jax.Array, gate: jax.Array, count: jax.Array, *, threads: int) -> jax.Array:
+    return _call("sigmoid_gate", _floats(*x.shape))(x, gate, jnp.int32(count), threads=np.int32(threads))
+
+
+def gelu_gate(x: jax.Array, gate: jax.Array, count: jax.Array, *, threads: int) -> jax.Array:
+    return _call("gelu_gate", _floats(*x.shape))(x, gate, jnp.int32(count), threads=np.int32(threads))
+
+
+def soft_cap(x: jax.Array, cap: float, count: jax.Array, *, threads: int) -> jax.Array:
+    call = _call("soft_cap", _floats(*x.shape), input_output_aliases={0: 0})
+    return call(x, jnp.int32(count), cap=np.float32(cap), threads=np.int32(threads))
+
+
+def _with_rows(name: str, shape: tuple[int, ...], rows: jax.Array, slot: Any, batch: RaggedBatch) -> Any:
+    """A call that gives a result of this shape, and updates `rows` in place."""
+    call = _call(name, (_floats(*shape), _floats(*rows.shape)), input_output_aliases={0: 1})
+    return partial(call, rows, jnp.int32(sum(jax.tree.leaves(slot))), batch.starts, batch.past, batch.tails)
+
+
+def causal_conv(
+    x: jax.Array,
+    taps: jax.Array,
+    layer: jax.Array,
+    history: jax.Array,
+    slot: Any,
+    batch: RaggedBatch,
+    silu: bool,
+    *,
+    threads: int,
+) -> tuple[jax.Array, jax.Array]:
+    call = _with_rows("causal_conv", x.shape, history, slot, batch)
+    return tuple(call(layer, x, taps, silu=np.bool_(silu), threads=np.int32(threads)))
+
+
+def gated_delta(
+    qkv: jax.Array,
+    gate: jax.Array,
+    beta: jax.Array,
+    alpha: jax.Array,
+    weights: DeltaWeights,
+    layer: jax.Array,
+    state: jax.Array,
+    slot: Any,
+    batch: RaggedBatch,
+    *,
+    threads: int,
+) -> tuple[jax.Array, jax.Array]:
+    call = _with_rows("gated_delta", gate.shape, state, slot, batch)
+    operands = layer, qkv, gate, beta, alpha, weights.decay, weights.dt_bias, weights.norm.weight
+    return tuple(call(*operands, eps=np.float32(weights.norm.eps), threads=np.int32(threads)))
 
 
 def draw(logits: jax.Array, active: jax.Array, *settings: jax.Array, threads: int) -> Sequence[jax.Array]:

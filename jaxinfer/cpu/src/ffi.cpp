@@ -5,43 +5,16 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <stdexcept>
-#include <string>
 
 #include "attention.h"
+#include "ffi_checks.h"
 #include "formats.h"
 #include "linear.h"
 #include "threads.h"
 #include "tiles.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace jaxinfer {
 namespace {
-
-namespace ffi = xla::ffi;
-using Floats = ffi::Buffer<ffi::F32>;
-using Ints = ffi::Buffer<ffi::S32>;
-using Scalar = ffi::BufferR0<ffi::S32>;
-using FloatResult = ffi::ResultBuffer<ffi::F32>;
-
-void require(bool condition, const char* problem) {
-  if (!condition) throw std::invalid_argument(problem);
-}
-
-template <class Work>
-ffi::Error guarded(Work work) {
-  try {
-    work();
-    return ffi::Error::Success();
-  } catch (const std::exception& error) {
-    return ffi::Error::InvalidArgument(std::string("jaxinfer: ") + error.what());
-  }
-}
-
-int64_t within(Scalar scalar, int64_t end, const char* problem) {
-  require(*scalar.typed_data() >= 0 && *scalar.typed_data() < end, problem);
-  return *scalar.typed_data();
-}
 
 int64_t live_tokens(Scalar count, int64_t tokens) { return within(count, tokens + 1, "more live tokens than rows"); }
 
@@ -65,7 +38,7 @@ ffi::AnyBuffer result(ffi::RemainingRets results, size_t index) {
   return **buffer;
 }
 
-// The recipe is: norm?, residual?, gated?, layers, then for each weight: rows, banks, bias?, and for each bank its
+// The recipe is: norm?, residual?, the gate, layers, then for each weight: rows, banks, bias?, and for each bank its
 // format and each layer's index in it. The operands come in the same order.
 ffi::Error linear(ffi::BufferR2<ffi::F32> x, Scalar layer_index, Scalar count, ffi::RemainingArgs operands,
                   ffi::RemainingRets results, ffi::Span<const int32_t> recipe, float eps, int32_t threads) {
@@ -73,7 +46,9 @@ ffi::Error linear(ffi::BufferR2<ffi::F32> x, Scalar layer_index, Scalar count, f
     size_t step = 0, used = 0;
     auto read = [&] { return require(step < recipe.size(), "the recipe is cut short"), recipe[step++]; };
     const int64_t tokens = x.dimensions()[0], columns = x.dimensions()[1];
-    const bool has_norm = read(), has_residual = read(), gated = read();
+    const bool has_norm = read(), has_residual = read();
+    const Gate gate = Gate(read());
+    require(gate >= Gate::kNone && gate <= Gate::kGelu, "the gate's activation is not known");
     const int64_t layers = read(), layer = within(layer_index, layers, "the layer is outside the weight");
     LinearCall call{x.typed_data(), live_tokens(count, tokens), columns, nullptr, eps, {}};
     if (has_norm) call.norm_weight = item<float>(operand(operands, used++), layer, 4 * columns);
@@ -93,9 +68,9 @@ ffi::Error linear(ffi::BufferR2<ffi::F32> x, Scalar layer_index, Scalar count, f
       }
       require(matrix.tiles, "no bank holds this layer");
       if (has_bias) matrix.bias = item<float>(operand(operands, used++), layer, 4 * rows);
-      if (gated && !call.projections.empty()) {
+      if (gate != Gate::kNone && !call.projections.empty()) {
         require(call.projections.back().rows == rows, "the gate's size differs from the weight's");
-        projection.gate = call.projections.back().matrix;
+        projection.gate = call.projections.back().matrix, projection.activation = gate;
         call.projections.pop_back();
       }
       projection.out = item<float>(result(results, call.projections.size()), 0, 4 * tokens * rows);
@@ -227,6 +202,35 @@ ffi::Error embed(Ints tokens, ffi::AnyBuffer table, Scalar count, ffi::ResultBuf
   });
 }
 
+// Calls work(first, size) on runs of the values of the live tokens of x [T, ...].
+template <class Work>
+void share_values(Floats x, Scalar count, FloatResult out, int threads, Work work) {
+  require(x.dimensions().size() >= 1 && x.element_count() > 0 && out->element_count() == x.element_count(),
+          "the result does not fit the input");
+  constexpr int64_t kRun = 8192;
+  const int64_t size = live_tokens(count, x.dimensions()[0]) * (x.element_count() / x.dimensions()[0]);
+  Team(threads).for_each((size + kRun - 1) / kRun, 16,
+                         [&](int64_t run) { work(run * kRun, std::min(kRun, size - run * kRun)); });
+}
+
+template <auto Kernel>
+ffi::Error apply_gate(Floats x, Floats gate, Scalar count, FloatResult out, int32_t threads) {
+  return guarded([&] {
+    require(gate.element_count() == x.element_count(), "the gate does not fit the input");
+    share_values(x, count, out, threads, [&](int64_t first, int64_t size) {
+      (kernels().*Kernel)(x.typed_data() + first, gate.typed_data() + first, size, out->typed_data() + first);
+    });
+  });
+}
+
+ffi::Error soft_cap(Floats x, Scalar count, FloatResult out, float cap, int32_t threads) {
+  return guarded([&] {
+    share_values(x, count, out, threads, [&](int64_t first, int64_t size) {
+      kernels().soft_cap(x.typed_data() + first, cap, size, out->typed_data() + first);
+    });
+  });
+}
+
 // Fresh anonymous pages read as zeros and take memory only once written, so they replace the buffer's whole pages.
 ffi::Error zeros(ffi::Result<ffi::AnyBuffer> out) {
   return guarded([&] {
@@ -263,6 +267,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_rope, rope, ffi::Ffi::Bind()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_embed, embed, ffi::Ffi::Bind()
     .Arg<Ints>().Arg<ffi::AnyBuffer>().Arg<Scalar>().Ret<ffi::BufferR2<ffi::F32>>()
     .Attr<int32_t>("format").Attr<int32_t>("rows").Attr<int32_t>("threads"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_sigmoid_gate, apply_gate<&Kernels::sigmoid_gate>, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Floats>().Arg<Scalar>().Ret<Floats>().Attr<int32_t>("threads"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_gelu_gate, apply_gate<&Kernels::gelu_gate>, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Floats>().Arg<Scalar>().Ret<Floats>().Attr<int32_t>("threads"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_soft_cap, soft_cap, ffi::Ffi::Bind()
+    .Arg<Floats>().Arg<Scalar>().Ret<Floats>().Attr<float>("cap").Attr<int32_t>("threads"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_zeros, zeros, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
 // clang-format on
 #pragma GCC visibility pop

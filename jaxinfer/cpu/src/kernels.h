@@ -9,7 +9,7 @@
 
 namespace jaxinfer {
 
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 constexpr int kPanel = 256;       // activations are handled this many at a time
 constexpr int kStreams = 4;       // weight tiles that are read side by side when memory is the limit
 constexpr int kBlockTokens = 64;  // their activations stay in cache while the tiles pass
@@ -19,6 +19,9 @@ constexpr int kSinkTokens = 4;
 constexpr int kMaxHeadDim = 512;
 constexpr int kSplitPages = 16;  // a context is summed in runs of this many pages, whoever computes them
 constexpr int kBlockQueries = 48;
+constexpr int kMaxTaps = 8;
+constexpr int kConvChannels = 512;   // a thread filters this many at a time
+constexpr float kLengthEps = 1e-6f;  // added to the squared length of a delta rule's query or key
 
 // One token's activations in 8 bits. `starts` holds what a dot product begins from to cancel a format's offset.
 struct alignas(32) CoarsePanel {  // one scale, for blocks of 256
@@ -55,12 +58,15 @@ struct Matrix {
   const float* bias;  // or null
 };
 
-// out = matrix * x, times silu(gate * x) if `gate.tiles` is set, plus `residual` if that is set.
+enum class Gate : int32_t { kNone, kSilu, kGelu };  // as in backends/reference/rowwise.py
+
+// out = matrix * x, times activation(gate * x) if `gate.tiles` is set, plus `residual` if that is set.
 struct Projection {
   Matrix matrix, gate;
   const float* residual;
   float* out;
   int64_t rows;
+  Gate activation;
 };
 
 // One KV head of one page, as `cache/pool.py` describes it. The ranges are null for f16.
@@ -106,6 +112,37 @@ static inline int split_count(const QueryBlock& block) {
 
 constexpr int kSoftmaxExtra = 48;  // floats in a query's softmax state beyond its `dim` weighted values
 
+// A ragged batch whose sequences each have a row of state.
+struct RowBatch {
+  int sequences;
+  const int32_t *starts, *past, *tails;
+  float* rows;     // at this call's slot, in row 0
+  int64_t stride;  // from one row to the next
+};
+
+static inline float* row_of(const RowBatch& batch, int sequence) {
+  return batch.rows + batch.tails[sequence] * batch.stride;
+}
+
+// The arrays of these two are as in `ops/recurrent.py`, and the weights are one layer's.
+struct ConvCall {
+  RowBatch batch;
+  int64_t channels;
+  int tap_count;
+  bool silu;
+  const float *x, *taps;
+  float* out;
+};
+
+struct DeltaCall {
+  RowBatch batch;
+  int key_heads, heads, dim;
+  const float *qkv, *gate, *beta, *alpha;
+  const float *decay, *dt_bias, *norm_weight;
+  float eps;
+  float* out;
+};
+
 struct Kernels {
   const char* name;
   void (*rms_norm)(const float* x, const float* weight, float eps, int64_t size, float* out);
@@ -120,6 +157,12 @@ struct Kernels {
   void (*attend_split)(const QueryBlock&, int split, float* states);
   // Writes the block's results. `splits` holds the states of all its splits in order, or is null to compute them here.
   void (*attend)(const QueryBlock&, const float* splits);
+  void (*sigmoid_gate)(const float* x, const float* gate, int64_t size, float* out);
+  void (*gelu_gate)(const float* x, const float* gate, int64_t size, float* out);
+  void (*soft_cap)(const float* x, float cap, int64_t size, float* out);
+  void (*convolve)(const ConvCall&, int64_t first_channel);
+  // `next_state` is the head that this thread takes next, or null.
+  void (*delta_head)(const DeltaCall&, int sequence, int head, const float* next_state);
   // Roughly `steps` of the multiply-adds that the matmul is built on; returns how many it did.
   int64_t (*multiply_adds)(int64_t steps);
   void (*read_through)(const uint8_t* data, int64_t bytes);

@@ -77,7 +77,14 @@ INLINE Floats exp2(Floats x) {
 
 constexpr float kLog2E = 1.44269504f;
 
-INLINE Floats silu(Floats x) { return x / (exp2(x * -kLog2E) + 1.f); }
+INLINE Floats times_sigmoid(Floats x, Floats gate) { return x / (exp2(gate * -kLog2E) + 1.f); }
+INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
+
+// The tanh form, since 1 + tanh(u) = 2 sigmoid(2u).
+INLINE Floats gelu(Floats x) {
+  constexpr float kLinear = 1.59576912f, kCubic = 0.044715f * kLinear;  // the first is 2 sqrt(2 / pi)
+  return times_sigmoid(x, x * multiply_add(x * x, all(kCubic), all(kLinear)));
+}
 
 INLINE Floats load_some(const float* from, int64_t count) {
   if (count >= kLanes) return load<Floats>(from);

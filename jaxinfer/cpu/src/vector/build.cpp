@@ -46,13 +46,16 @@ constexpr auto cross_tokens = nullptr;
 #include "page_writer.h"
 #include "page_products.h"
 #include "attend.h"
+#include "elementwise.h"
+#include "convolve.h"
+#include "delta.h"
 #include "probes.h"
 // clang-format on
 
 }  // namespace
 
-extern const Kernels kKernels = {NAME_OF(JAXINFER_ISA), rms_norm, rope,          quantize_token,
-                                 cross_tokens,          project,  write_token,   pack_page,
-                                 attend_split,          attend,   multiply_adds, read_through};
+extern const Kernels kKernels = {
+    NAME_OF(JAXINFER_ISA), rms_norm, rope, quantize_token, cross_tokens, project, write_token, pack_page, attend_split,
+    attend, sigmoid_gate, gelu_gate, soft_cap, convolve, delta_head, multiply_adds, read_through};
 
 }  // namespace jaxinfer::JAXINFER_ISA

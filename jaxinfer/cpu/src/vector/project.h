@@ -60,7 +60,10 @@ void project_piece(const Projection& p, const Activations& x, const Piece& piece
         const int64_t at = token * p.rows + row, left = p.rows - row;
         auto biased = [&](Floats sum, const float* bias) { return bias ? sum + load_some(bias + row, left) : sum; };
         Floats value = biased(totals[i][v], p.matrix.bias);
-        if (p.gate.tiles) value *= silu(biased(gates[i][v], p.gate.bias));
+        if (p.gate.tiles) {
+          const Floats gate = biased(gates[i][v], p.gate.bias);
+          value *= p.activation == Gate::kGelu ? gelu(gate) : silu(gate);
+        }
         if (p.residual) value += load_some(p.residual + at, left);
         store_some(p.out + at, left, value);
       }
