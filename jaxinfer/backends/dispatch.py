@@ -102,7 +102,8 @@ def _kernels(backend: Backend) -> Kernels:
         module = _pallas(backend.name)
         tuning = backend.tuning or module.default_tuning(backend.name)
         kernels = module.unchecked(tuning)
-        return kernels._replace(**{name: forward_only(op) for name, op in first_use.guarded(kernels, tuning).items()})
+        guarded = {name: forward_only(op) for name, op in first_use.guarded(kernels, tuning).items()}
+        return first_use.with_warnings(kernels._replace(**guarded), tuning)
     ops: dict[str, Any] = {
         op: forward_only(partial(getattr(bindings, op), threads=backend.threads)) for op in bindings.OPS
     }

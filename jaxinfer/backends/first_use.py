@@ -7,17 +7,19 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
-from jaxinfer.backends import device_records, kernel_cases
-from jaxinfer.backends.kernels import REFERENCE, Kernels
+from jaxinfer.backends import device_records, float_cases, kernel_cases
+from jaxinfer.backends.kernels import FLOAT32_LIMIT, REFERENCE, Kernels
 from jaxinfer.cache.pool import PagePool
 from jaxinfer.config import CacheFormat
 from jaxinfer.errors import UnsupportedError, warn_once
+from jaxinfer.formulas import Gate
 from jaxinfer.quant.array import StackedWeight
 from jaxinfer.quant.formats import Q8_0, Format
 
 # These end the process's use of the card, so the next process must not run the check again.
 _FATAL = "CUDA_ERROR_ILLEGAL", "CUDA_ERROR_MISALIGNED", "CUDA_ERROR_LAUNCH_FAILED"
 _SLOWER = "so the XLA reference runs in its place, which is many times slower"
+_GATED = {Gate.NONE: "", Gate.SILU: "gated ", Gate.GELU: "GELU-gated "}
 _lost_devices: set[str] = set()  # every later check on one of these would fail too, and blame a sound kernel
 
 
@@ -40,7 +42,7 @@ class Outcome(NamedTuple):
         return self.error <= 1
 
 
-def check_matmul(kernels: Kernels, format: Format, gated: bool = False) -> Outcome:
+def check_matmul(kernels: Kernels, format: Format, gated: Gate = Gate.NONE) -> Outcome:
     error, same_bits = kernel_cases.compare_matmul(format, kernels, gated)
     return Outcome(error / kernels.tolerance(format) / (3 if gated else 1), same_bits)  # three products' errors add up
 
@@ -48,6 +50,11 @@ def check_matmul(kernels: Kernels, format: Format, gated: bool = False) -> Outco
 def check_attention(kernels: Kernels, format: CacheFormat, group: int, dim: int) -> Outcome:
     error, same_bits = kernel_cases.compare_attention(format, group, dim, kernels)
     return Outcome(error / kernels.tolerance(format), same_bits)
+
+
+def check_float_op(kernels: Kernels, name: str, *sizes: int) -> Outcome:
+    error, same_bits = float_cases.COMPARISONS[name](kernels, *sizes)
+    return Outcome(error / FLOAT32_LIMIT, same_bits)
 
 
 def _judge(check: Callable[[], Outcome]) -> dict[str, Any]:
@@ -93,14 +100,14 @@ class _Guard:
     def __init__(self, kernels: Kernels, tuning: DeviceTuning) -> None:
         self.kernels, self.tuning = kernels, tuning
 
-    def _multiplies(self, format: Format, gated: bool = False) -> bool:
+    def _multiplies(self, format: Format, gated: Gate = Gate.NONE) -> bool:
         if format not in self.kernels.formats:
             warn_once(f"This back end has no {format.name} matmul kernel, {_SLOWER}")
             return False
-        kernel = f"{'gated ' * gated}{format.name} matmul kernel"
+        kernel = f"{_GATED[gated]}{format.name} matmul kernel"
         return is_trusted(kernel, check_matmul, (self.kernels, format, gated), self.tuning)
 
-    def _takes(self, *weights: StackedWeight, gated: bool = False) -> bool:
+    def _takes(self, *weights: StackedWeight, gated: Gate = Gate.NONE) -> bool:
         return all(self._multiplies(bank.format, gated) for weight in weights for bank in weight.banks)
 
     def _fed(self, feeds: StackedWeight | None) -> StackedWeight | None:
@@ -127,8 +134,28 @@ class _Guard:
             return self.kernels.attention(q, new, pool, batch, *rest, angles=angles, feeds=self._fed(feeds))
         return REFERENCE.attention(q, new, pool, batch, *rest, angles=angles)
 
+    def float_op(self, name: str, *arguments: Any) -> Any:
+        """One of `float_cases.COMPARISONS`."""
+        sizes = float_cases.sizes(name, arguments)
+        kernel = f"{name} kernel" + "".join(f" of size {size}" for size in sizes)
+        trusted = is_trusted(kernel, check_float_op, (self.kernels, name, *sizes), self.tuning)
+        return getattr(self.kernels if trusted else REFERENCE, name)(*arguments)
+
 
 def guarded(kernels: Kernels, tuning: DeviceTuning) -> dict[str, Callable[..., Any]]:
     """The ops that a back end has Pallas kernels for, each behind its limits and its check."""
-    guard, names = _Guard(kernels, tuning), ("linear", "attention", "rms_norm")
-    return {op: getattr(guard, op) for op in names if getattr(kernels, op) is not getattr(REFERENCE, op)}
+    guard = _Guard(kernels, tuning)
+    ops = {name: getattr(guard, name) for name in ("linear", "attention", "rms_norm")}
+    ops |= {name: partial(guard.float_op, name) for name in float_cases.COMPARISONS}
+    return {name: op for name, op in ops.items() if getattr(kernels, name) is not getattr(REFERENCE, name)}
+
+
+def with_warnings(kernels: Kernels, tuning: DeviceTuning) -> Kernels:
+    """Says so when a real device takes the reference's delta rule. XLA does well at the other ops without kernels."""
+
+    def gated_delta(*arguments: Any) -> Any:
+        warn_once(f"On the {tuning.device}, this back end has no gated_delta kernel, {_SLOWER}")
+        return REFERENCE.gated_delta(*arguments)
+
+    is_slow = tuning.device is not None and kernels.gated_delta is REFERENCE.gated_delta
+    return kernels._replace(gated_delta=gated_delta) if is_slow else kernels

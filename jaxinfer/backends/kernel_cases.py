@@ -5,6 +5,7 @@ The kernel runs on JAX's default device. The reference runs on the CPU, unless J
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jaxinfer.cache import codec as kv_codec
 from jaxinfer.cache.pool import PagePool, abstract_pool
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import PAGE_TOKENS, CacheFormat
+from jaxinfer.formulas import Gate
 from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.quant.array import Norm, StackedWeight, abstract_array
 from jaxinfer.quant.blocks import FLOAT_TYPES
@@ -79,24 +81,27 @@ def run_reference(case: Callable[..., Any], op: Callable[..., Any], *arguments: 
     return jax.device_get(program(op, *jax.device_put(arguments, host)))
 
 
-def _project(linear: Callable[..., Any], x: jax.Array, weights: list[StackedWeight], norm: Any, residual: Any) -> Any:
+def _project(
+    gated: Gate, linear: Callable[..., Any], x: jax.Array, weights: list[StackedWeight], norm: Any, residual: Any
+) -> Any:
     *gate, last = weights
     layer, count = jnp.int32(1), jnp.int32(len(x))
     if gate:
         up = gate[0].replace(indices=((1, 0),))  # the other layer's matrix
-        (x,), norm = linear(x, (*gate, up), layer, count, norm, None, True, feeds=last), None
-    return linear(x, (last,), layer, count, norm, residual, False)[0]
+        (x,), norm = linear(x, (*gate, up), layer, count, norm, None, gated, feeds=last), None
+    return linear(x, (last,), layer, count, norm, residual, Gate.NONE)[0]
 
 
-def compare_matmul(format: Format, kernels: Kernels, gated: bool = False) -> Agreement:
+def compare_matmul(format: Format, kernels: Kernels, gated: Gate = Gate.NONE) -> Agreement:
     """Ragged in rows and tokens, long enough for split sums, and repacked. If `gated`, a gated launch feeds it."""
     rng, rows, columns = np.random.default_rng(1), 200, 1024
     x, residual = (0.1 * rng.standard_normal((_MANY, length), np.float32) for length in (columns, rows))
     norm = Norm(rng.uniform(1, 3, (2, columns)).astype(np.float32), 1e-5)  # type: ignore[arg-type]
     shapes = [(256, columns), (rows, 256)] if gated else [(rows, columns)]
     plain, packed = ([random_weight(format, owner, 2, *shape) for shape in shapes] for owner in (REFERENCE, kernels))
-    want = run_reference(_project, REFERENCE.linear, x, plain, norm, residual)
-    many, few = (run_case(_project, kernels.linear, x[:n], packed, norm, residual[:n]) for n in (_MANY, _FEW))
+    project = partial(_project, gated)
+    want = run_reference(project, REFERENCE.linear, x, plain, norm, residual)
+    many, few = (run_case(project, kernels.linear, x[:n], packed, norm, residual[:n]) for n in (_MANY, _FEW))
     error = distance(np.concatenate([many, few]), np.concatenate([want, want[:_FEW]]))
     return Agreement(error, np.array_equal(many[:_FEW], few))
 

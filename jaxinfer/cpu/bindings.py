@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.backends.reference.recurrent import DeltaWeights
-from jaxinfer.backends.reference.rowwise import Gate
 from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.cpu import library
 from jaxinfer.errors import UnsupportedError
+from jaxinfer.formulas import DeltaWeights, Gate
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
 from jaxinfer.quant.blocks import grid_words
 from jaxinfer.quant.formats import FORMATS, Format

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.backends.dispatch import Backend, choose_backend
-from jaxinfer.backends.reference.rowwise import Gate as Gate
 from jaxinfer.errors import InputError
+from jaxinfer.formulas import Gate as Gate
 from jaxinfer.quant.array import Norm, StackedWeight
 
 
@@ -39,10 +39,6 @@ def linear(
                 f"the weight is packed in the {weight.banks[0].layout!r} layout, which backend={backend.name!r} "
                 "does not read; load it with that back end, or use backend='xla'"
             )
-    if gated == Gate.GELU:  # until every back end fuses it
-        gate, up = linear(x, weights, layer, count, backend, norm=norm)
-        product = kernels.gelu_gate(up, gate, jnp.int32(count))
-        return (product if residual is None else residual + product,)
     return kernels.linear(x, weights, jnp.int32(layer), jnp.int32(count), norm, residual, Gate(gated), feeds=feeds)
 
 

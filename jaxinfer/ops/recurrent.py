@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxinfer.backends.dispatch import Backend
-from jaxinfer.backends.reference.recurrent import DeltaWeights
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.errors import InputError
+from jaxinfer.formulas import DeltaWeights
 from jaxinfer.ops.paged_attention import Slot
 
 __all__ = ["DeltaWeights", "causal_conv", "gated_delta"]

@@ -11,10 +11,11 @@ import pytest
 from jaxinfer import errors, ops
 from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.errors import InputError, UnsupportedError
-from jaxinfer.ops.linear import linear
+from jaxinfer.ops.linear import Gate, linear
 from jaxinfer.quant.array import Norm, StackedWeight
 from jaxinfer.quant.formats import F16, FORMATS, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0
 from tests.ops.backends import matmul_inputs, weight_precision
+from tests.ops.test_gates import gelu
 
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 FACTOR_BYTES = {"Q2_K": slice(80, 84), "Q3_K": slice(108, 110), "Q6_K": slice(208, 210)}  # of a block's f16 numbers
@@ -122,20 +123,22 @@ def test_fused_steps_on_layers_of_mixed_formats(backend):
     def run(weight, layer):
         norm, biased = Norm(jnp.asarray(gains), 1e-2), weight.replace(bias=jnp.asarray(bias))
         pair = linear(x, (weight, biased), layer, 5, chosen, norm=norm)
-        return *pair, *linear(x, (weight, biased), layer, 5, chosen, norm=norm, gated=True, residual=residual)
+        gated = partial(linear, x, (weight, biased), layer, 5, chosen, norm=norm, residual=residual)
+        return *pair, *gated(gated=True), *gated(gated=Gate.GELU)
 
     for layer, format in enumerate(formats):
-        plain, biased, gated = map(np.asarray, run(weight, layer))
+        plain, biased, gated, gelu_gated = map(np.asarray, run(weight, layer))
         normed = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-2) * gains[layer]
         assert_product(plain, normed, matrices[layer][1], backend, format)
         np.testing.assert_array_equal(biased, plain + bias[layer])
         silu = plain * (1 + np.tanh(plain.astype(np.float64) / 2)) / 2
         np.testing.assert_allclose(gated, residual + silu * biased, rtol=1e-5, atol=1e-5)
+        np.testing.assert_allclose(gelu_gated, residual + gelu(plain) * biased, rtol=1e-5, atol=1e-5)
         np.testing.assert_array_equal(ops.dequantize(weight, layer), matrices[layer][1])
 
 
-@pytest.mark.parametrize("tokens", [3, 40])
-def test_a_gate_that_feeds_the_next_weight_gives_the_same_bits(backend, tokens):
+@pytest.mark.parametrize(("tokens", "activation"), [(3, Gate.SILU), (40, Gate.SILU), (40, Gate.GELU)])
+def test_a_gate_that_feeds_the_next_weight_gives_the_same_bits(backend, tokens, activation):
     """Both sums are long enough to be split, and the rows end inside a tile."""
     chosen, x = choose_backend(backend), activations(tokens + 2, 1280)
     shapes = (Q4_K, 1184, 1280), (Q4_K, 1184, 1280), (Q8_0, 40, 1184)
@@ -144,7 +147,7 @@ def test_a_gate_that_feeds_the_next_weight_gives_the_same_bits(backend, tokens):
 
     @jax.jit
     def run(gate, up, down):
-        apart, fed = (linear(x, (gate, up), 0, tokens, chosen, gated=True, feeds=to)[0] for to in (None, down))
+        apart, fed = (linear(x, (gate, up), 0, tokens, chosen, gated=activation, feeds=to)[0] for to in (None, down))
         return apart, *(linear(inputs, (down,), 0, tokens, chosen)[0] for inputs in (apart, fed))
 
     gated, from_apart, from_fed = (np.asarray(result)[:tokens] for result in run(*weights))

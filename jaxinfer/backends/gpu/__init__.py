@@ -90,10 +90,12 @@ def unchecked(tuning: Tuning) -> Kernels:
         ops = {name: partial(getattr(mosaic, name), tuning=tuning) for name in ("linear", "rms_norm", "schedule")}
         ops["attention"] = with_rope(partial(mosaic.attention, tuning=tuning))
     else:
-        from jaxinfer.pallas.triton import attention, matmul, operands, schedule
+        from jaxinfer.pallas.triton import attention, convolve, delta, elementwise, matmul, operands, schedule
 
         ops = {"linear": matmul.linear, "attention": attention.attention, "rms_norm": operands.rms_norm}
-        ops = {name: partial(op, tuning=tuning) for name, op in (ops | {"schedule": schedule.schedule}).items()}
+        ops |= {"schedule": schedule.schedule, "causal_conv": convolve.causal_conv, "gated_delta": delta.gated_delta}
+        ops |= {name: getattr(elementwise, name) for name in ("sigmoid_gate", "gelu_gate", "soft_cap")}
+        ops = {name: partial(op, tuning=tuning) for name, op in ops.items()}
     return Kernels(
         layout="gpu",
         repack=gpu_layout.repack,

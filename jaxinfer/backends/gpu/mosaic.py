@@ -14,6 +14,7 @@ from jaxinfer.cache import codec as kv_codec
 from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch, Segments
 from jaxinfer.config import PAGE_TOKENS
+from jaxinfer.formulas import Gate
 from jaxinfer.pallas.mosaic import attention as mosaic_attention
 from jaxinfer.pallas.mosaic import matmul as mosaic_matmul
 from jaxinfer.pallas.mosaic import rows as mosaic_rows
@@ -34,7 +35,7 @@ def linear(
     count: jax.Array,
     norm: Norm | None,
     residual: jax.Array | None,
-    gated: bool,
+    gated: Gate,
     feeds: StackedWeight | None = None,
     *,
     tuning: Tuning,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxinfer.backends.reference import rowwise as rowwise_reference
-from jaxinfer.backends.reference.rowwise import Gate
+from jaxinfer.formulas import Gate
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
 
 # Every dot has one shape whatever the batch, so XLA gives it one order of summation.

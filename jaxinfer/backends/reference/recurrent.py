@@ -1,6 +1,6 @@
 """The ops that carry a row of state for each sequence, in plain XLA."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +8,7 @@ from jax import lax
 
 from jaxinfer.backends.reference.rowwise import ordered_sum, rms_norm, rounded_product, sigmoid_gate
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.quant.array import Norm
-
-LENGTH_EPS = 1e-6  # added to the squared length of a query or key
-
-
-class DeltaWeights(NamedTuple):
-    decay: jax.Array  # float32 [layers, value heads], negative: a GGUF's `ssm_a`
-    dt_bias: jax.Array  # float32 [layers, value heads]
-    norm: Norm  # over one head
+from jaxinfer.formulas import LENGTH_EPS, DeltaWeights
 
 
 def causal_conv(

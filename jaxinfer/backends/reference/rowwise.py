@@ -1,27 +1,14 @@
 """The per-token ops in plain XLA."""
 
-import math
 from collections.abc import Callable
-from enum import IntEnum
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxinfer.formulas import GELU_CUBIC, GELU_LINEAR
 from jaxinfer.quant.array import Norm, QuantArray
-
-# GELU's tanh form is x sigmoid(x (GELU_LINEAR + GELU_CUBIC x²)), since 1 + tanh(u) = 2 sigmoid(2u).
-GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
-GELU_CUBIC = 0.044715 * GELU_LINEAR
-
-
-class Gate(IntEnum):
-    """The activation of a gated product. False and True are the first two."""
-
-    NONE = 0
-    SILU = 1
-    GELU = 2  # the tanh form
 
 
 def ordered_sum(x: jax.Array, axis: int = -1) -> jax.Array:

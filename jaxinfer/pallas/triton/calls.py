@@ -64,10 +64,15 @@ def store(ref: Ref, index: tuple[Any, ...], value: jax.Array, mask: jax.Array) -
     pltriton.store(ref.at[index], value.astype(ref.dtype), mask=jnp.broadcast_to(mask, value.shape))
 
 
+def barrier(*, interpret: bool) -> None:
+    """Waits for the loads and stores of all of this program's threads."""
+    if not interpret:
+        pltriton.debug_barrier()
+
+
 def is_last_to_arrive(counters: Ref, index: jax.Array, programs: int, *, interpret: bool) -> jax.Array:
     """True in the last of the `programs` that share a counter, from 0 on. That one may `reload` their stores."""
-    if not interpret:
-        pltriton.debug_barrier()  # one thread counts, so every thread's stores must come first
+    barrier(interpret=interpret)  # one thread counts, so every thread's stores must come first
     return pltriton.atomic_add(counters, (index,), jnp.int32(1)) == programs - 1
 
 
@@ -159,6 +164,23 @@ def rounded_product(a: jax.Array, b: jax.Array, *, interpret: bool) -> jax.Array
     if interpret:
         return jnp.where(jnp.isnan(a * b), jnp.nan, a * b)
     return _instruction("mul.rn.f32 $0, $1, $2;", "=f,f,f", a, b)
+
+
+def add_product(total: jax.Array, a: jax.Array, b: jax.Array, *, interpret: bool) -> jax.Array:
+    """`total + a * b` in float32, which a card always rounds once and the interpreter always twice."""
+    if interpret:
+        return total + rounded_product(a, b, interpret=True)
+    return _instruction("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", a, b, total)
+
+
+def sum_of_products(a: jax.Array, b: jax.Array, axis: int, *, interpret: bool) -> jax.Array:
+    """Keeps the axis. The interpreter adds by halves, since XLA's order would depend on the program around it."""
+    if not interpret:
+        return (a * b).sum(axis, keepdims=True)
+    terms = rounded_product(a, b, interpret=True)
+    while terms.shape[axis] > 1:
+        terms = jnp.add(*jnp.split(terms, 2, axis))
+    return terms
 
 
 def for_each(first: jax.Array, end: jax.Array, stride: int, body: Callable[[jax.Array], None]) -> None:

@@ -20,9 +20,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxinfer.formulas import Gate
 from jaxinfer.pallas.tiles import DECODE_TOKENS, MOST_SPLIT_TILES, Tile, Tuning
 from jaxinfer.pallas.triton import operands, unpack
 from jaxinfer.pallas.triton.calls import Ref, add_scaled, dot, iota, is_last_to_arrive, launch, load, reload, store
+from jaxinfer.pallas.triton.elementwise import gelu_logit, times_sigmoid
 from jaxinfer.pallas.triton.operands import Operand, operand_type
 from jaxinfer.pallas.weight_step import grid_tables
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
@@ -50,6 +52,7 @@ class _Plan(NamedTuple):
     tile: Tile
     part_steps: int  # in each part of a split sum
     groups: tuple[tuple[int, ...], ...]  # the weights behind each result
+    gate: Gate
     tuning: Tuning
 
 
@@ -123,7 +126,8 @@ class _Program:
             for total, weight in zip(sums, self.weights, strict=True)
         )
         if up:
-            result = result * up[0] / (1 + jnp.exp(-result))
+            is_gelu, interpret = self.plan.gate == Gate.GELU, self.plan.tuning.interpret
+            result = times_sigmoid(result * up[0], gelu_logit(result, interpret=interpret) if is_gelu else result)
         if self.refs.residual is not None:
             result += load(self.refs.residual, (tokens, rows), is_row & (tokens < self.count))
         if isinstance(output, Operand):
@@ -175,7 +179,7 @@ def linear(
     count: jax.Array,
     norm: Norm | None,
     residual: jax.Array | None,
-    gated: bool,
+    gated: Gate,
     feeds: StackedWeight | None = None,
     *,
     tuning: Tuning,
@@ -186,7 +190,7 @@ def linear(
     tokens, steps = x.shape[0], steps_for(x.shape[1])
     tile = tuning.tile(tokens, {bank.format for bank in banks})
     groups = ((0, 1),) if gated else tuple((index,) for index in range(len(weights)))
-    plan = _Plan(tile, tuning.part_steps(sum(weight.rows for weight in weights), steps), groups, tuning)
+    plan = _Plan(tile, tuning.part_steps(sum(weight.rows for weight in weights), steps), groups, gated, tuning)
     token_tiles, row_tiles = -(-tokens // tile.tokens), _first_tiles(plan, weights)[-1]
     spread = tokens <= DECODE_TOKENS and token_tiles * row_tiles <= MOST_SPLIT_TILES
     programs = len(groups[0]) * -(-steps // plan.part_steps) if spread else 1  # for each tile

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from jaxinfer.backends import kernel_cases
+from jaxinfer.backends import float_cases, kernel_cases
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.kernel_cases import Agreement, distance, run_case, run_reference
 from jaxinfer.backends.kernels import FLOAT32_LIMIT, REFERENCE
@@ -128,12 +128,21 @@ def _with_formats(name: str, formats: Any, compare: Callable[..., Any], work: Ca
     ]
 
 
+def _float_op(name: str, timed_tokens: int) -> Op:
+    def compare(backend: Backend) -> Agreement:
+        return float_cases.COMPARISONS[name](backend.kernels)
+
+    return Op(name, compare, _float32_limit, getattr(workloads, name), timed_tokens)
+
+
 OPS = [
     *_with_formats("matmul", FORMATS.values(), _compare_matmul, workloads.matmul),
     *_with_formats("attention", CACHE_FORMATS.values(), _compare_attention, workloads.attention),
     Op("rms_norm", _compare_norm, _float32_limit, workloads.rms_norm, workloads.PREFILL_TOKENS),
     Op("rope", _compare_rope, _float32_limit, workloads.rope, workloads.PREFILL_TOKENS),
     Op("embed", _compare_embed, _float32_limit, workloads.embed, workloads.PREFILL_TOKENS),
+    *(_float_op(name, workloads.PREFILL_TOKENS) for name in ("sigmoid_gate", "gelu_gate", "soft_cap", "causal_conv")),
+    _float_op("gated_delta", 1),
     Op("sample", _compare_sampler, _float32_limit, workloads.sample, 16),
 ]
 

@@ -1,6 +1,7 @@
 """Each op at the sizes of an 8B model, as shapes: to see which kernel it takes, to compile it, and to time it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jaxinfer.backends.timing import best_seconds
 from jaxinfer.cache.pool import abstract_pool
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import PAGE_TOKENS, CacheFormat
+from jaxinfer.formulas import DeltaWeights
 from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.quant.array import Norm, StackedWeight, abstract_array
 from jaxinfer.quant.formats import Q4_K, Format
@@ -22,7 +24,7 @@ from jaxinfer.sampling.sampler import sample_step, start_state
 from jaxinfer.sampling_params import SamplingParams
 
 WIDTH, KV_HEADS, GROUP, HEAD_DIM, VOCABULARY = 4096, 8, 4, 128, 128_256
-DEPTH, PREFILL_TOKENS = 8192, 512
+DEPTH, PREFILL_TOKENS, TAPS = 8192, 512, 4
 _FILLER = 0x3C  # as any float type's bytes, it makes an ordinary number
 
 
@@ -88,6 +90,52 @@ def rope(backend: Backend, tokens: int, size: int) -> Work:
 
     cos = np.full((tokens, HEAD_DIM // 2), 0.5**0.5, np.float32)  # a true turn, or x would dwindle to denormals
     return _over_activations(step, size, _floats(tokens, WIDTH // HEAD_DIM, HEAD_DIM), cos)
+
+
+def _gate(name: str, backend: Backend, tokens: int, size: int) -> Work:
+    def step(_: jax.Array, x: jax.Array, gate: jax.Array) -> jax.Array:
+        return getattr(backend.kernels, name)(x, gate, jnp.int32(tokens))
+
+    x, each = _floats(tokens, WIDTH), 3 * 4 * WIDTH * tokens
+    return _repeated(step, max(size // each, 2), each, x, x)
+
+
+sigmoid_gate, gelu_gate = partial(_gate, "sigmoid_gate"), partial(_gate, "gelu_gate")
+
+
+def soft_cap(backend: Backend, tokens: int, size: int) -> Work:
+    def step(_: jax.Array, x: jax.Array) -> jax.Array:
+        return backend.kernels.soft_cap(x, 30.0, jnp.int32(tokens))
+
+    return _over_activations(step, size, _floats(tokens, WIDTH))
+
+
+def _one_sequence(tokens: int) -> RaggedBatch:
+    fields: list[Any] = [np.asarray(field, np.int32) for field in ([0, tokens], [DEPTH], [[0]], [0])]
+    return RaggedBatch(*fields)
+
+
+def causal_conv(backend: Backend, tokens: int, size: int) -> Work:
+    def step(_: jax.Array, state: Any, taps: jax.Array, batch: RaggedBatch) -> Any:
+        return backend.kernels.causal_conv(state[0], taps, jnp.int32(0), state[1], jnp.int32(0), batch, True)
+
+    state, each = (_floats(tokens, WIDTH), _floats(1, 1, TAPS - 1, WIDTH)), 2 * 4 * WIDTH * tokens
+    return _repeated(step, max(size // each, 2), each, state, _floats(1, WIDTH, TAPS), _one_sequence(tokens))
+
+
+def gated_delta(backend: Backend, tokens: int, size: int) -> Work:
+    heads = WIDTH // HEAD_DIM
+    each = 2 * 4 * heads * HEAD_DIM**2  # the state, read and written
+    layers = max(size // each, 2)
+
+    def step(slot: jax.Array, state: Any, qkv: Any, beta: Any, weights: DeltaWeights, batch: RaggedBatch) -> Any:
+        return backend.kernels.gated_delta(qkv, state[0], beta, beta, weights, jnp.int32(0), state[1], slot, batch)
+
+    state = _floats(tokens, WIDTH), _floats(1, layers, heads, HEAD_DIM, HEAD_DIM)
+    decay: Any = np.full((1, heads), -0.01, np.float32)
+    weights = DeltaWeights(decay, _floats(1, heads), Norm(_floats(1, HEAD_DIM), 1e-6))
+    inputs = _floats(tokens, 2 * WIDTH), _floats(tokens, heads)
+    return _repeated(step, layers, each, state, *inputs, weights, _one_sequence(tokens))
 
 
 def embed(backend: Backend, tokens: int, size: int) -> Work:

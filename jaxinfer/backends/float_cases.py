@@ -1,0 +1,94 @@
+"""As `kernel_cases`, for the float32 ops without a weight format: the gates, the soft cap and the recurrent ops."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxinfer.backends.kernel_cases import Agreement, distance, run_case, run_reference
+from jaxinfer.backends.kernels import REFERENCE, Kernels
+from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.formulas import DeltaWeights
+from jaxinfer.quant.array import Norm
+
+_TOKENS, _FEW = 37, 3
+_WIDTH = 1100  # ends inside a program's block
+
+
+def _normal(*shapes: tuple[int, ...]) -> list[Any]:
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def _compare_by_value(name: str, arrays: int, constants: tuple[float, ...], kernels: Kernels) -> Agreement:
+    def case(op: Callable[..., Any], inputs: list[jax.Array]) -> jax.Array:
+        return op(*inputs, *constants, jnp.int32(len(inputs[0])))
+
+    inputs = _normal(*[(_TOKENS, _WIDTH)] * arrays)
+    want = run_reference(case, getattr(REFERENCE, name), inputs)
+    many, few = (run_case(case, getattr(kernels, name), [x[:n] for x in inputs]) for n in (_TOKENS, _FEW))
+    error = distance(np.concatenate([many, few]), np.concatenate([want, want[:_FEW]]))
+    return Agreement(error, np.array_equal(many[:_FEW], few))
+
+
+def _two_sequences(first: int, second: int) -> RaggedBatch:
+    """Of these lengths. The first goes on from row 2, and the second starts in row 0."""
+    fields: list[Any] = [np.array(x, np.int32) for x in ([0, first, first + second], [5, 0], [[0], [0]], [2, 0])]
+    return RaggedBatch(*fields)
+
+
+def _compare_with_rows(case: Callable[..., Any], name: str, kernels: Kernels, inputs: Any, rows: Any) -> Agreement:
+    """Both sequences, and then the first tokens of one again."""
+    batch, op = _two_sequences(_TOKENS - 2, 2), getattr(kernels, name)
+    want, want_rows = run_reference(case, getattr(REFERENCE, name), inputs, rows, batch)
+    many, got_rows = run_case(case, op, inputs, rows, batch)
+    few, _ = run_case(case, op, [x[:_FEW] for x in inputs], rows, _two_sequences(_FEW, 0))
+    errors = distance(many, want), distance(few, want[:_FEW]), distance(got_rows, want_rows)
+    return Agreement(float(np.max(errors)), np.array_equal(many[:_FEW], few))
+
+
+def _compare_conv(kernels: Kernels, tap_count: int = 4) -> Agreement:
+    x, taps, history = _normal((_TOKENS, _WIDTH), (2, _WIDTH, tap_count), (3, 2, tap_count - 1, _WIDTH))
+
+    def case(op: Callable[..., Any], inputs: list[jax.Array], history: jax.Array, batch: RaggedBatch) -> Any:
+        return op(*inputs, jnp.asarray(taps), jnp.int32(1), history, jnp.int32(1), batch, True)
+
+    return _compare_with_rows(case, "causal_conv", kernels, [x], history)
+
+
+def _compare_delta(kernels: Kernels, dim: int = 128) -> Agreement:
+    key_heads, heads = 2, 4
+    widths = (2 * key_heads + heads) * dim, heads * dim, heads, heads
+    *inputs, decay, dt_bias, gains, state = _normal(
+        *((_TOKENS, width) for width in widths), (2, heads), (2, heads), (2, dim), (3, 2, heads, dim, dim)
+    )
+
+    def case(op: Callable[..., Any], inputs: list[jax.Array], state: jax.Array, batch: RaggedBatch) -> Any:
+        weights = DeltaWeights(-jnp.abs(decay) / 8, jnp.asarray(dt_bias), Norm(jnp.asarray(gains), 1e-6))
+        return op(*inputs, weights, jnp.int32(1), state, jnp.int32(1), batch)
+
+    return _compare_with_rows(case, "gated_delta", kernels, inputs, state)
+
+
+# By the op's name in `Kernels`. Each takes the kernels, and then any `sizes`.
+COMPARISONS: dict[str, Callable[..., Agreement]] = {
+    "sigmoid_gate": partial(_compare_by_value, "sigmoid_gate", 2, ()),
+    "gelu_gate": partial(_compare_by_value, "gelu_gate", 2, ()),
+    "soft_cap": partial(_compare_by_value, "soft_cap", 1, (2.0,)),
+    "causal_conv": _compare_conv,
+    "gated_delta": _compare_delta,
+}
+
+
+def sizes(name: str, arguments: tuple[Any, ...]) -> tuple[int, ...]:
+    """What in a call's arguments shapes its kernel: a convolution's taps, or the delta rule's head size."""
+    if name == "causal_conv":
+        _, taps, *_ = arguments
+        return (taps.shape[-1],)
+    if name == "gated_delta":
+        *_, state, _slot, _batch = arguments
+        return (state.shape[-1],)
+    return ()
