@@ -15,7 +15,7 @@ from jaxinfer.ops.paged_attention import Slot
 
 __all__ = ["DeltaWeights", "causal_conv", "gated_delta"]
 
-MAX_TAPS = 8
+MAX_TAPS, MAX_HEAD_DIM = 8, 512
 
 
 def _check(name: str, array: jax.Array, *shape: int | None) -> None:
@@ -74,6 +74,8 @@ def gated_delta(
     _check("state", state, *[None] * 5)
     heads, dim = state.shape[2:4]
     _check("state", state, None, None, heads, dim, dim)
+    if dim % 16 or not 0 < dim <= MAX_HEAD_DIM:
+        raise InputError(f"a delta rule's head size is a multiple of 16 up to {MAX_HEAD_DIM}, not {dim}")
     _check("qkv", qkv, None, None)
     key_heads, rest = divmod(qkv.shape[1] - heads * dim, 2 * dim)
     if rest or key_heads < 1 or heads % key_heads:

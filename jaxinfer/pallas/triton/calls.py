@@ -173,14 +173,13 @@ def add_product(total: jax.Array, a: jax.Array, b: jax.Array, *, interpret: bool
     return _instruction("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", a, b, total)
 
 
-def sum_of_products(a: jax.Array, b: jax.Array, axis: int, *, interpret: bool) -> jax.Array:
+def ordered_sum(x: jax.Array, axis: int, *, interpret: bool) -> jax.Array:
     """Keeps the axis. The interpreter adds by halves, since XLA's order would depend on the program around it."""
     if not interpret:
-        return (a * b).sum(axis, keepdims=True)
-    terms = rounded_product(a, b, interpret=True)
-    while terms.shape[axis] > 1:
-        terms = jnp.add(*jnp.split(terms, 2, axis))
-    return terms
+        return x.sum(axis, keepdims=True)
+    while x.shape[axis] > 1:
+        x = jnp.add(*jnp.split(x, 2, axis))
+    return x
 
 
 def for_each(first: jax.Array, end: jax.Array, stride: int, body: Callable[[jax.Array], None]) -> None:

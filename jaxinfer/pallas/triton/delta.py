@@ -22,17 +22,22 @@ from jaxinfer.pallas.triton.calls import (
     iota,
     launch,
     load,
+    ordered_sum,
     power_of_two,
     rounded_product,
     store,
-    sum_of_products,
 )
 from jaxinfer.pallas.triton.elementwise import times_sigmoid
 from jaxinfer.pallas.triton.rows import RowBatch
 from jaxinfer.quant.array import Norm
 
 _STRIP_ENTRIES = 2048  # 64 registers in each of a warp's threads
+# Triton loads so few keys straight into the threads that need them. A whole key would get a layout of its own, and
+# impose it on the strip, whose sums would then take five times the shuffles.
+_TILE_KEYS = 16
 _NORMED_VALUES = 512  # of a program in the second launch
+
+Tiles = list[jax.Array]  # float32 [d, columns], cut into pieces of `_TILE_KEYS` rows
 
 
 class _Inputs(NamedTuple):
@@ -48,15 +53,15 @@ class _Inputs(NamedTuple):
 class _Token(NamedTuple):
     """As it is stored."""
 
-    q: jax.Array  # [d, 1]
-    k: jax.Array  # [d, 1]
+    q: Tiles  # of one column
+    k: Tiles
     v: jax.Array  # [1, the strip's columns]
     beta: jax.Array
     alpha: jax.Array
 
 
 def _strip_columns(dim: int) -> int:
-    return min(_STRIP_ENTRIES // power_of_two(dim), power_of_two(dim))
+    return min(_STRIP_ENTRIES // power_of_two(dim), 16)
 
 
 def _softplus(x: jax.Array) -> jax.Array:
@@ -67,17 +72,21 @@ def _rule(interpret: bool, ids: tuple[jax.Array, ...], refs: _Inputs, outputs: t
     (strip, head, sequence), (result, state) = ids, outputs
     span, (heads, dim) = refs.batch.span(sequence, refs.qkv.shape[0], state), state.shape[2:4]
     key_heads, width = (refs.qkv.shape[1] - heads) // 2, _strip_columns(dim)
-    key_head, keys, columns = lax.rem(head, key_heads), iota((power_of_two(dim), 1), 0), iota((1, width), 1)
-    columns += strip * width
-    times, add, dot = (partial(op, interpret=interpret) for op in (rounded_product, add_product, sum_of_products))
+    key_head, columns = lax.rem(head, key_heads), strip * width + iota((1, width), 1)
+    tile_keys = [first + iota((_TILE_KEYS, 1), 0) for first in range(0, dim, _TILE_KEYS)]
+    times, add = partial(rounded_product, interpret=interpret), partial(add_product, interpret=interpret)
 
-    def inverse_length(x: jax.Array) -> jax.Array:
-        return lax.rsqrt(dot(x, x, 0) + LENGTH_EPS)
+    def dot(a: Tiles, b: Tiles) -> jax.Array:
+        """Over the keys. Only the last steps cross threads."""
+        total = times(a[0], b[0])
+        for pair in zip(a[1:], b[1:], strict=True):
+            total = add(total, *pair)
+        return ordered_sum(total, 0, interpret=interpret)
 
     def read(token: jax.Array) -> _Token:
         token = jnp.minimum(token, span.end - 1)
-        q, k = (load(refs.qkv, (token, first + key_head, keys), keys < dim) for first in (0, key_heads))
-        v = load(refs.qkv, (token, 2 * key_heads + head, columns), columns < dim)
+        q, k = ([refs.qkv[token, first + key_head, keys] for keys in tile_keys] for first in (0, key_heads))
+        v = refs.qkv[token, 2 * key_heads + head, columns]
         return _Token(q, k, v, refs.beta[token, head], refs.alpha[token, head])
 
     @pl.when(span.first < span.end)
@@ -85,19 +94,20 @@ def _rule(interpret: bool, ids: tuple[jax.Array, ...], refs: _Inputs, outputs: t
         layer = jnp.clip(refs.layer[0], 0, refs.decay.shape[0] - 1)
         decay, dt_bias = refs.decay[layer, head], refs.dt_bias[layer, head]
 
-        def step(carry: tuple[jax.Array, jax.Array, _Token]) -> tuple[jax.Array, jax.Array, _Token]:
-            index, entries, token = carry
+        def step(index: jax.Array, carry: tuple[Tiles, _Token]) -> tuple[Tiles, _Token]:
+            tiles, (q, k, v, beta, alpha) = carry
             following = read(index + 1)  # its loads are under way while this token is worked on
-            k, kept = token.k * inverse_length(token.k), jnp.exp(decay * _softplus(token.alpha + dt_bias))
-            change = add(token.v, -kept, dot(entries, k, 0)) * times_sigmoid(jnp.float32(1), token.beta)
-            entries = add(times(kept, entries), k, change)
-            out = dot(entries, token.q, 0) * inverse_length(token.q) * dim**-0.5
-            store(result, (index, head, columns), out, columns < dim)
-            return index + 1, entries, following
+            q_scale, k_scale = (lax.rsqrt(dot(x, x) + LENGTH_EPS) for x in (q, k))
+            kept = jnp.exp(decay * _softplus(alpha + dt_bias))
+            change = times_sigmoid(add(v, -kept * k_scale, dot(tiles, k)) * k_scale, beta)
+            tiles = [add(times(kept, tile), keys, change) for tile, keys in zip(tiles, k, strict=True)]
+            result[index, head, columns] = times(dot(tiles, q), q_scale * dim**-0.5)
+            return tiles, following
 
-        place, is_entry = (*span.place, head, keys, columns), (keys < dim) & (columns < dim)
-        start = span.first, load(state, place, is_entry & span.has_past), read(span.first)
-        store(state, place, lax.while_loop(lambda carry: carry[0] < span.end, step, start)[1], is_entry)
+        places = [(*span.place, head, keys, columns) for keys in tile_keys]
+        start = [load(state, place, span.has_past) for place in places], read(span.first)
+        for place, tile in zip(places, lax.fori_loop(span.first, span.end, step, start)[0], strict=True):
+            state[place] = tile
 
 
 def _norm_and_gate(
@@ -114,8 +124,8 @@ def _norm_and_gate(
         wanted = (token < starts[starts.shape[0] - 1]) & (own_heads < heads) & (channels < dim)
         values, gates = load(x, index, wanted), load(gate, index, wanted)
         weight = load(norm.weight, (jnp.clip(layer[0], 0, norm.weight.shape[0] - 1), channels), channels < dim)
-        squares = sum_of_products(values, values, 1, interpret=tuning.interpret)
-        mean = rounded_product(squares, jnp.float32(1 / dim), interpret=tuning.interpret)
+        times = partial(rounded_product, interpret=tuning.interpret)
+        mean = times(ordered_sum(times(values, values), 1, interpret=tuning.interpret), jnp.float32(1 / dim))
         normed = values * lax.rsqrt(mean + norm.eps) * weight
         store(output, index, times_sigmoid(normed * gates, gates), wanted)
 
@@ -142,7 +152,7 @@ def gated_delta(
     out, state = launch(
         "delta_rule",
         partial(_rule, tuning.interpret),
-        (-(-dim // _strip_columns(dim)), heads, len(batch.past)),
+        (dim // _strip_columns(dim), heads, len(batch.past)),
         _Inputs(by_head(qkv), beta, alpha, weights.decay, weights.dt_bias, layer, RowBatch.of(batch, slot)),
         (jax.ShapeDtypeStruct((tokens, heads, dim), jnp.float32), state),
         interpret=tuning.interpret,
