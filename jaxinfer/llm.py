@@ -18,7 +18,7 @@ from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.engine import prefix_file, startup
 from jaxinfer.engine.core import BaseEngine
 from jaxinfer.engine.parallel import Replicas
-from jaxinfer.engine.requests import Prompts, Reading, Request, Task, is_conversation, refuse_table
+from jaxinfer.engine.requests import OPENING_TOKENS, Prompts, Reading, Request, Task, is_conversation, refuse_table
 from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelError, warn_once
 from jaxinfer.loaders.open import describe
 from jaxinfer.loaders.shares import check_count
@@ -197,6 +197,8 @@ class LLM:
         prompts = self.engine.prompts
         ids = prompts.render(text, None, None).ids if is_conversation(text) else prompts.token_ids(text)
         prompts.check_length(len(ids))
+        if self.plan.state_bytes:  # such state serves only a prompt that has all its tokens, and the last may change
+            ids = ids[: -OPENING_TOKENS if is_conversation(text) else -1 if isinstance(text, str) else None]
         return prefix_file.save_prefix(self._engines[0], ids, self._identity, _path(path))
 
     def load_prefix(self, path: PathLike) -> int:

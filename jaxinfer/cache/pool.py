@@ -1,6 +1,7 @@
 """What a model keeps about its sequences between steps: pools of pages, and rows of a fixed size."""
 
 from collections.abc import Callable
+from enum import Enum
 from typing import Any
 
 import jax
@@ -71,11 +72,23 @@ def abstract_pool(geometry: PageGeometry, slots: int, format: CacheFormat, pages
     )
 
 
+class Unit(Enum):
+    """What an id on the first axis of a `State`'s arrays names."""
+
+    PAGE = "page"
+    WINDOW_PAGE = "window_page"
+    ROW = "row"
+
+
 class State(struct.PyTreeNode):
-    """In the order of the config's `pools` and `rows`. A page id names one page in every pool."""
+    """In the order of the config's `pools` and `rows`.
+
+    A page id names one page in every pool, but for the `window_pools`, which share ids of their own.
+    """
 
     pools: tuple[PagePool, ...]
     rows: tuple[jax.Array, ...] = ()  # each float32 [sequences, slots, ...], indexed by a batch's `tails`
+    window_pools: tuple[int, ...] = struct.field(pytree_node=False, default=())  # their numbers
 
     def with_pool(self, number: int, pool: PagePool) -> "State":
         return self.replace(pools=(*self.pools[:number], pool, *self.pools[number + 1 :]))
@@ -83,22 +96,46 @@ class State(struct.PyTreeNode):
     def with_rows(self, number: int, rows: jax.Array) -> "State":
         return self.replace(rows=(*self.rows[:number], rows, *self.rows[number + 1 :]))
 
-    def page_planes(self) -> list[jax.Array]:
-        """The arrays whose first axis is the page."""
-        return [plane for pool in self.pools for plane in pool.page_planes().values()]
+    def pools_of(self, unit: Unit) -> dict[int, PagePool]:
+        """By number."""
+        pools = enumerate(self.pools)
+        return {n: pool for n, pool in pools if unit is (Unit.WINDOW_PAGE if n in self.window_pools else Unit.PAGE)}
 
-    def map_page_planes(self, change: Callable[[jax.Array, Any], jax.Array], arguments: list[Any]) -> "State":
-        """Replaces each of `page_planes` by `change(plane, its argument)`."""
-        remaining = iter(arguments)
+    def planes(self, unit: Unit = Unit.PAGE) -> list[jax.Array]:
+        """The arrays whose first axis counts this unit."""
+        if unit is Unit.ROW:
+            return list(self.rows)
+        return [plane for pool in self.pools_of(unit).values() for plane in pool.page_planes().values()]
 
-        def changed(pool: PagePool) -> PagePool:
-            return pool.replace(**{name: change(plane, next(remaining)) for name, plane in pool.page_planes().items()})
+    def map_planes(self, unit: Unit, change: Callable[[jax.Array, Any], jax.Array], arguments: list[Any]) -> "State":
+        """Replaces each of the unit's `planes` by `change(plane, its argument)`."""
+        if unit is Unit.ROW:
+            return self.replace(rows=tuple(map(change, self.rows, arguments)))
+        state, remaining = self, iter(arguments)
+        for number, pool in self.pools_of(unit).items():
+            planes = {name: change(plane, next(remaining)) for name, plane in pool.page_planes().items()}
+            state = state.with_pool(number, pool.replace(**planes))
+        return state
 
-        return self.replace(pools=tuple(map(changed, self.pools)))
+
+def freed_pools(config: ModelConfig) -> dict[PageGeometry, int]:
+    """The pools whose pages are freed behind their window, with their slots.
+
+    Where every layer has a window none is: those pages are then all that the prefix cache has to go by.
+    """
+    windowed = {geometry: slots for geometry, slots in config.pools.items() if geometry.window}
+    return windowed if len(windowed) < len(config.pools) else {}
 
 
-def abstract_state(config: ModelConfig, format: CacheFormat, pages: int, sequences: int) -> State:
-    """State whose arrays are shapes without memory, for that many sequences running at once."""
-    pools = (abstract_pool(geometry, slots, format, pages, sequences) for geometry, slots in config.pools.items())
+def abstract_state(
+    config: ModelConfig, format: CacheFormat, pages: int, sequences: int, window_pages: int | None = None
+) -> State:
+    """State whose arrays are shapes without memory, for that many sequences running at once.
+
+    With `window_pages`, the `freed_pools` have that many pages instead, under ids of their own.
+    """
+    counts = {} if window_pages is None else dict.fromkeys(freed_pools(config), window_pages)
+    pools = (abstract_pool(key, slots, format, counts.get(key, pages), sequences) for key, slots in config.pools.items())
     rows = (jax.ShapeDtypeStruct((sequences, slots, *row.shape), np.float32) for row, slots in config.rows.items())
-    return State(tuple(pools), tuple(rows))  # type: ignore[arg-type]
+    numbers = tuple(number for number, geometry in enumerate(config.pools) if geometry in counts)
+    return State(tuple(pools), tuple(rows), numbers)  # type: ignore[arg-type]

@@ -33,6 +33,10 @@ class RaggedBatch(struct.PyTreeNode):
         """Tokens that are not padding."""
         return self.starts[-1]
 
+    def through(self, window: int | None) -> "RaggedBatch":
+        """The batch with the page table of the pools that have this window."""
+        return self
+
     def sequences(self, tokens: int) -> jax.Array:
         """Each token's sequence, int32 [T]. Padding counts as the last sequence's."""
         return (jnp.arange(tokens)[:, None] >= self.starts[1:-1]).sum(-1, dtype=jnp.int32)
@@ -55,6 +59,15 @@ class RaggedBatch(struct.PyTreeNode):
         begin = jnp.where(used, jnp.maximum(block * size, self.past[sequence]), 0)
         end = jnp.where(used, jnp.minimum((block + 1) * size, ends[sequence]), 0)
         return Segments(sequence, block, begin, end, (self.starts[:-1] - self.past)[sequence])
+
+
+class WindowedBatch(RaggedBatch):
+    """A batch for a `State` whose windowed pools have page ids of their own."""
+
+    window_pages: jax.Array  # int32 [S, M], negative behind the window
+
+    def through(self, window: int | None) -> RaggedBatch:
+        return RaggedBatch(self.starts, self.past, self.pages if window is None else self.window_pages, self.tails)
 
 
 class ScheduledBatch(RaggedBatch):

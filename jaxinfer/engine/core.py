@@ -198,8 +198,14 @@ class Engine(BaseEngine):
 
     def new_scheduler(self) -> Scheduler:
         sizes = self.runner.sizes
-        store = PageStore(sizes.format, sizes.pages, sizes.batch_pages, sizes.idle_pages, self.prefix_cache)
-        return Scheduler(store, sizes.rows, sizes.chunk)
+        return Scheduler(sizes.new_store(self.prefix_cache), sizes.rows, sizes.chunk)
+
+    def copy_rows(self) -> None:
+        """Makes the copies of recurrent state that the store has asked for. They come before any write to a row."""
+        copies = self.scheduler.store.copies
+        while copies:
+            self.runner.copy_row(*copies[0])
+            copies.popleft()
 
     def _read_inbox(self) -> list[Task]:
         ended = []
@@ -258,6 +264,7 @@ class Engine(BaseEngine):
     def _run(self, plan: StepPlan) -> list[Outcome]:
         """Does the device's work, and returns an outcome for each span. No task or page table changes."""
         spans, began = plan.spans, time.perf_counter()
+        self.copy_rows()
         outcomes = self._decode(spans, plan.decode_steps) if plan.decode_steps else self._forward(spans)
         if all(span.sequence.decoding for span in spans):  # later plans go by how long decoding takes
             seconds = (time.perf_counter() - began) / (len(outcomes[0].draws) if plan.decode_steps else 1)
@@ -333,7 +340,8 @@ class Engine(BaseEngine):
             if answer.final or guess not in (None, draw.token):  # the draws after a wrong guess followed that guess
                 break
         if not answer.final or answer.final.finish_reason != "error":
-            self.scheduler.advance(sequence, len(sequence.tokens) - 1)
+            computed = len(sequence.tokens) - 1
+            self.scheduler.advance(sequence, computed, span.end - span.drafted + len(draws) - 1 - computed)
         if answer.final:
             self._remove(sequence)
 

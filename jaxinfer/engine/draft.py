@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.scheduling.sequences import PageStore, Sequence, Span
+from jaxinfer.scheduling.sequences import Sequence, Span
 from jaxinfer.scheduling.speculation import DECAY, Row, Speculator
 
 FIRST_CHANCE, FIRST_WEIGHT = 0.8, 4
@@ -84,14 +84,13 @@ class DraftModel(Speculator):
         self.runner.close()
 
     def _reset(self) -> None:
-        sizes = self.runner.sizes
-        self.store = PageStore(sizes.format, sizes.pages, sizes.pages, sizes.idle_pages, sharing=True)
+        self.store = self.runner.sizes.new_store(sharing=True)
         self.states: dict[Sequence, _DraftState] = {}
 
     def _chances(self, sequence: Sequence, sampler: ChoiceSampler, most: int) -> list[float]:
         if not sampler.can_speculate or len(sequence.tokens) + most > self.context:
             return []
-        state = self.states.setdefault(sequence, _DraftState(Sequence([], tail=0), []))
+        state = self.states.setdefault(sequence, _DraftState(Sequence([]), []))
         state.check_guess(sequence.tokens)
         return [state.chance] * min(most, sequence.limit - len(sequence.tokens) - 1)
 
@@ -101,13 +100,18 @@ class DraftModel(Speculator):
         own.tokens += sequence.tokens[len(own.tokens) :]
         last = len(own.tokens) - 1
         own.computed = min(own.computed, last)
+        if own.pages:  # the guesses that came true move its window on
+            store.advance(own, own.computed, own.computed)
         if not own.pages:
-            store.attach(own, store.match(own, last))
+            store.release(own)  # the tail from an attempt that found no pages
+            store.attach(own, store.resumable(store.match(own, last)))
         if not store.grow(own, last + steps, store.total):
             return False
         while own.computed < last:
             span = Span(own, own.computed, own.tokens[own.computed : min(last, own.computed + self.runner.sizes.chunk)])
+            store.open_window(own, span.end)
             self.runner.forward([span])
-            own.computed = span.end
-        store.publish(own)
+            store.advance(own, span.end, span.end)
+        store.advance(own, last, last)
+        store.open_window(own, last + steps)
         return True

@@ -1,11 +1,14 @@
-"""A prefix's pages on disk.
+"""A prefix's state on disk.
 
-Version 1, in the frame of `sources.saving`: the pages in table order, each as its part of every plane of the pool.
+Version 2, in the frame of `sources.saving`: the pages in table order, then the window pages that the next token sees,
+then the row of recurrent state. Each is its part of every plane of its unit. Version 1 had only the pages, and was
+written only for models that have nothing else, so one reader serves both.
 """
 
 from pathlib import Path
 from typing import IO
 
+from jaxinfer.cache.pool import Unit
 from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.engine.core import Engine
 from jaxinfer.engine.requests import Task
@@ -16,13 +19,23 @@ from jaxinfer.sources.saving import FileFormat, FrameReader
 FORMAT = FileFormat(
     name="a saved prefix",
     magic=b"jaxinfer prefix\n",
-    version=1,
+    version=2,
     max_header_bytes=64 << 20,
     writer="save_prefix",
     remedy="save the prefix again",
     version_remedy="save it again",
+    older_versions=(1,),
 )
 _MUST_MATCH = {"model": "another model", "kv_cache": "another cache type"}
+
+
+def _places(sequence: Sequence) -> list[tuple[Unit, int]]:
+    """Where a sequence of whole pages has its state, in the file's order. A model may have no planes of a unit."""
+    if not sequence.tokens:
+        return []
+    window = [page for _, seen in sorted(sequence.window.items()) for page in seen.pages]
+    units = {Unit.PAGE: sequence.pages, Unit.WINDOW_PAGE: window, Unit.ROW: [sequence.tail]}
+    return [(unit, place) for unit, places in units.items() for place in places]
 
 
 class _Saving(Task):
@@ -33,7 +46,7 @@ class _Saving(Task):
 
     def computed(self, sequence: Sequence) -> None:
         try:
-            self.write(sequence.pages)
+            self.write(sequence)
         except OSError as error:  # it must not end the step, which may be another thread's
             self.failure = error
         except ValueError:
@@ -41,8 +54,9 @@ class _Saving(Task):
                 raise
         self.done = True
 
-    def write(self, pages: list[int]) -> None:
-        planes = (plane.tobytes() for page in pages for plane in self.runner.read_page(page))
+    def write(self, sequence: Sequence) -> None:
+        places = [(unit, place) for unit, place in _places(sequence) if self.runner.programs.shapes(unit)]
+        planes = (plane.tobytes() for unit, place in places for plane in self.runner.read(unit, place))
         FORMAT.write(self.file, {**self.identity, "tokens": self.prompt}, planes)
 
 
@@ -56,7 +70,7 @@ def save_prefix(engine: Engine, tokens: list[int], identity: dict[str, str], pat
         if tokens:
             list(engine.run([task]))
         else:
-            task.write([])
+            task.write(Sequence([]))
         if task.failure:
             raise task.failure
         if task.error:
@@ -65,35 +79,36 @@ def save_prefix(engine: Engine, tokens: list[int], identity: dict[str, str], pat
 
 
 def load_prefix(engine: Engine, identity: dict[str, str], path: Path) -> int:
-    """Puts a file's pages into the prefix cache, once all of them have passed the checksum."""
+    """Puts a file's state into the prefix cache, once all of it has passed the checksum."""
 
     def read(store: PageStore) -> int:
         with FORMAT.open(path) as file:
-            return _read_pages(engine, store, _checked_tokens(file, identity), file)
+            return _read_state(engine, store, _checked_tokens(file, identity), file)
 
     return engine.with_pages(read)
 
 
-def _read_pages(engine: Engine, store: PageStore, tokens: list[int], file: FrameReader) -> int:
+def _read_state(engine: Engine, store: PageStore, tokens: list[int], file: FrameReader) -> int:
     engine.prompts.check_length(len(tokens))
     if not all(0 <= token < engine.runner.config.vocab_size for token in tokens):
         raise file.damaged("it has tokens that the model lacks")
-    shapes = engine.runner.programs.page_shapes()
-    pages = store.format.pages_for(len(tokens)) if tokens else 0
-    file.expect(pages * store.format.page_bytes(engine.runner.config))
+    shapes = {unit: engine.runner.programs.shapes(unit) for unit in Unit}
     sequence = Sequence(tokens)
     try:
-        store.attach(sequence, store.match(sequence, len(tokens)))
-        known = len(sequence.pages)
+        store.attach(sequence, store.resumable(store.match(sequence, len(tokens))))
+        known = {(Unit.PAGE, page) for page in sequence.pages}
         store.grow(sequence, len(tokens), store.total)
-        for index, page in enumerate(sequence.pages[:pages]):
-            contents = [file.read_array(like.shape, like.dtype) for like in shapes]
-            if index >= known:
-                engine.runner.write_page(page, contents)
+        store.skip(sequence, len(tokens))
+        known |= {(Unit.WINDOW_PAGE, page) for seen in sequence.window.values() if seen.entry for page in seen.pages}
+        places = _places(sequence)
+        file.expect(sum(like.size * like.dtype.itemsize for unit, _ in places for like in shapes[unit]))
+        engine.copy_rows()
+        for unit, place in places:
+            contents = [file.read_array(like.shape, like.dtype) for like in shapes[unit]]
+            if contents and (unit, place) not in known:
+                engine.runner.write(unit, place, contents)
         file.check_sum()
-        sequence.computed = len(tokens)
-        store.publish(sequence)
-        store.idle_limit = max(store.idle_limit, store.idle_pages + pages)  # the user asked for these
+        store.keep(sequence)
     finally:
         store.release(sequence)
     return len(tokens)

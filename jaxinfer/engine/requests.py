@@ -15,13 +15,15 @@ from jaxinfer.errors import CapacityError, InputError
 from jaxinfer.grammar.choice import ChoiceSampler, Constraints
 from jaxinfer.results import Choice, Chunk, FinishReason, Result, Timings, TokenLogprob
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.scheduling.sequences import DrawnToken, Sequence
+from jaxinfer.scheduling.sequences import DrawnToken, Mark, Sequence
 from jaxinfer.text.chat.template import ChatPrompt, ChatTemplate, raw_prompt
 from jaxinfer.text.reply.markup import ReplyFormat
 from jaxinfer.text.reply.output import Delta, Output
 
 NOT_FINITE = "the model produced NaN or infinity for this prompt; its weights may be damaged"
 ALL_BANNED = "logit_bias bans every token that the other settings allow"
+# A chat prompt's last tokens open the answer, and the next turn may spell them otherwise, as when it drops `<think>`.
+OPENING_TOKENS = 16
 
 
 def token_logprob(
@@ -77,7 +79,10 @@ class Request(Task):
         stream: bool = False,
     ) -> None:
         self.limit = min(context, len(prompt) + (params.max_tokens or context))  # the longest that a choice can get
-        super().__init__(prompt, [Sequence(list(prompt), self.limit, interactive=stream) for _ in range(params.n)])
+        sequences = [
+            Sequence(list(prompt), self.limit, interactive=stream, settled=len(prompt) - 1) for _ in range(params.n)
+        ]
+        super().__init__(prompt, sequences)
         self.params, self.stream = params, stream
         self.top = params.prompt_logprobs or 0
         self.chunks: deque[Chunk] = deque()
@@ -225,7 +230,13 @@ class Prompts:
         stream: bool = False,
     ) -> Request:
         prompt = self.render(messages, None if params.tool_choice == "none" else tools, template_args)
-        return self._request(prompt.ids, params, prompt.reply, stream)
+        request = self._request(prompt.ids, params, prompt.reply, stream)
+        last = messages[-1]
+        role = last.get("role") if isinstance(last, Mapping) else getattr(last, "role", None)
+        for sequence in request.sequences:
+            sequence.settled = max(0, len(prompt.ids) - OPENING_TOKENS)
+            sequence.ending = Mark.TOOL_RESULT if role == "tool" else Mark.PROMPT
+        return request
 
     def render(self, messages: Any, tools: Any, template_args: Mapping[str, Any] | None) -> ChatPrompt:
         prompt = self.template.prompt(messages, tools, template_args)

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxinfer.config import PAGE_TOKENS, CacheFormat
+from jaxinfer.scheduling.room import Room
+from jaxinfer.scheduling.sequences import PageStore
+from jaxinfer.scheduling.snapshots import SnapshotStore
 from jaxinfer.sources.files import format_bytes
 
 
@@ -23,6 +26,17 @@ class Sizes:
     pages_stay_on_host: bool = False  # the device has only the pages that are being written
     host_layers: int = 0  # the first layers
     host_embedding: bool = False
+    recurrent: Room | None = None  # rows of recurrent state, each with a tail
+    window: Room | None = None  # pages of the pools that free them behind their window. They never leave the device
+    window_reach: int = 0  # the pages before its own that a query sees in those pools
+
+    @property
+    def tails(self) -> int:
+        return self.recurrent.total if self.recurrent else self.rows
+
+    @property
+    def window_pages(self) -> int | None:
+        return self.window.total if self.window else None
 
     @property
     def pages(self) -> int:
@@ -45,6 +59,13 @@ class Sizes:
     def tokens_in(self, pages: int) -> int:
         return max(0, pages - self.format.sink_pages) * PAGE_TOKENS
 
+    def new_store(self, sharing: bool) -> PageStore:
+        """An empty cache of these sizes, for a scheduler."""
+        pages = self.format, self.pages, self.batch_pages, self.idle_pages, sharing
+        if self.recurrent or self.window:
+            return SnapshotStore(*pages, self.recurrent, self.window, self.window_reach)
+        return PageStore(*pages)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -66,6 +87,8 @@ class Plan:
     sizes: Sizes = field(repr=False)  # for the engine and the tools
     devices: int = 1  # that each replica is split over
     replicas: int = 1
+    state_bytes: int = 0  # what a sequence holds whatever its length: recurrent state, and full windows
+    snapshots: int = 0  # how many more of those the cache has room for beside a full batch
 
     @property
     def device_bytes(self) -> int:

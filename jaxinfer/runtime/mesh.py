@@ -16,7 +16,7 @@ from jaxinfer.loaders.streaming import StreamingCheckpoint
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.runtime.devices import Group, own_devices
-from jaxinfer.runtime.programs import READ_PAGE, Program, Programs
+from jaxinfer.runtime.programs import READ, Program, Programs
 from jaxinfer.sharding import PAGE_HEADS, POOL_HEADS, SHARES, WHOLE, make_mesh
 
 # How the devices hold a program's arguments, by type; a list is a page. All of them sample, and draw the same tokens.
@@ -77,5 +77,5 @@ def _over_mesh(mesh: Mesh, program: Program) -> Callable[..., Any]:
         return split(*arguments)
 
     run.__name__ = program.name
-    returned = jax.tree.map(partial(NamedSharding, mesh), WHOLE if program is READ_PAGE else program.results)
+    returned = jax.tree.map(partial(NamedSharding, mesh), WHOLE if program in READ.values() else program.results)
     return jax.jit(run, out_shardings=returned, donate_argnums=program.donates)

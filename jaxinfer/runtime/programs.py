@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 
 from jaxinfer.backends.storage import allocate_pool
-from jaxinfer.cache.pool import State, abstract_state
-from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.cache.pool import State, Unit, abstract_state
+from jaxinfer.cache.ragged import RaggedBatch, WindowedBatch
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.pallas.tiles import DECODE_TOKENS
 from jaxinfer.planner.memory_plan import Sizes
@@ -104,12 +104,16 @@ def decode(
     return loop.drawn, loop.done, loop.state
 
 
-def read_page(state: State, page: jax.Array) -> list[jax.Array]:
-    return [plane[page] for plane in state.page_planes()]
+def copy_row(state: State, source: jax.Array, target: jax.Array) -> State:
+    """Copies one sequence's recurrent state, a slot at a time so that it needs little scratch memory."""
 
+    def copy_slot(slot: jax.Array, rows: jax.Array) -> jax.Array:
+        rest = [jnp.int32(0)] * (rows.ndim - 2)
+        piece = lax.dynamic_slice(rows, (source, slot, *rest), (1, 1, *rows.shape[2:]))
+        return lax.dynamic_update_slice(rows, piece, (target, slot, *rest))
 
-def write_page(state: State, page: jax.Array, contents: list[jax.Array]) -> State:
-    return state.map_page_planes(lambda plane, new: lax.dynamic_update_index_in_dim(plane, new, page, 0), contents)
+    copied = (lax.fori_loop(np.int32(0), np.int32(rows.shape[1]), copy_slot, rows) for rows in state.rows)
+    return state.replace(rows=tuple(copied))
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,12 +139,30 @@ def _ints(*shape: int) -> Any:
 
 def _step_arguments(of: "Programs", tokens: int) -> tuple[Any, ...]:
     rows = of.rows_beside(tokens)
-    batch = RaggedBatch(_ints(rows + 1), _ints(rows), _ints(rows, of.sizes.table_pages), _ints(rows))
+    table = _ints(rows, of.sizes.table_pages)
+    fields = _ints(rows + 1), _ints(rows), table, _ints(rows)
+    batch = WindowedBatch(*fields, table) if of.sizes.window else RaggedBatch(*fields)
     return of.model, of.state, _ints(tokens), batch
 
 
 def _decode_arguments(of: "Programs", rows: int) -> tuple[Any, ...]:
     return *_step_arguments(of, rows), of.packer.abstract(rows), _ints(rows, END_TOKENS), _ints()
+
+
+def _reading(unit: Unit) -> Program:
+    def read(state: State, place: jax.Array) -> list[jax.Array]:
+        return [plane[place] for plane in state.planes(unit)]
+
+    read.__name__ = f"read_{unit.value}"
+    return Program(read, lambda of: (of.state, _ints()), PAGE_HEADS)
+
+
+def _writing(unit: Unit) -> Program:
+    def write(state: State, place: jax.Array, contents: list[jax.Array]) -> State:
+        return state.map_planes(unit, lambda plane, new: lax.dynamic_update_index_in_dim(plane, new, place, 0), contents)
+
+    write.__name__ = f"write_{unit.value}"
+    return Program(write, lambda of: (of.state, _ints(), of.shapes(unit)), POOL_HEADS, donates=0)
 
 
 FORWARD = Program(forward, _step_arguments, (WHOLE, POOL_HEADS), donates=1)
@@ -149,8 +171,8 @@ PICK = Program(pick, lambda of, tokens, rows: (of.hidden(tokens), _ints(rows)))
 SAMPLE = Program(sample, lambda of, rows: (of.model, of.hidden(rows), _ints(), of.packer.abstract(rows)))
 LOGITS = Program(Decoder.logits, lambda of, rows: (of.model, of.hidden(rows), _ints()))
 SCORE = Program(score, lambda of, rows: (of.model, of.hidden(rows), _ints(), _ints(rows)))
-READ_PAGE = Program(read_page, lambda of: (of.state, _ints()), PAGE_HEADS)
-WRITE_PAGE = Program(write_page, lambda of: (of.state, _ints(), of.page_shapes()), POOL_HEADS, donates=0)
+COPY_ROW = Program(copy_row, lambda of: (of.state, _ints(), _ints()), POOL_HEADS, donates=0)
+READ, WRITE = ({unit: make(unit) for unit in Unit} for make in (_reading, _writing))
 
 
 class Programs:
@@ -165,7 +187,8 @@ class Programs:
         self._options = GPU_OPTIONS if (platform or device.platform) == "gpu" else None
         self.packer = SamplingPacker(model.config.vocab_size, sizes.tokens_in(sizes.table_pages), device)
         self.model = self._placed(model)
-        self.state = self._placed(abstract_state(model.config, sizes.format, sizes.device_pages, sizes.rows))
+        state = abstract_state(model.config, sizes.format, sizes.device_pages, sizes.tails, sizes.window_pages)
+        self.state = self._placed(state)
         self._compiled: dict[Key, Callable[..., Any]] = {}
 
     def new_state(self) -> State:
@@ -185,6 +208,8 @@ class Programs:
         """All that generating text can need."""
         keys: list[Key] = [(program, rows) for program in (DECODE, SAMPLE) for rows in self.row_counts]
         keys += [(FORWARD, length) for length in self.lengths]
+        if self.sizes.recurrent:
+            keys.append((COPY_ROW,))
         return keys + [(PICK, length, rows) for length in self.lengths for rows in self.row_counts]
 
     def trace(self, program: Program, *sizes: int) -> Any:
@@ -194,8 +219,9 @@ class Programs:
     def hidden(self, tokens: int) -> jax.ShapeDtypeStruct:
         return self._placed(jax.ShapeDtypeStruct((tokens, self.config.width), np.float32))
 
-    def page_shapes(self) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(plane.shape[1:], plane.dtype) for plane in self.state.page_planes()]
+    def shapes(self, unit: Unit = Unit.PAGE) -> list[jax.ShapeDtypeStruct]:
+        """One page's or row's part of each plane."""
+        return [jax.ShapeDtypeStruct(plane.shape[1:], plane.dtype) for plane in self.state.planes(unit)]
 
     def compile(self, keys: list[Key]) -> None:
         """Tracing holds the GIL and compiling does not, so each program compiles while the next is traced."""

@@ -10,20 +10,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.cache.pool import Unit
+from jaxinfer.cache.ragged import RaggedBatch, WindowedBatch
 from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.runtime.programs import (
+    COPY_ROW,
     DECODE,
     DECODE_STEPS,
     END_TOKENS,
     FORWARD,
     LOGITS,
     PICK,
-    READ_PAGE,
+    READ,
     SAMPLE,
     SCORE,
-    WRITE_PAGE,
+    WRITE,
     Programs,
 )
 from jaxinfer.sampling.sampler import Sampled
@@ -125,12 +127,15 @@ class Runner:
             scores = program(self.model, picked, np.int32(count), _padded(targets[start : start + count], len(picked)))
             yield from zip(*(np.asarray(field)[:count].tolist() for field in scores), strict=True)
 
-    def read_page(self, page: int) -> list[np.ndarray]:
-        """A page's part of each plane of the pool."""
-        return _to_host(self.programs[READ_PAGE,](self.state, np.int32(page)))
+    def read(self, unit: Unit, place: int) -> list[np.ndarray]:
+        """A page's or a row's part of each plane of the state."""
+        return _to_host(self.programs[READ[unit],](self.state, np.int32(place)))
 
-    def write_page(self, page: int, contents: list[np.ndarray]) -> None:
-        self.state = self.programs[WRITE_PAGE,](self.state, np.int32(page), contents)
+    def write(self, unit: Unit, place: int, contents: list[np.ndarray]) -> None:
+        self.state = self.programs[WRITE[unit],](self.state, np.int32(place), contents)
+
+    def copy_row(self, source: int, target: int) -> None:
+        self.state = self.programs[COPY_ROW,](self.state, np.int32(source), np.int32(target))
 
     def recover(self) -> bool:
         """After an exception: whether the pages survived it. If they did not, the pool is replaced by an empty one."""
@@ -166,7 +171,16 @@ class Runner:
             pages,
             _padded([span.sequence.tail for span in spans], rows),
         )
-        return _padded(list(chain.from_iterable(span.tokens for span in spans)), length), RaggedBatch(*arrays)
+        batch = WindowedBatch(*arrays, self._window_table(spans, rows)) if self.sizes.window else RaggedBatch(*arrays)
+        return _padded(list(chain.from_iterable(span.tokens for span in spans)), length), batch
+
+    def _window_table(self, spans: list[Span], rows: int) -> Any:
+        table = np.full((rows, self.sizes.table_pages), -1, np.int32)
+        for row, span in enumerate(spans):
+            for index, page in span.sequence.window.items():
+                end = self.sizes.format.sink_pages + index + 1
+                table[row, end - len(page.pages) : end] = page.pages
+        return table
 
     def _pick(self, hidden: jax.Array, rows: list[int]) -> tuple[jax.Array, jax.Array]:
         padded_rows = self.programs.padded_rows(len(rows))

@@ -1,6 +1,5 @@
 """Continuous batching: which tokens of which sequences go into the next step."""
 
-import heapq
 from collections import deque
 
 from jaxinfer.config import PAGE_TOKENS
@@ -21,13 +20,12 @@ class Scheduler:
     """
 
     def __init__(self, store: PageStore, rows: int, chunk: int) -> None:
-        self.store, self.chunk = store, chunk
+        self.store, self.rows, self.chunk = store, rows, chunk
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.arrived: dict[Sequence, None] = {}  # grouped by prefix and moved to `waiting` once that is empty
         # A sequence waits if a running one, its leader, is computing a prefix that they share. With that prefix's end.
         self.leaders: dict[Sequence, tuple[Sequence, int]] = {}
-        self.free_tails = list(range(rows))  # a heap
         self.preemptions = 0
 
     def __len__(self) -> int:
@@ -42,8 +40,6 @@ class Scheduler:
         if sequence.tail >= 0:
             self.running.remove(sequence)
             self.store.release(sequence)
-            heapq.heappush(self.free_tails, sequence.tail)
-            sequence.tail = -1
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
         else:
@@ -67,43 +63,51 @@ class Scheduler:
             prompts.append(admitted)
         self.waiting.extendleft(reversed(deferred))
         chunks = self._divide_step(prompts, room - len(spans))
-        return spans + [_next_span(prompt, tokens) for prompt, tokens in chunks.items() if tokens > 0]
+        spans += [_next_span(prompt, tokens) for prompt, tokens in chunks.items() if tokens > 0]
+        for span in spans:
+            self.store.open_window(span.sequence, span.end)
+        return spans
 
     def reserve_steps(self, spans: list[Span], wanted: int) -> int:
         """How many tokens, up to `wanted`, every one of these decoding spans can sample in one go."""
         steps = min(wanted, *(span.sequence.limit - span.end for span in spans))
+        steps = min(steps, *(self.store.until_stop(span.sequence, len(spans)) for span in spans))
         for span in spans:
             if not self._grow(span.sequence, span.past + steps):
                 steps = min(steps, self._capacity(span.sequence) - span.past)
+            self.store.open_window(span.sequence, span.past + steps)
         return steps
 
     def with_draft(self, span: Span, draft: list[int]) -> Span:
         """A decoding span with as much of `draft` as can be verified and taken back."""
         sequence = span.sequence
-        # A draft stays within the page: once the next page begins, the f16 values needed to take it back are gone.
-        draft = draft[: min(PAGE_TOKENS - span.end % PAGE_TOKENS, sequence.limit - span.end - 1)]
-        if not self._grow(sequence, span.end + len(draft)):
+        draft = draft[: min(self.store.draft_room(sequence), sequence.limit - span.end - 1)]
+        if not (draft and self._grow(sequence, span.end + len(draft)) and self.store.back_up(sequence)):
             return span
+        self.store.open_window(sequence, span.end + len(draft))
         return Span(sequence, span.past, span.tokens + draft, len(draft))
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
-        """Records that the cache is right for the sequence's first `computed` tokens."""
-        sequence.computed = computed
-        self.store.publish(sequence)
+    def advance(self, sequence: Sequence, computed: int, overshoot: int = 0) -> None:
+        """Records a step that computed the sequence's first `computed` tokens, and `overshoot` that are not its own.
+
+        Recurrent state goes back to before a wrong draft, and the tokens that were right are then pending again.
+        """
+        self.store.advance(sequence, computed, computed + overshoot)
 
     def _divide_step(self, prompts: list[Sequence], room: int) -> dict[Sequence, int]:
         """How many of a step's `room` tokens each prompt gets. The first is the oldest."""
         chunks = dict.fromkeys(prompts, 0)
         if not prompts:
             return chunks
-        chunks[prompts[0]] = min(prompts[0].pending, (room + 1) // 2)
+        most = {prompt: min(prompt.pending, self.store.until_stop(prompt, len(self.running))) for prompt in prompts}
+        chunks[prompts[0]] = min(most[prompts[0]], (room + 1) // 2)
         room -= chunks[prompts[0]]
         tokens_left = {prompt: prompt.pending for prompt in prompts}
         for follower, (leader, end) in self.leaders.items():  # a leader is as urgent as its nearest follower
             if leader in tokens_left and leader.computed < end:
                 tokens_left[leader] = min(tokens_left[leader], len(follower.tokens) - leader.computed)
         for prompt in sorted(prompts, key=tokens_left.__getitem__):
-            more = min(prompt.pending - chunks[prompt], room)
+            more = min(most[prompt] - chunks[prompt], room)
             chunks[prompt] += more
             room -= more
         return chunks
@@ -122,13 +126,13 @@ class Scheduler:
 
     def _admit(self, deferred: list[Sequence]) -> Sequence | None:
         """Starts the next sequence if it fits. Those that should wait for shared pages go to `deferred`."""
-        store = self.store
-        while self.free_tails and len(deferred) < MAX_DEFERRED and (self.waiting or self._queue_arrivals()):
+        store, has_row = self.store, len(self.running) < self.rows
+        while has_row and len(deferred) < MAX_DEFERRED and (self.waiting or self._queue_arrivals()):
             sequence = self.waiting[0]
             if self._follows_a_leader(sequence):
                 deferred.append(self.waiting.popleft())
                 continue
-            entries = store.match(sequence, sequence.reusable)
+            entries = store.resumable(store.match(sequence, sequence.reusable))
             if self._find_leader(sequence, len(entries) * PAGE_TOKENS):
                 continue
             # A spare page for each running sequence, or the newcomer would soon be preempted.
@@ -136,25 +140,28 @@ class Scheduler:
             if self.running and store.held + needed > store.preferred:
                 return None
             self.running.append(self.waiting.popleft())
-            sequence.tail = heapq.heappop(self.free_tails)
             store.attach(sequence, entries)
+            if self.waiting:  # its neighbour may not be looked at until this one has ended
+                store.share_with(sequence, self.waiting[0])
             if not self._grow(sequence, len(sequence.tokens)):
                 raise AssertionError(f"a sequence of {len(sequence.tokens)} tokens is longer than the pool")
             return sequence
         return None
 
     def _find_leader(self, sequence: Sequence, cached: int) -> bool:
-        """Looks for a running sequence that is about to publish the page after this one's `cached` tokens."""
-        end = cached + PAGE_TOKENS
-        if end > sequence.reusable or not self.store.sharing:
-            return False
-        for other in self.running:
-            if other.computed < end and other.tokens[:end] == sequence.tokens[:end]:
+        """Looks for a running sequence that is yet to compute a page of this one's, beyond its `cached` tokens."""
+        for other in self.running if self.store.sharing else ():
+            page = max(cached, other.computed) // PAGE_TOKENS
+            end = (page + 1) * PAGE_TOKENS
+            if end > sequence.reusable or other.page_tokens(page) != sequence.page_tokens(page):
+                continue
+            if other.tokens[:end] == sequence.tokens[:end]:
                 while (further := end + PAGE_TOKENS) <= sequence.reusable and (
                     other.tokens[end:further] == sequence.tokens[end:further]
                 ):
                     end = further
                 self.leaders[sequence] = other, end
+                self.store.share_with(other, sequence)
                 return True
         return False
 

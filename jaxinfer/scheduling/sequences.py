@@ -1,7 +1,10 @@
 """A sequence, its span in a step, and the pages that it holds or shares through the prefix cache."""
 
 import heapq
+import sys
+from collections import deque
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +21,26 @@ class CachedPage:
     key: PageKey
     pages: list[int]  # its id; a sequence's first page brings its sink page too
     users: int = 0
+    window: "WindowPage | None" = None
+
+
+@dataclass(eq=False)
+class WindowPage:
+    """The same tokens' page in the pools whose pages are freed behind their window."""
+
+    pages: list[int]
+    users: int = 0  # running sequences that still see it
+    holds: int = 0  # snapshots
+    entry: CachedPage | None = None
+
+
+class Mark(IntEnum):
+    """Why a page end deserves a snapshot. A later one in the same conversation supersedes its equals and lessers."""
+
+    ANSWER = 0  # the latest page of an answer: the next turn goes on from here if the template repeats the answer
+    TOOL_RESULT = 1  # near the end of a prompt, and of use only until the user's next message
+    PROMPT = 2  # before an answer: the next turn goes on from here if the template drops reasoning
+    SHARED = 3  # where prompts are known to part
 
 
 @dataclass(eq=False)
@@ -28,11 +51,20 @@ class Sequence:
     limit: int = 0  # it samples until it has this many tokens; 0: it only reads its own
     wanted: range = range(0)  # positions whose logits are still to be reported
     interactive: bool = False  # somebody watches its tokens arrive
+    settled: int | None = None  # leading tokens that a later prompt is likely to repeat; by default all `reusable`
+    ending: Mark = Mark.PROMPT  # what they end with
 
     computed: int = 0
     pages: list[int] = field(default_factory=list)  # its page table
     tail: int = -1  # which buffer holds its unfinished page; -1 unless it is running
     shared: list[CachedPage] = field(default_factory=list)  # its leading pages that are in the prefix cache
+    # The rest is for `SnapshotStore`.
+    window: dict[int, WindowPage] = field(default_factory=dict)  # the pages that it still sees, by their index
+    marks: dict[int, Mark] = field(default_factory=dict)  # snapshots to take, by their depth in pages
+    backup: int = -1  # the row that has its recurrent state from before a draft
+
+    def page_tokens(self, index: int) -> list[int]:
+        return self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
 
     @property
     def pending(self) -> int:
@@ -85,6 +117,8 @@ class PageStore:
 
     `entries` is the prefix cache, and an entry is idle while no sequence reads it. A sequence releases its entries
     last to first, so evicting the oldest idle one never cuts a cached prefix in the middle.
+
+    Pages are all the state here, and can be cut back to any token. `SnapshotStore` serves the models that have more.
     """
 
     def __init__(self, format: CacheFormat, pages: int, preferred: int, idle_limit: int, sharing: bool) -> None:
@@ -95,6 +129,10 @@ class PageStore:
         self.entries: dict[PageKey, CachedPage] = {}
         self.idle: dict[CachedPage, None] = {}  # oldest first
         self.idle_pages = 0
+        self.free_tails: list[int] = []  # a heap
+        self.tails = 0  # the most that were in use at once
+        # Rows of recurrent state to copy, (from, to), in this order and before the next step.
+        self.copies: deque[tuple[int, int]] = deque()
 
     @property
     def held(self) -> int:
@@ -111,16 +149,46 @@ class PageStore:
             found.append(entry)
         return found
 
+    def resumable(self, entries: list[CachedPage]) -> list[CachedPage]:
+        """The most of what `match` found that a sequence can start on."""
+        return entries
+
     def cost(self, entries: list[CachedPage], tokens: int) -> int:
         """How many more pages would be held if a sequence of `tokens` tokens started on `entries`."""
         return self.format.pages_for(tokens) - sum(len(entry.pages) for entry in entries if entry.users)
 
     def attach(self, sequence: Sequence, entries: list[CachedPage]) -> None:
-        """Starts a sequence that holds nothing on what `match` found."""
+        """Starts a sequence that holds nothing on entries that are `resumable`."""
         for entry in entries:
             self._use(sequence, entry)
             sequence.pages += entry.pages
         sequence.computed = len(entries) * PAGE_TOKENS
+        sequence.tail = self._take_tail(sequence)
+
+    def share_with(self, sequence: Sequence, follower: Sequence) -> None:
+        """Makes sure that a waiting sequence can start on the pages that it has in common with a running one."""
+
+    def until_stop(self, sequence: Sequence, running: int) -> int:
+        """The most tokens that it may compute in one step, among `running` sequences."""
+        return sys.maxsize
+
+    def open_window(self, sequence: Sequence, end: int) -> None:
+        """Gives it the window pages to compute up to `end` tokens. The plan has room for them."""
+
+    def skip(self, sequence: Sequence, computed: int) -> None:
+        """Moves it on to `computed` tokens, whose state the caller is going to write."""
+        sequence.computed = computed
+
+    def draft_room(self, sequence: Sequence) -> int:
+        """How long a draft may follow its next token.
+
+        It stays within a page: once the next page begins, the f16 values needed to take it back are gone.
+        """
+        return PAGE_TOKENS - (sequence.computed + 1) % PAGE_TOKENS
+
+    def back_up(self, sequence: Sequence) -> bool:
+        """Prepares to take its next step back, and tells whether that is possible."""
+        return True
 
     def grow(self, sequence: Sequence, tokens: int, capacity: int) -> bool:
         """Gives it pages for `tokens` tokens, unless more than `capacity` would then be held."""
@@ -133,7 +201,30 @@ class PageStore:
             sequence.pages.append(heapq.heappop(self.free))
         return True
 
-    def publish(self, sequence: Sequence) -> None:
+    def advance(self, sequence: Sequence, computed: int, reached: int) -> None:
+        """Records a step that took it to `reached` tokens, of which the first `computed` are its own."""
+        sequence.computed = computed
+        self._publish(sequence)
+
+    def keep(self, sequence: Sequence) -> None:
+        """Publishes a prefix that the user has asked for, on top of what the cache keeps by itself."""
+        self.advance(sequence, sequence.computed, sequence.computed)
+        self.idle_limit = max(self.idle_limit, self.idle_pages + len(sequence.pages))
+
+    def release(self, sequence: Sequence) -> None:
+        self._free(sequence.pages[self._shared_pages(sequence) :])
+        for entry in reversed(sequence.shared):
+            entry.users -= 1
+            if not entry.users:
+                self.idle[entry] = None
+                self.idle_pages += len(entry.pages)
+        if sequence.tail >= 0:
+            self._free_tail(sequence.tail)
+        sequence.pages, sequence.shared, sequence.computed, sequence.tail = [], [], 0, -1
+        while self.idle_pages > self.idle_limit:
+            self._evict()
+
+    def _publish(self, sequence: Sequence) -> None:
         """Offers its whole, computed pages to others. It gives up its own copy of a page that is there already."""
         while self.sharing and len(sequence.shared) < sequence.computed // PAGE_TOKENS:
             key = _key(sequence.shared, sequence.tokens)
@@ -146,16 +237,14 @@ class PageStore:
                 sequence.pages[place] = entry.pages
             self._use(sequence, entry)
 
-    def release(self, sequence: Sequence) -> None:
-        self._free(sequence.pages[self._shared_pages(sequence) :])
-        for entry in reversed(sequence.shared):
-            entry.users -= 1
-            if not entry.users:
-                self.idle[entry] = None
-                self.idle_pages += len(entry.pages)
-        sequence.pages, sequence.shared, sequence.computed = [], [], 0
-        while self.idle_pages > self.idle_limit:
-            self._evict()
+    def _take_tail(self, sequence: Sequence) -> int:
+        if self.free_tails:
+            return heapq.heappop(self.free_tails)
+        self.tails += 1
+        return self.tails - 1
+
+    def _free_tail(self, tail: int) -> None:
+        heapq.heappush(self.free_tails, tail)
 
     def _shared_pages(self, sequence: Sequence) -> int:
         return len(sequence.shared) + self.format.sink_pages if sequence.shared else 0

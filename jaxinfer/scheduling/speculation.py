@@ -28,6 +28,7 @@ class Speculator:
         self.token_cost = token_cost
         self.max_plain_steps = sys.maxsize  # tokens to decode before `propose` is asked again
         self.drafted = 0
+        self.replayed = 0.0  # the share of guesses that are computed again, as recurrent state is after a wrong one
         self._plain_seconds: dict[int, float] = {}  # by rows
 
     def propose(self, rows: list[Row], room: int) -> list[list[int]]:
@@ -59,7 +60,7 @@ class Speculator:
                 guesses.append((kept, row))
         lengths = [0] * len(chances)
         gain, cost = float(len(chances)), 1 + self.token_cost * (len(chances) - 1)  # of the step without drafts
-        guess_cost = self.token_cost + extra_cost
+        guess_cost = self.token_cost * (1 + self.replayed) + extra_cost
         for kept, row in sorted(guesses, reverse=True)[:room]:
             if kept / guess_cost <= 1.1 * gain / cost:  # 1.1: verifying also gives up the decode loop on the device
                 break

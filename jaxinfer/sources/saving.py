@@ -52,6 +52,7 @@ class FileFormat(NamedTuple):
     writer: str  # the call or command that writes one
     remedy: str  # for a damaged file
     version_remedy: str
+    older_versions: tuple[int, ...] = ()  # that its reader takes too
 
     def check_replaceable(self, path: Path) -> None:
         if path.is_file():
@@ -100,9 +101,10 @@ class FrameReader:
         if len(start) < _START.size or not start.startswith(format.magic):
             raise InputError(f"{path} is not {format.name}; {format.writer} writes one")
         _, version, length = _START.unpack(start)
-        if version != format.version:
+        if version not in (known := (*format.older_versions, format.version)):
             raise InputError(
-                f"{path} has format version {version} and this jaxinfer reads {format.version}; {format.version_remedy}"
+                f"{path} has format version {version} and this jaxinfer reads {' and '.join(map(str, known))}; "
+                f"{format.version_remedy}"
             )
         try:
             self._header = parse_json(self._read(length if length <= format.max_header_bytes else 0).decode(), path)

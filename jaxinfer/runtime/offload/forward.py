@@ -93,7 +93,7 @@ def forward(
     host_table = pages.host_table(batch)
     if not model.layers and (host_table == ABSENT).all():
         return run_resident(resident, x, state, on_device)
-    run = _TieredExecutor(model, pages, bus, state, on_device, batch.replace(pages=host_table), len(tokens))
+    run = _TieredExecutor(model, pages, bus, state, on_device, batch.through(None).replace(pages=host_table), len(tokens))
     for loop in range(resident.config.num_loops):
         run.start_pass(loop)
         for layer in range(resident.config.layers):
@@ -124,7 +124,7 @@ class _TieredExecutor(Executor):
         self.in_place: tuple[tuple[PagePool, ...], RaggedBatch] | None = None
         spilled = (on_host.pages != ABSENT).any(1)
         if np.diff(on_host.starts)[spilled].max(initial=0) > HOST_TOKENS:
-            no_tails = on_device.replace(tails=bus.to_device(np.zeros_like(on_host.tails)))
+            no_tails = on_device.through(None).replace(tails=bus.to_device(np.zeros_like(on_host.tails)))
             for frames, table in pages.blocks(np.asarray(on_host.pages)):
                 self.blocks.append((frames, no_tails.replace(pages=bus.to_device(table))))
         elif spilled.any():
@@ -157,8 +157,11 @@ class _TieredExecutor(Executor):
         bus, number = self.bus, self.pool_number(how.geometry)
         slot, pool = self._first_slots[how.geometry] + slot, self.state.pools[number]
         q, k, v = (bus.bring(heads, bus.device) for heads in (q, *new))
-        q, result, pool = attend(q, (k, v), self.angles[how.rope], pool, self.batch, slot, how, bus.backend)
+        batch = self.batch.through(how.geometry.window)
+        q, result, pool = attend(q, (k, v), self.angles[how.rope], pool, batch, slot, how, bus.backend)
         self.state = self.state.with_pool(number, pool)
+        if number in self.state.window_pools:  # none of their pages is on the host
+            return result[0]
         if self.in_place is not None:
             pools, batch = self.in_place
             older = attend_to_older(bus.to_host(q), pools[number], batch, slot, how, bus.host_backend)

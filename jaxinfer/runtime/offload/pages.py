@@ -6,13 +6,13 @@ import jax
 import numpy as np
 
 from jaxinfer.backends.storage import host_zeros
-from jaxinfer.cache.pool import PagePool, State, abstract_state
+from jaxinfer.cache.pool import PagePool, State, Unit, abstract_state
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.errors import CapacityError
 from jaxinfer.planner.footprint import STREAM_PAGES
 from jaxinfer.runtime.offload.weights import Bus
-from jaxinfer.runtime.programs import READ_PAGE, WRITE_PAGE, Programs
+from jaxinfer.runtime.programs import READ, WRITE, Programs
 
 ABSENT = -1
 Page = list[np.ndarray]  # its part of each plane, [C, H, ...]
@@ -26,7 +26,8 @@ class TieredPages:
         self.programs, self.sizes, self.bus = programs, sizes, bus
         self.window = max(geometry.window or config.context for geometry in config.pools)  # the widest
         # The host only reads its pages, so it has no use for tails; the kernels expect one.
-        self.host = jax.tree.map(host_zeros, abstract_state(config, sizes.format, max(1, sizes.host_pages), 1))
+        shapes = abstract_state(config, sizes.format, max(1, sizes.host_pages), 1, 1 if sizes.window else None)
+        self.host = jax.tree.map(host_zeros, shapes.replace(rows=()))
         # By page id. The extra entry is the one that a table's ABSENT finds.
         self.device_frame = np.full(sizes.pages + 1, ABSENT, np.int32)
         self.host_frame = np.full(sizes.pages + 1, ABSENT, np.int32)
@@ -79,9 +80,9 @@ class TieredPages:
     def read(self, state: State, page: int) -> Page:
         """A copy of a page, from wherever it is."""
         if self.device_frame[page] != ABSENT:
-            contents = self.programs[READ_PAGE,](state, self.device_frame[page])
+            contents = self.programs[READ[Unit.PAGE],](state, self.device_frame[page])
             return [np.asarray(part) for part in self.bus.to_host(contents)]
-        return [np.array(plane[self.host_frame[page]]) for plane in self.host.page_planes()]
+        return [np.array(plane[self.host_frame[page]]) for plane in self.host.planes()]
 
     def write(self, state: State, page: int, contents: Page) -> State:
         """Sets a page wherever it is. One that is nowhere yet goes to the host while that has room."""
@@ -91,9 +92,9 @@ class TieredPages:
                 frames, free = self.device_frame, self._free_on_device
             frames[page] = free.pop()
         if self.device_frame[page] != ABSENT:
-            return self.programs[WRITE_PAGE,](state, self.device_frame[page], self.bus.to_device(contents))
+            return self.programs[WRITE[Unit.PAGE],](state, self.device_frame[page], self.bus.to_device(contents))
         jax.block_until_ready(self.reader)
-        for plane, part in zip(self.host.page_planes(), contents, strict=True):
+        for plane, part in zip(self.host.planes(), contents, strict=True):
             plane[self.host_frame[page]] = part
         return state
 

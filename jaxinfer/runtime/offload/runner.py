@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.storage import default_device
+from jaxinfer.cache.pool import Unit
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.loaders.checkpoint import Checkpoint
 from jaxinfer.planner.memory_plan import Plan
@@ -43,7 +44,7 @@ class OffloadRunner(Runner):
             return super().run_forward(tokens, batch)
         length = len(tokens)
         if batch.starts[-1] == 1:  # padding would cross the bus at every slot
-            tokens, batch = tokens[:1], RaggedBatch(batch.starts[:2], batch.past[:1], batch.pages[:1], batch.tails[:1])
+            tokens, batch = tokens[:1], jax.tree.map(lambda field: field[:1], batch).replace(starts=batch.starts[:2])
         shape = len(tokens), self._outgrows_device(end)
         with nullcontext() if shape in self._shapes_seen else persistent_cache():
             self._shapes_seen.add(shape)
@@ -60,12 +61,14 @@ class OffloadRunner(Runner):
     def can_decode(self, spans: list[Span], steps: int) -> bool:
         return self._stays_on_device(max(span.past for span in spans) + steps)
 
-    def read_page(self, page: int) -> Page:
-        return self.pages.read(self.state, page)
+    def read(self, unit: Unit, place: int) -> Page:
+        return self.pages.read(self.state, place) if unit is Unit.PAGE else super().read(unit, place)
 
-    def write_page(self, page: int, contents: Page) -> None:
+    def write(self, unit: Unit, place: int, contents: Page) -> None:
+        if unit is not Unit.PAGE:  # it is always on the device
+            return super().write(unit, place, contents)
         with self._moving_pages():
-            self.state = self.pages.write(self.state, page, contents)
+            self.state = self.pages.write(self.state, place, contents)
 
     def recover(self) -> bool:
         if super().recover() and not self._unsettled:

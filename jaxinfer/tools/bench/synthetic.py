@@ -6,6 +6,7 @@ from typing import cast
 import jax
 import numpy as np
 
+from jaxinfer.cache.pool import Unit
 from jaxinfer.engine.core import Engine
 from jaxinfer.engine.parallel import Replicas
 from jaxinfer.engine.requests import Request
@@ -27,8 +28,10 @@ class _SkippingScheduler(Scheduler):
 
     def _admit(self, deferred: list[Sequence]) -> Sequence | None:
         if (sequence := super()._admit(deferred)) and (depth := self.depths[sequence]):
-            fill_randomly(self.runner, sequence.pages, depth)
-            sequence.computed = depth
+            self.store.skip(sequence, depth)
+            fill_randomly(self.runner, sequence.pages[: self.store.format.pages_for(depth)])
+            window = [page for seen in sequence.window.values() for page in seen.pages]
+            fill_randomly(self.runner, window, Unit.WINDOW_PAGE)
         return sequence
 
 
@@ -49,8 +52,8 @@ def run_from_depth(llm: LLM, depths: Mapping[Request, int]) -> list[Result]:
     return [request.result for request in depths if request.result]
 
 
-def fill_randomly(runner: Runner, pages: list[int], tokens: int) -> None:
-    """Writes finite values to the pages of a sequence's first `tokens` tokens."""
+def fill_randomly(runner: Runner, pages: list[int], unit: Unit = Unit.PAGE) -> None:
+    """Writes finite values to these pages."""
     random, format = np.random.default_rng(0), runner.sizes.format
 
     def halves(like: jax.ShapeDtypeStruct, scale: float) -> np.ndarray:
@@ -59,10 +62,10 @@ def fill_randomly(runner: Runner, pages: list[int], tokens: int) -> None:
         return values.view(like.dtype).reshape(like.shape)
 
     # Packed codes are the bits of finite halves, so they also serve as a sink page's exact tokens.
-    names = [name for pool in runner.state.pools for name in pool.page_planes()]
+    names = [name for pool in runner.state.pools_of(unit).values() for name in pool.page_planes()]
     contents = [
         abs(halves(like, 2.0 ** (1 - format.key_bits))) if name.endswith("ranges") else halves(like, 1)
-        for name, like in zip(names, runner.programs.page_shapes(), strict=True)
+        for name, like in zip(names, runner.programs.shapes(unit), strict=True)
     ]
-    for page in pages[: format.pages_for(tokens)]:
-        runner.write_page(page, contents)
+    for page in pages:
+        runner.write(unit, page, contents)
