@@ -135,7 +135,9 @@ def abstract_state(
     With `window_pages`, the `freed_pools` have that many pages instead, under ids of their own.
     """
     counts = {} if window_pages is None else dict.fromkeys(freed_pools(config), window_pages)
-    pools = (abstract_pool(key, slots, format, counts.get(key, pages), sequences) for key, slots in config.pools.items())
+    pools = (
+        abstract_pool(key, slots, format, counts.get(key, pages), sequences) for key, slots in config.pools.items()
+    )
     rows = (jax.ShapeDtypeStruct((sequences, slots, *row.shape), np.float32) for row, slots in config.rows.items())
     numbers = tuple(number for number, geometry in enumerate(config.pools) if geometry in counts)
     return State(tuple(pools), tuple(rows), numbers)  # type: ignore[arg-type]

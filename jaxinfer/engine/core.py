@@ -144,6 +144,8 @@ class Engine(BaseEngine):
     def __init__(self, runner: Runner, prompts: Prompts, prefix_cache: bool, speculator: Speculator | None) -> None:
         super().__init__(prompts, runner.sizes.rows)
         self.runner, self.speculator = runner, speculator
+        if speculator and runner.sizes.recurrent:
+            speculator.replayed = 0.5  # about every other draft ends in a wrong guess
         self.prefix_cache = prefix_cache
         self.scheduler = self.new_scheduler()
         self.tasks: dict[Sequence, Task] = {}  # of every sequence in the scheduler

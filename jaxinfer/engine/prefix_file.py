@@ -13,7 +13,7 @@ from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.engine.core import Engine
 from jaxinfer.engine.requests import Task
 from jaxinfer.errors import InputError, warn_once
-from jaxinfer.scheduling.sequences import PageStore, Sequence
+from jaxinfer.scheduling.sequences import Mark, PageStore, Sequence
 from jaxinfer.sources.saving import FileFormat, FrameReader
 
 FORMAT = FileFormat(
@@ -40,7 +40,7 @@ def _places(sequence: Sequence) -> list[tuple[Unit, int]]:
 
 class _Saving(Task):
     def __init__(self, engine: Engine, tokens: list[int], identity: dict[str, str], file: IO[bytes]) -> None:
-        super().__init__(tokens, [Sequence(list(tokens))])
+        super().__init__(tokens, [Sequence(list(tokens), settled=len(tokens), ending=Mark.SHARED)])
         self.runner, self.identity, self.file = engine.runner, identity, file
         self.failure: OSError | None = None
 

@@ -15,7 +15,7 @@ from jaxinfer.engine.core import Engine
 from jaxinfer.engine.draft import DraftModel
 from jaxinfer.engine.parallel import LockstepEngine, Peers, digest
 from jaxinfer.engine.requests import Prompts
-from jaxinfer.errors import CapacityError, InputError, JaxinferError
+from jaxinfer.errors import CapacityError, InputError, JaxinferError, UnsupportedError
 from jaxinfer.loaders.assemble import abstract_model, assemble
 from jaxinfer.loaders.open import Description, describe, open_checkpoint
 from jaxinfer.loaders.shares import Split
@@ -119,6 +119,11 @@ def _plan_draft(
         raise InputError(
             f"the draft model has {draft.config.vocab_size:,} tokens and {target.source.name} has "
             f"{target.config.vocab_size:,}; speculate needs a model with the same vocabulary"
+        )
+    if draft.config.rows:
+        raise UnsupportedError(
+            f"the draft model {draft.source.name} has recurrent layers, which cannot take a wrong guess back; "
+            "choose a draft model without them, or 'lookup'"
         )
     context = min(DRAFT_CONTEXT, draft.config.context, options.context or target.config.context)
     small = Options(context=context, kv_cache="f16", kv_placement="device", max_batch=DRAFT_ROWS)

@@ -101,8 +101,8 @@ class Executor:
             self.angles[rope] = rope.angles(self.batch, self.tokens)
         if (geometry, group) not in self._scheduled:
             pool = self.state.pools[self.pool_number(geometry)]
-            batch = scheduled(self.batch, self.tokens, group, pool, geometry.window, self.backend)
-            self._scheduled[geometry, group] = batch
+            batch = self.batch.through(geometry.window)
+            self._scheduled[geometry, group] = scheduled(batch, self.tokens, group, pool, geometry.window, self.backend)
 
     def carrying(self, state: State) -> Self:
         """A copy for the body of a traced loop, which is given the state as an argument."""

@@ -74,7 +74,7 @@ def compare_settings(
         settings.append(
             Setting(
                 kv_cache=name,
-                kv_bytes_per_token=format.bytes_per_token(footprint.config),
+                kv_bytes_per_token=footprint.page_bytes(format) // PAGE_TOKENS,
                 device_context=plan.device_context if plan else 0,
                 max_context=plan.max_context if plan else 0,
                 estimated_decode_empty=ceiling(plan, 0) if plan else None,
@@ -126,7 +126,7 @@ class Refusal:
         format = CACHE_FORMATS["q4" if options.kv_cache == "auto" else options.kv_cache]
         needs = [f"the weights take {format_bytes(footprint.weights)}"]
         if options.context:
-            pages = format.pages_for(options.context) * format.page_bytes(footprint.config)
+            pages = format.pages_for(options.context) * footprint.page_bytes(format)
             needs.append(f"the {format.name} cache for {options.context:,} tokens {format_bytes(pages)}")
         if not machine.on_cpu:
             needs.append(f"the driver's reserve {format_bytes(reserve_for(machine.devices))}")

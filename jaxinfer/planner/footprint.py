@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from functools import cache
 
 from jaxinfer.backends.dispatch import Backend
-from jaxinfer.cache.pool import abstract_state
-from jaxinfer.config import CACHE_FORMATS, CacheFormat, ModelConfig
+from jaxinfer.cache.pool import abstract_state, freed_pools
+from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, CacheFormat, ModelConfig
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.shares import Split
@@ -59,7 +59,10 @@ class Footprint:
             config, tensors = split.config, split.tensors
         self.config, self.on_cpu, self.devices = config, on_cpu, devices
         self._attention = [part for part in config.parts if isinstance(part, Attention)]
-        self._row_bytes = sum(4 * slots * math.prod(geometry.shape) for geometry, slots in config.rows.items())
+        self.row_bytes = sum(4 * slots * math.prod(geometry.shape) for geometry, slots in config.rows.items())
+        self._freed = freed_pools(config)
+        widest = max((geometry.window or 1 for geometry in self._freed), default=1)
+        self.window_reach = math.ceil((widest - 1) / PAGE_TOKENS)  # the pages before its own that a query can see
         layout = self._layout = backend.kernels.layout
         self.weights, self.layers, self.embedding = _held_bytes(config, tensors, backend)
         self.head = self.weights - sum(self.layers)
@@ -69,35 +72,51 @@ class Footprint:
         _, self._host_layers, self._host_embedding = _held_bytes(config, tensors, host)
 
     def device(self, sizes: Sizes) -> dict[str, int]:
-        format = sizes.format
-        per_sequence = format.tail_bytes(self.config) + self._row_bytes + self._retiled(format, 0, 1)
         return {
             "weights": self.weights - sum(self.layers[: sizes.host_layers]) - self.embedding * sizes.host_embedding,
-            "cache": sizes.device_pages * self.device_page_bytes(format) + sizes.rows * per_sequence,
+            "cache": self._cache(sizes.format, sizes.device_pages, sizes.tails, sizes.window_pages or 0),
             "scratch": self._scratch(sizes),
             "logits": self._logits(sizes),
             "reserve": 0 if self.on_cpu else reserve_for(self.devices),
         }
 
-    def device_page_bytes(self, format: CacheFormat) -> int:
-        return format.page_bytes(self.config) + self._retiled(format, 1, 0)
+    def page_bytes(self, format: CacheFormat) -> int:
+        """One page of the pools that grow with a sequence."""
+        return format.page_bytes(self.config) - self.window_page_bytes(format)
 
-    def _retiled(self, format: CacheFormat, pages: int, sequences: int) -> int:
-        return (
-            retiled_bytes(abstract_state(self.config, format, pages, sequences).pools) if self._layout == "tpu" else 0
-        )
+    def window_page_bytes(self, format: CacheFormat) -> int:
+        """One page of the others."""
+        return sum(slots * format.slot_bytes(geometry) for geometry, slots in self._freed.items())
+
+    def device_page_bytes(self, format: CacheFormat) -> int:
+        return self._cache(format, 1, 0, 0)
+
+    def snapshot_pages(self, sizes: Sizes) -> int:
+        """The most window pages that a snapshot holds."""
+        return min(sizes.table_pages, sizes.format.sink_pages + self.window_reach) if self._freed else 0
+
+    def snapshot_bytes(self, sizes: Sizes) -> int:
+        """What a sequence holds whatever its length. A row of recurrent state comes with a tail."""
+        return self._cache(sizes.format, 0, int(self.row_bytes > 0), self.snapshot_pages(sizes))
+
+    def _cache(self, format: CacheFormat, pages: int, tails: int, window_pages: int) -> int:
+        total = pages * self.page_bytes(format) + window_pages * self.window_page_bytes(format)
+        total += tails * (format.tail_bytes(self.config) + self.row_bytes)
+        if self._layout == "tpu":
+            total += retiled_bytes(abstract_state(self.config, format, pages, tails, window_pages).pools)
+        return total
 
     def host(self, sizes: Sizes) -> dict[str, int]:
         own, copies = (sum(layers[: sizes.host_layers]) for layers in (self._host_layers, self.layers))
         return {
             "weights": own + copies * self._streams_a_copy + self._host_embedding * sizes.host_embedding,
-            "cache": sizes.host_pages * sizes.format.page_bytes(self.config),
+            "cache": sizes.host_pages * self.page_bytes(sizes.format),
         }
 
     def read_per_token(self, sizes: Sizes) -> tuple[int, int]:
-        """Bytes of weights that one decode step reads on the device, and on the host."""
+        """Bytes of weights and recurrent state that one decode step moves on the device, and on the host."""
         on_device = sum(self.layers[sizes.host_layers :]) * self.config.num_loops + self.head - self.embedding
-        return on_device, sum(self._host_layers[: sizes.host_layers]) * self.config.num_loops
+        return on_device + 2 * self.row_bytes, sum(self._host_layers[: sizes.host_layers]) * self.config.num_loops
 
     def _activations(self, sizes: Sizes, tokens: int) -> int:
         """The stream's copies, and what the largest part holds."""
@@ -119,14 +138,17 @@ class Footprint:
         splits = 4 * DECODE_SPLITS * split_tokens * max(part.heads * part.head_dim for part in self._attention)
         decode = self._activations(sizes, sizes.logit_rows) + splits + 4 * sizes.chunk * config.width
         prefill = self._activations(sizes, sizes.chunk) + self._staging(sizes)
-        tables = 4 * sizes.logit_rows * sizes.table_pages * (1 + -(-sizes.host_pages // STREAM_PAGES))
+        tables = (
+            4 * sizes.logit_rows * sizes.table_pages * (1 + bool(sizes.window) + -(-sizes.host_pages // STREAM_PAGES))
+        )
         return max(decode, prefill - self._logits(sizes)) + tables + self._sampling_settings(sizes)
 
     def _staging(self, sizes: Sizes) -> int:
         """Two blocks of pages and two layers: one in use while the next arrives."""
         format, pages = sizes.format, min(STREAM_PAGES, sizes.host_pages)
         tail = CACHE_FORMATS["f16"].slot_bytes if pages and format.quantized else lambda geometry: 0
-        block = max(pages * format.slot_bytes(geometry) + tail(geometry) for geometry in self.config.pools)
+        spilling = self.config.pools.keys() - self._freed.keys()
+        block = max(pages * format.slot_bytes(geometry) + tail(geometry) for geometry in spilling)
         return 2 * (block + max(self.layers[: sizes.host_layers], default=0))
 
     def _logits(self, sizes: Sizes) -> int:

@@ -29,6 +29,7 @@ class Sizes:
     recurrent: Room | None = None  # rows of recurrent state, each with a tail
     window: Room | None = None  # pages of the pools that free them behind their window. They never leave the device
     window_reach: int = 0  # the pages before its own that a query sees in those pools
+    snapshots: int = 0  # that those rows and pages have room for beside a full batch
 
     @property
     def tails(self) -> int:

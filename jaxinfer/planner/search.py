@@ -6,10 +6,11 @@ from dataclasses import replace
 from itertools import product
 
 from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, CacheFormat
-from jaxinfer.planner.budget import GIB
+from jaxinfer.planner.budget import GIB, MIB
 from jaxinfer.planner.footprint import Footprint
 from jaxinfer.planner.memory_plan import Plan, Sizes
 from jaxinfer.planner.options import Machine, Options
+from jaxinfer.scheduling.room import Room
 
 AUTO_FORMATS = ("f16", "q8", "q4")
 AUTO_CONTEXT = 32_768  # what a smaller step makes room for, when no context was asked for
@@ -17,6 +18,9 @@ F16_BATCH, QUANTIZED_BATCH = 32, 16  # each sequence in a quantized cache takes 
 CHUNK, MIN_CHUNK = 512, 128
 MIN_LOGIT_ROWS = 8
 MIN_IDLE_PAGES = 256
+MIN_SNAPSHOTS = 4  # one conversation's: at its question, its latest tool result, its answer and before a draft
+SNAPSHOTS_PER_ROW = 2  # more, where memory is left over: each conversation's question and answer
+WARM_SNAPSHOT_BYTES = 128 * MIB  # of RAM, that snapshots may take however few sequences run
 
 
 class Planner:
@@ -47,13 +51,15 @@ class Planner:
             device_context=0 if self.pages_stay_on_host else min(context, sizes.tokens_in(sizes.device_pages)),
             max_batch=sizes.rows,
             device_layers=self.config.layers - self.host_layers,
-            kv_bytes_per_token=sizes.format.bytes_per_token(self.config),
+            kv_bytes_per_token=self.footprint.page_bytes(sizes.format) // PAGE_TOKENS,
             memory=self.machine.device_bytes,
             device=self.footprint.device(sizes),
             host=self.footprint.host(sizes),
             sizes=replace(sizes, table_pages=sizes.format.pages_for(context), idle_pages=self._idle_cap(sizes)),
             devices=self.machine.devices,
             replicas=self.machine.replicas,
+            state_bytes=self.footprint.snapshot_bytes(sizes),
+            snapshots=sizes.snapshots,
         )
 
     def _candidates(self) -> Iterator[Sizes]:
@@ -76,7 +82,7 @@ class Planner:
         """From the fastest step to the smallest."""
         rows, chunk = self.options.max_batch or (QUANTIZED_BATCH if format.quantized else F16_BATCH), CHUNK
         while True:
-            yield Sizes(
+            sizes = Sizes(
                 format,
                 rows,
                 chunk=max(chunk, rows),
@@ -87,12 +93,45 @@ class Planner:
                 host_layers=self.host_layers,
                 host_embedding=host_embedding,
             )
+            yield self._with_snapshots(sizes, MIN_SNAPSHOTS)
             if rows == 1 and chunk == MIN_CHUNK:
                 return
             if chunk > MIN_CHUNK and rows <= chunk // 64:
                 chunk //= 2
             else:
                 rows = 2 ** int(math.log2(rows - 1))  # the next power of two below
+
+    def _with_snapshots(self, sizes: Sizes, count: int) -> Sizes:
+        """Adds the rows of recurrent state and the window pages for a full batch and `count` snapshots."""
+        footprint, each = self.footprint, max(1, self.footprint.snapshot_bytes(sizes))
+        windowed = footprint.window_page_bytes(sizes.format) > 0
+        if not (windowed or footprint.row_bytes):
+            return sizes
+
+        def room(for_batch: int, per_snapshot: int) -> Room:
+            total = for_batch + count * per_snapshot
+            warm = max(MIN_SNAPSHOTS, WARM_SNAPSHOT_BYTES // each) * per_snapshot
+            return Room(total, warm if self.machine.on_cpu else total)
+
+        # Beside the pages behind it, a span has two that it writes in part, and its share of the step's whole ones.
+        behind = footprint.snapshot_pages(sizes)
+        batch_pages = min(sizes.rows * sizes.table_pages, sizes.rows * (behind + 2) + sizes.chunk // PAGE_TOKENS)
+        return replace(
+            sizes,
+            recurrent=room(sizes.rows, 1) if footprint.row_bytes else None,
+            window=room(batch_pages, behind) if windowed else None,
+            window_reach=footprint.window_reach,
+            snapshots=count,
+        )
+
+    def _more_snapshots(self, sizes: Sizes) -> Sizes:
+        """Cached pages are of no use without a snapshot, so snapshots may take half of what one sequence leaves."""
+        if not (each := self.footprint.snapshot_bytes(sizes)):
+            return sizes
+        needed = self._working_pages(sizes) if self.pages_stay_on_host else sizes.table_pages
+        left = (self._device_room(sizes) - needed) * self.footprint.device_page_bytes(sizes.format)
+        more = min(left // 2 // each, SNAPSHOTS_PER_ROW * sizes.rows)
+        return self._with_snapshots(sizes, sizes.snapshots + max(0, more))
 
     def _holds(self, sizes: Sizes, tokens: int) -> bool:
         needed = sizes.format.pages_for(tokens)
@@ -128,10 +167,11 @@ class Planner:
         room = self.machine.host_bytes - self.footprint.host(sizes)["weights"]
         if self.machine.on_cpu:
             room += self.machine.device_bytes - sum(self.footprint.device(sizes).values())
-        return room // sizes.format.page_bytes(self.config)
+        return room // self.footprint.page_bytes(sizes.format)
 
     def _fill(self, sizes: Sizes) -> Sizes:
         """Sizes both pools."""
+        sizes = self._more_snapshots(sizes)
         useful = sizes.rows * sizes.table_pages
         if self.pages_stay_on_host:
             sizes = replace(sizes, device_pages=self._working_pages(sizes), host_pages=useful)
@@ -145,5 +185,5 @@ class Planner:
         if not self.machine.on_cpu and not self.pages_stay_on_host:
             return sizes.pages
         asked_for = sizes.table_pages if self.options.context else 0  # so that one long conversation stays cached
-        least = min(MIN_IDLE_PAGES, GIB // sizes.format.page_bytes(self.config))
+        least = min(MIN_IDLE_PAGES, GIB // self.footprint.page_bytes(sizes.format))
         return min(sizes.pages, max(sizes.pages // 4, asked_for, least))

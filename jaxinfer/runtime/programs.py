@@ -159,7 +159,9 @@ def _reading(unit: Unit) -> Program:
 
 def _writing(unit: Unit) -> Program:
     def write(state: State, place: jax.Array, contents: list[jax.Array]) -> State:
-        return state.map_planes(unit, lambda plane, new: lax.dynamic_update_index_in_dim(plane, new, place, 0), contents)
+        return state.map_planes(
+            unit, lambda plane, new: lax.dynamic_update_index_in_dim(plane, new, place, 0), contents
+        )
 
     write.__name__ = f"write_{unit.value}"
     return Program(write, lambda of: (of.state, _ints(), of.shapes(unit)), POOL_HEADS, donates=0)

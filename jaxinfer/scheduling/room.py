@@ -8,28 +8,27 @@ class Room(NamedTuple):
     """What the plan sets aside, in rows of recurrent state or in window pages."""
 
     total: int
-    spare: int  # of those, the ones beyond what a full batch can hold
     warm: int  # the ones that may be used however few sequences run: all on a card, whose memory is taken whole
 
 
 class Places:
-    """Hands out the lowest free id, and only as many ids as were ever held at once, plus the spare ones.
+    """Hands out the lowest free id, but only the warm ones and twice as many more as were ever held at once.
 
     A CPU commits a place's memory at its first use and keeps it, so this bounds what snapshots cost there.
     """
 
     def __init__(self, room: Room) -> None:
-        self.total, self.spare, self.usable = room
+        self.total, self.warm = room
         self.free = list(range(room.total))  # a heap
-        self.held = 0  # by running sequences
+        self.held = self.most_held = 0  # by running sequences
 
     @property
     def available(self) -> bool:
-        return bool(self.free) and self.free[0] < self.usable
+        return bool(self.free) and self.free[0] < self.warm + 2 * self.most_held
 
     def hold(self, change: int) -> None:
         self.held += change
-        self.usable = max(self.usable, self.held + self.spare)
+        self.most_held = max(self.most_held, self.held)
 
     def take(self) -> int:
         return heapq.heappop(self.free)

@@ -50,7 +50,7 @@ class SnapshotStore(PageStore):
         """`reach` is how many pages before its own a query can see through the widest window."""
         super().__init__(format, pages, preferred, idle_limit, sharing)
         self.recurrent, self.windowed, self.reach = recurrent is not None, window is not None, reach
-        self.rows, self.window_ids = (Places(room or Room(0, 0, 0)) for room in (recurrent, window))
+        self.rows, self.window_ids = (Places(room or Room(0, 0)) for room in (recurrent, window))
         self.snapshots: dict[CachedPage, Snapshot] = {}  # least recently used first
         self.loose: dict[WindowPage, None] = {}  # oldest first
 
@@ -84,6 +84,8 @@ class SnapshotStore(PageStore):
             sequence.marks[depth] = max(mark, sequence.marks.get(depth, mark))
         elif depth and (snapshot := self.snapshots.get(sequence.shared[depth - 1])):
             snapshot.mark = max(mark, snapshot.mark)
+        elif depth and sequence.computed == depth * PAGE_TOKENS:
+            self._take_snapshot(sequence, depth, mark)
 
     def share_with(self, sequence: Sequence, follower: Sequence) -> None:
         depth, most = len(sequence.shared), follower.reusable // PAGE_TOKENS
@@ -146,8 +148,8 @@ class SnapshotStore(PageStore):
         self._close_window(sequence, self._seen_at(computed // PAGE_TOKENS).start)
 
     def keep(self, sequence: Sequence) -> None:
-        self.rows.usable += 1
-        self.window_ids.usable += sum(len(page.pages) for page in sequence.window.values())
+        self.rows.warm += 1
+        self.window_ids.warm += sum(len(page.pages) for page in sequence.window.values())
         sequence.marks = {}
         self.mark(sequence, sequence.computed // PAGE_TOKENS, Mark.SHARED)
         super().keep(sequence)

@@ -17,6 +17,7 @@ import jax
 import psutil
 
 from jaxinfer import LLM, JaxinferError, SamplingParams
+from jaxinfer.cache.pool import Unit
 from jaxinfer.loaders.open import describe
 from jaxinfer.planner.planning import Options
 from jaxinfer.runtime.programs import DECODE, FORWARD, LOGITS, SAMPLE, SCORE, Programs
@@ -72,7 +73,10 @@ def check_resident(model: str, quantize: str | None, options: Options) -> dict[s
     before = psutil.Process().memory_info().rss
     with LLM(model, quantize=quantize, backend="cpu", prefix_cache=False, **vars(options)) as llm:
         plan, runner, sizes = llm.plan, llm.engine.runner, llm.plan.sizes
-        fill_randomly(runner, list(range(sizes.pages)), sizes.tokens_in(sizes.pages))
+        fill_randomly(runner, list(range(sizes.pages)))
+        fill_randomly(runner, list(range(sizes.window_pages or 0)), Unit.WINDOW_PAGE)
+        for row in range(1, sizes.tails if sizes.recurrent else 0):
+            runner.copy_row(0, row)
         # A full step of prompts, in a full batch.
         prompts = [[row + 1] * min(-(-sizes.chunk // sizes.rows), plan.max_context - 2) for row in range(sizes.rows)]
         llm.generate(prompts, SamplingParams(max_tokens=2, ignore_eos=True))

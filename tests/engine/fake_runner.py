@@ -36,7 +36,7 @@ def expected_tokens(request, choice):
 class FakeRunner:
     def __init__(self, sizes):
         self.sizes, self.max_steps = sizes, 16
-        self.pages, self.tails = {}, {}
+        self.pages, self.tails, self.window_pages, self.rows = {}, {}, {}, {}
         self.computed_tokens, self.steps = 0, []
         self.interrupt = None  # "keeps" or "loses" the pool, in the next step
         self._lost = False
@@ -69,6 +69,9 @@ class FakeRunner:
         tokens = [next_token(*hidden[row], int(sampler.key[0])) for row, sampler in zip(rows, samplers, strict=False)]
         return _draws(tokens), np.ones(len(rows), bool)
 
+    def copy_row(self, source, target):
+        self.rows[target] = self.rows[source]
+
     def recover(self):
         lost, self._lost = self._lost, False
         return not lost
@@ -76,7 +79,7 @@ class FakeRunner:
     def _maybe_interrupt(self):
         kind, self.interrupt = self.interrupt, None
         if kind == "loses":
-            self.pages, self.tails, self._lost = {}, {}, True
+            self.pages, self.tails, self.window_pages, self.rows, self._lost = {}, {}, {}, {}, True
         if kind:
             raise KeyboardInterrupt
 
@@ -101,8 +104,25 @@ class FakeRunner:
                 self.pages[table[page]] = list(own(page))
                 if page == 0:
                     self.pages[sequence.pages[0]] = own(page)[:4]
+        if self.sizes.window:
+            self._run_window(sequence.window, past, states)
+        if self.sizes.recurrent:
+            assert sequence.tail < self.sizes.tails and (not past or self.rows[sequence.tail] == states[past - 1])
+            self.rows[sequence.tail] = states[-1]
         self.computed_tokens += len(tokens)
         return list(zip(states[past:], tokens, strict=True))
+
+    def _run_window(self, window, past, states):
+        """Every id of a page holds the same here, so a sink page is checked too."""
+        first = max(0, past // PAGE_TOKENS - self.sizes.window_reach)
+        for index in range(first, -(-len(states) // PAGE_TOKENS)):
+            start = index * PAGE_TOKENS
+            known, whole = max(0, past - start), states[start : start + PAGE_TOKENS]
+            assert known >= PAGE_TOKENS or not window[index].entry, "a shared window page is being written"
+            assert len(window[index].pages) == 1 + self.sizes.format.sink_pages * (index == 0)
+            for place in window[index].pages:
+                assert self.window_pages.get(place, [])[:known] == whole[:known]
+                self.window_pages[place] = whole
 
 
 def _draws(tokens):

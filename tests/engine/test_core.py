@@ -2,6 +2,7 @@
 
 import random
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -10,12 +11,14 @@ from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.engine.core import Engine
 from jaxinfer.engine.requests import Prompts
 from jaxinfer.planner.memory_plan import Sizes
+from jaxinfer.scheduling.room import Room
 from jaxinfer.scheduling.speculation import PromptLookup
 from jaxinfer.text.chat.template import ChatTemplate
 from tests.engine.checks import check_idle, check_pages
 from tests.engine.fake_runner import END, VOCABULARY, FakeRunner, expected_tokens
 
 CONTEXT = 448
+STATES = ["rows", "window", "rows and window"]
 
 
 class SteadyLookup(PromptLookup):
@@ -25,10 +28,19 @@ class SteadyLookup(PromptLookup):
         self.drafted += drafted
 
 
-def make_engine(format="f16", rows=4, chunk=128, pages=64, host=0, idle=64, sharing=True, speculator=None):
+def make_engine(
+    format="f16", rows=4, chunk=128, pages=64, host=0, idle=64, sharing=True, speculator=None, state="", context=CONTEXT
+):
+    """`state` names what the model has beside pages. That gets the least room that a plan would give it."""
     format = CACHE_FORMATS[format]
-    sizes = Sizes(format, rows, chunk, max(rows, 8), format.pages_for(CONTEXT), pages, host, idle)
-    prompts = Prompts(ChatTemplate(Tokenizer(None, "fake")), VOCABULARY, CONTEXT, {})
+    sizes = Sizes(format, rows, chunk, max(rows, 8), format.pages_for(context), pages, host, idle)
+    if "rows" in state:
+        sizes = replace(sizes, recurrent=Room(rows + 4, 4))
+    if "window" in state:
+        behind = 2 + format.sink_pages
+        room = Room(rows * (behind + 2) + chunk // 64 + 4 * behind, 4 * behind)
+        sizes = replace(sizes, window=room, window_reach=2)
+    prompts = Prompts(ChatTemplate(Tokenizer(None, "fake")), VOCABULARY, context, {})
     return Engine(FakeRunner(sizes), prompts, sharing, speculator)
 
 
@@ -40,8 +52,10 @@ def text(seed, length):
     return random.Random(seed).choices(range(END), k=length)
 
 
-@pytest.mark.parametrize("format", ["f16", "q4"])
-def test_random_arrivals_in_a_tight_pool_give_each_request_its_solo_answer(format):
+@pytest.mark.parametrize(
+    ("format", "state"), [("f16", ""), ("q4", ""), ("f16", "rows"), ("q4", "window"), ("q4", "rows and window")]
+)
+def test_random_arrivals_in_a_tight_pool_give_each_request_its_solo_answer(format, state):
     preemptions = reused = drafted = 0
     for seed in range(25):
         draw = random.Random(seed)
@@ -56,6 +70,7 @@ def test_random_arrivals_in_a_tight_pool_give_each_request_its_solo_answer(forma
             idle=draw.choice([0, 3, 100]),
             sharing=draw.random() < 0.8,
             speculator=draw.choice([None, SteadyLookup(0.02)]),
+            state=state,
         )
         coming, live, cancelled = [], [], set()
         for _ in range(12):
@@ -88,29 +103,32 @@ def test_random_arrivals_in_a_tight_pool_give_each_request_its_solo_answer(forma
     assert preemptions > 50 and reused > 2000 and drafted > 2000
 
 
+@pytest.mark.parametrize("state", ["", *STATES])
 @pytest.mark.parametrize("format", ["f16", "q4"])
-def test_a_prefix_is_computed_once_within_a_batch_between_calls_and_for_n_choices(format):
-    engine, stem = make_engine(format, chunk=512), text(0, 200)
+def test_a_prefix_is_computed_once_within_a_batch_between_calls_and_for_n_choices(format, state):
+    engine, stem = make_engine(format, chunk=512, state=state), text(0, 200)
     batch = [request(engine, stem + text(i, 10), max_tokens=1) for i in range(1, 7)]
     list(engine.run(batch))
     assert sorted(done.result.cached_tokens for done in batch) == [0] + [192] * 5
     assert engine.runner.computed_tokens == 192 + 6 * 18
-    for length, cached in ((193, 192), (192, 128), (64, 0)):
+    for length, cached in ((193, 192), (192, 0 if "rows" in state else 128), (64, 0)):
         assert next(engine.run([request(engine, stem[:length])])).result.cached_tokens == cached
     before = engine.runner.computed_tokens
     list(engine.run([request(engine, text(9, 130), n=4, max_tokens=1)]))
     assert engine.runner.computed_tokens - before == 128 + 4 * 2
 
 
-def test_the_next_turn_reuses_the_answer_too():
-    engine = make_engine()
+@pytest.mark.parametrize("state", ["", *STATES])
+def test_the_next_turn_reuses_the_answer_too(state):
+    engine = make_engine(state=state)
     first = next(engine.run([request(engine, text(0, 30), max_tokens=120)])).result
     second = next(engine.run([request(engine, first.prompt_tokens + first.tokens + [1, 2])])).result
     assert second.cached_tokens == 128
 
 
-def test_interleaved_prefixes_are_grouped_so_that_a_small_cache_suffices():
-    engine = make_engine(rows=1, idle=2)
+@pytest.mark.parametrize("state", ["", *STATES])
+def test_interleaved_prefixes_are_grouped_so_that_a_small_cache_suffices(state):
+    engine = make_engine(rows=1, idle=2, state=state)
     list(engine.run([request(engine, [*text(i % 3, 128), i], max_tokens=1) for i in range(12)]))
     assert engine.runner.computed_tokens == 3 * 128 + 12
 

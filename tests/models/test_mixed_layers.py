@@ -4,17 +4,15 @@ import jax
 import numpy as np
 import pytest
 
-from jaxinfer import UnsupportedError
 from jaxinfer.backends.dispatch import choose_backend
-from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.cpu import library
 from jaxinfer.loaders.assemble import abstract_model, assemble
 from jaxinfer.models.block import patterns
 from jaxinfer.planner.advice import compare_settings
 from jaxinfer.planner.footprint import Footprint
-from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.planner.options import Machine
 from jaxinfer.planner.planning import Options, make_plan
+from jaxinfer.runtime.programs import Programs
 from jaxinfer.tools.bench.rows import parse_row
 from jaxinfer.tools.bench.work import work_per_token
 from jaxinfer.tools.doctor.recording import run_stages
@@ -86,12 +84,9 @@ def test_stacks_and_pools_follow_the_parts(mixed):
 
 def test_the_plan_counts_every_pool_and_row(mixed):
     checkpoint, model, _ = mixed
-    sizes = Sizes(CACHE_FORMATS["q4"], 3, 64, 8, table_pages=3, device_pages=9)
-    planned = Footprint(checkpoint.config, checkpoint.tensors, BACKEND, True).device(sizes)
-    for account, tree in ("weights", model), ("cache", model.init_cache(3, 128, "q4").state):
-        assert planned[account] == sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-    with pytest.raises(UnsupportedError, match="recurrent state"):
-        make_plan(checkpoint.config, checkpoint.tensors, BACKEND, Options())
+    plan = make_plan(checkpoint.config, checkpoint.tensors, BACKEND, Options(kv_cache="q4", max_batch=3))
+    for account, tree in ("weights", model), ("cache", Programs(model, plan.sizes, jax.devices()[0]).new_state()):
+        assert plan.device[account] == sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
 def test_the_doctor_runs_the_same_parts(mixed):

@@ -50,11 +50,7 @@ class Server:
     def assert_idle(self):
         wait_for(lambda: not self.engine.busy)
         scheduler = self.engine.scheduler
-        assert (scheduler.store.held, len(scheduler), len(scheduler.free_tails)) == (
-            0,
-            0,
-            self.engine.runner.sizes.rows,
-        )
+        assert (scheduler.store.held, len(scheduler), len(scheduler.store.free_tails)) == (0, 0, scheduler.store.tails)
 
 
 @contextmanager

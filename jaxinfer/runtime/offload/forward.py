@@ -93,7 +93,9 @@ def forward(
     host_table = pages.host_table(batch)
     if not model.layers and (host_table == ABSENT).all():
         return run_resident(resident, x, state, on_device)
-    run = _TieredExecutor(model, pages, bus, state, on_device, batch.through(None).replace(pages=host_table), len(tokens))
+    run = _TieredExecutor(
+        model, pages, bus, state, on_device, batch.through(None).replace(pages=host_table), len(tokens)
+    )
     for loop in range(resident.config.num_loops):
         run.start_pass(loop)
         for layer in range(resident.config.layers):

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.backends.storage import default_device
+from jaxinfer.cache.pool import Unit
 from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.loaders.assemble import assemble
 from jaxinfer.loaders.open import open_checkpoint
@@ -182,10 +183,10 @@ def test_a_page_keeps_its_bytes_wherever_it_goes(models, on_host, steps):
             resident = set(np.flatnonzero(runner.pages.device_frame >= 0))
             assert resident == step if on_host else resident >= step
         else:
-            runner.write_page(step, [np.full(s.shape, stamp, s.dtype) for s in runner.programs.page_shapes()])
+            runner.write(Unit.PAGE, step, [np.full(s.shape, stamp, s.dtype) for s in runner.programs.shapes()])
             stamps[step] = stamp
     for page, stamp in stamps.items():
-        assert all((part == stamp).all() for part in runner.read_page(page))
+        assert all((part == stamp).all() for part in runner.read(Unit.PAGE, page))
 
 
 def test_an_interrupted_move_loses_no_frame(models, monkeypatch):
