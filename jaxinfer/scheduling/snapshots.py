@@ -75,7 +75,8 @@ class SnapshotStore(PageStore):
             self.mark(sequence, settled - QUESTION_PAGES, Mark.TOOL_RESULT)
         self.mark(sequence, settled, sequence.ending)
         # Another prompt went further the same way. One page further is only a conversation's own previous turn.
-        if matched > depth + bool(depth):
+        kept = max((index + 1 for index, entry in enumerate(entries) if entry in self.snapshots), default=0)
+        if matched > kept + bool(kept):
             self.mark(sequence, matched, Mark.SHARED)
 
     def mark(self, sequence: Sequence, depth: int, mark: Mark) -> None:

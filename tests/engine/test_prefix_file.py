@@ -23,7 +23,7 @@ def q4():
         yield llm
 
 
-@pytest.mark.parametrize("name", ["tiny_llm", "q4"])
+@pytest.mark.parametrize("name", ["tiny_llm", "q4", "mixed_llm"])
 def test_a_loaded_prefix_gives_the_same_answer_without_the_work(request, name, tmp_path):
     llm = request.getfixturevalue(name)
     with scheduling(llm):

@@ -19,7 +19,7 @@ PROMPTS = [[7], STEM[:60], STEM[:64], STEM[:129], [*STEM, 1, 2, 3], _draw.choice
 _common = SamplingParams(max_tokens=70, logprobs=2, ignore_eos=True, seed=3)
 PARAMS = [
     replace(_common, temperature=0, max_tokens=200),
-    replace(_common, n=2, max_tokens=200),
+    replace(_common, n=2, max_tokens=200, logit_bias={1: 9, 2: 8}),  # it repeats itself, so lookup guesses
     replace(_common, temperature=1.2, top_k=0, repetition_penalty=1.2, frequency_penalty=0.1),
     replace(_common, temperature=0, prompt_logprobs=1),
     replace(_common, mirostat=2, max_tokens=20),
@@ -33,10 +33,12 @@ def answers(results):
     return [(result.choices, result.prompt_logprobs) for result in results]
 
 
-@pytest.fixture(scope="module", params=["f16", "q8", "q4", "q3"])
+@pytest.fixture(scope="module", params=["f16", "q8", "q4", "q3", "mixed"])
 def llm(request, tiny_folder):
     if request.param == "f16":
         yield request.getfixturevalue("tiny_llm")
+    elif request.param == "mixed":
+        yield request.getfixturevalue("mixed_llm")
     else:
         with LLM(tiny_folder, kv_cache=request.param, progress=False) as quantized:
             yield quantized

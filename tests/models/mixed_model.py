@@ -1,5 +1,6 @@
 """A tiny looped model whose layers differ in kind, head size, window, RoPE and width, and its maths in NumPy."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
@@ -52,8 +53,9 @@ def _layer(letter):
     return LayerSpec(Attention(heads, kv_heads, dim, rope, window), Dense(ffn_width))
 
 
-def mixed_checkpoint(folder, letters):
-    """A checkpoint with one layer for each letter, read from a real folder, and its weights."""
+@contextmanager
+def mixed_folder(folder, letters, **overrides):
+    """A model with one layer for each letter, and its weights. Its family is known only within this block."""
     layers = tuple(map(_layer, letters))
     family = Family(
         "mixed", ("mixed",), from_hf=lambda config, _: replace(config, layer_specs=layers, num_loops=PASSES)
@@ -61,7 +63,12 @@ def mixed_checkpoint(folder, letters):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry, "FAMILIES", (family,))
         weights = hf_weights(hf_config("mixed", num_hidden_layers=len(letters)), dtype=np.float32)
-        return open_checkpoint(write_folder(folder, "mixed", weights=weights, num_hidden_layers=len(letters))), weights
+        yield write_folder(folder, "mixed", weights=weights, num_hidden_layers=len(letters), **overrides), weights
+
+
+def mixed_checkpoint(folder, letters):
+    with mixed_folder(folder, letters) as (path, weights):
+        return open_checkpoint(path), weights
 
 
 def plain_logits(letters, weights, tokens):
