@@ -141,7 +141,9 @@ def convert(name: str, checkout: Path, scratch: Path) -> None:
 
 
 def peer_logits(path: Path, tokens: np.ndarray, **options: Any) -> np.ndarray:
-    peer = llama_cpp.Llama(str(path), n_ctx=128, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False, **options)
+    peer = llama_cpp.Llama(
+        str(path), n_ctx=128, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False, **options
+    )
     peer.eval(tokens.tolist())
     return peer.scores[: len(tokens)].copy()
 

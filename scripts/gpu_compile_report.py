@@ -22,7 +22,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # for `tools`
 
 import jax
-from build_random_model import SHAPES, Shape, tensor_table
+from build_random_model import MIXED_SHAPES, SHAPES, Shape, tensor_table
 
 from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.errors import JaxinferError
@@ -190,7 +190,7 @@ class Report:
         for label, tokens in {"decode": 1, "prefill": sizes.chunk}.items() if sizes.host_pages else ():
             for name, traced, _ in offload_programs(self.programs, self.model, tokens):
                 # The first is for steps with no page on the host; in decode, the CPU attends to those that are.
-                if name != "run_resident" and (label, name) != ("decode", "attend_to_older"):
+                if name != "run_resident" and not (label == "decode" and name.startswith("attend_to_older")):
                     yield Program(f"spilled {label}: {name}", traced, tokens, has_attention="attend" in name)
 
     def _attention(self, heads: int, geometry: PageGeometry, slots: int, formats: list[str]) -> Iterator[Program]:
@@ -235,7 +235,8 @@ class Report:
     def _figures(self, program: Program, compiled: Compiled, kernels: list[Kernel], faults: list[str]) -> tuple:
         """The rest of a row of STEP_COLUMNS. Figures that pass their limits are added to `faults`."""
         limits, launches, blocks, q4_k = self.limits, None, None, None
-        if program.has_layers and (launches := hlo.launches_per_layer(compiled)) > limits.launches:
+        alike = len(set(self.model.config.layer_specs)) == 1  # or no one layer's launches stand for the rest
+        if alike and program.has_layers and (launches := hlo.launches_per_layer(compiled)) > limits.launches:
             excess = f"a layer takes {launches} launches, over {limits.launches}"
             if launches == limits.launches + 1 and (rows := self.tuning.tile(program.tokens, set()).rows) < STEP:
                 reason = f"That limit is the RTX 5060's: tiles of {rows} rows cannot write the next matmul's operand"
@@ -243,7 +244,7 @@ class Report:
             else:
                 faults.append(excess)
         if program.name == "decode":  # one sequence runs this program
-            launched = sum(kernel.blocks or 0 for kernel in kernels if kernel.name.startswith("attend"))
+            launched = sum(kernel.blocks or 0 for kernel in kernels if alike and kernel.name.startswith("attend"))
             # A long context gives each KV head work in every lane, and in its exact tokens.
             working = min(launched, self.model.config.kv_heads * (self.tuning.lanes + 1))
             blocks, q4_k = f"{launched} / {working}" if launched else None, q4_k_cost(kernels)
@@ -274,7 +275,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     cards = sorted(CARDS, key=lambda name: name != "rtx5060")
     parser.add_argument("--cards", nargs="+", default=cards, metavar="CARD", help=", ".join(cards))
-    parser.add_argument("--models", nargs="+", default=list(SHAPES), choices=SHAPES)
+    parser.add_argument("--models", nargs="+", default=list(SHAPES), choices=SHAPES | MIXED_SHAPES)
     meanings = "; ".join(f"{name}: {meaning}" for name, meaning in STEPS.items())
     parser.add_argument("--steps", nargs="+", default=list(STEPS), choices=STEPS, help=meanings)
     parser.add_argument("--kv-cache", default="auto", choices=["auto", *CACHE_FORMATS])
@@ -292,7 +293,7 @@ def main() -> int:
     try:
         for number, card in enumerate([find_card(name) for name in args.cards]):
             for model in args.models:
-                report = Report(card, SHAPES[model], args, Path(folder.name))
+                report = Report(card, (SHAPES | MIXED_SHAPES)[model], args, Path(folder.name))
                 print(f"{card.name} ({card.architecture}), {report.shape.title}: {report.plan}\n", flush=True)
                 for name in args.steps:
                     if report.signature(name) in done and (number or name in ("formats", "heads")):

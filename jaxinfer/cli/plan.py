@@ -83,6 +83,13 @@ def plan(
     print(f"{model} on {backend.name}: {chosen}\n{_speeds(own)}")
     if advice:
         print(advice)
+    if chosen.state_bytes:
+        print(
+            f"Each sequence holds {format_bytes(chosen.state_bytes)} of recurrent state or windows, whatever its "
+            f"length. The cache counts that for a full batch, and for {chosen.snapshots} snapshots of shared prefixes."
+        )
+    if chosen.left_in_file:
+        print(f"The per-layer embeddings ({format_bytes(chosen.left_in_file)}) are read from the file, row by row.")
     print(f"\n{_accounts(chosen)}\n\n{_table(settings)}\n")
     print("The last column is the longest --context that stays on the device, with the smallest batch and step.")
     print(f"Speeds are estimates: the ceiling for one sequence at {speed:g} GB/s (--bandwidth).")

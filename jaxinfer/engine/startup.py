@@ -17,8 +17,10 @@ from jaxinfer.engine.parallel import LockstepEngine, Peers, digest
 from jaxinfer.engine.requests import Prompts
 from jaxinfer.errors import CapacityError, InputError, JaxinferError, UnsupportedError
 from jaxinfer.loaders.assemble import abstract_model, assemble
+from jaxinfer.loaders.layer_table import open_layer_table
 from jaxinfer.loaders.open import Description, describe, open_checkpoint
 from jaxinfer.loaders.shares import Split
+from jaxinfer.models.spec import LAYER_TABLE
 from jaxinfer.planner.memory_plan import Plan
 from jaxinfer.planner.options import probe
 from jaxinfer.planner.planning import Machine, Options, make_plan
@@ -51,7 +53,7 @@ class PlannedModel:
         threads = backend.threads if backend.name == "cpu" else None
         checkpoint = open_checkpoint(
             self.description.source, quantize=self.quantize, threads=threads, progress=progress
-        )
+        ).without(LAYER_TABLE)
         config, sizes = checkpoint.config, self.plan.sizes
         if sizes.offloads:
             from jaxinfer.runtime.offload.runner import OffloadRunner
@@ -74,7 +76,7 @@ class PlannedModel:
                 models.append(jax.device_put(models[0], jax.tree.map(lambda leaf: leaf.sharding, programs.model)))
             for job in compiling:
                 job.result()
-        return list(map(Runner, each, models))
+        return [Runner(*pair, open_layer_table(checkpoint)) for pair in zip(each, models, strict=True)]
 
 
 def speculation_mode(speculate: Any) -> str:

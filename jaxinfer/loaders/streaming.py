@@ -1,7 +1,9 @@
 """The checkpoint of every file format: stored tensors, read in chunks and quantized if that is asked for."""
 
+import copy
 import math
 from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
 
@@ -25,7 +27,7 @@ class StreamingCheckpoint:
         self.stored, self.recipe, self.threads = stored, recipe, threads
         self.config = stored.spec.config
         self.tensors = {
-            name: TensorInfo(self._format_of(name), located.tensor.shape) for name, located in stored.tensors.items()
+            name: TensorInfo(self.format_of(name), located.tensor.shape) for name, located in stored.tensors.items()
         }
 
     def read(self, name: str, part: slice = ALL, columns: slice = ALL) -> Iterator[np.ndarray]:
@@ -51,11 +53,14 @@ class StreamingCheckpoint:
                 rows = deinterleave_heads(rows, head_dim)
             if len(kept) < info.shape[1]:
                 rows = np.ascontiguousarray(rows[:, kind.row_bytes(kept.start) : kind.row_bytes(kept.stop)])
-            if kind != info.format:
-                rows = self._quantize(name, rows.view(FLOAT_DTYPES[kind.name]), info.format)
-            yield rows
+            yield self.requantized(name, rows, info.format)
 
-    def _format_of(self, name: str) -> Format:
+    def without(self, name: str) -> Self:
+        smaller = copy.copy(self)
+        smaller.tensors = {other: info for other, info in self.tensors.items() if other != name}
+        return smaller
+
+    def format_of(self, name: str) -> Format:
         tensor = self.stored.tensors[name].tensor
         if not is_decodable(tensor.type):
             raise UnsupportedError(
@@ -68,9 +73,11 @@ class StreamingCheckpoint:
             return self.recipe.format_for(name, tensor.shape[1], self.config, self.stored.spec.tied)
         return tensor.type
 
-    def _quantize(self, name: str, values: np.ndarray, target: Format) -> np.ndarray:
+    def requantized(self, name: str, rows: np.ndarray, target: Format) -> np.ndarray:
+        """Some of a matrix's rows, from the file's format to the target."""
+        kind = self.stored.tensors[name].tensor.type
         try:
-            return quantize(values, target, self.threads)
+            return rows if kind == target else quantize(rows.view(FLOAT_DTYPES[kind.name]), target, self.threads)
         except OverflowError as error:
             raise ModelError(f"{self.stored.name}: the tensor {name} {error}; the file is probably damaged") from None
 

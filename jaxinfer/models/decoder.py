@@ -96,10 +96,16 @@ class Decoder(nnx.Module):
         """
         return _every_position(self, *checked_rows(tokens, cache, lengths), cache, bool(return_hidden))
 
-    def forward(self, tokens: jax.Array, state: State, batch: RaggedBatch) -> tuple[jax.Array, State]:
-        """Ragged tokens [T] to the final, normed stream [T, D], which `logits` takes."""
-        x, layer_rows = self.embed(tokens, batch.count), self.layer_rows(tokens, batch.count)
-        passes, state = self.run_passes(x, state, batch, layer_rows)
+    def forward(
+        self, tokens: jax.Array, state: State, batch: RaggedBatch, layer_rows: jax.Array | None = None
+    ) -> tuple[jax.Array, State]:
+        """Ragged tokens [T] to the final, normed stream [T, D], which `logits` takes.
+
+        The engine leaves any per-layer embedding table out of the model, and passes the `layer_rows` itself.
+        """
+        if layer_rows is None:
+            layer_rows = self.layer_rows(tokens, batch.count)
+        passes, state = self.run_passes(self.embed(tokens, batch.count), state, batch, layer_rows)
         return passes[-1], state
 
     def embed(self, tokens: jax.Array, count: jax.Array) -> jax.Array:

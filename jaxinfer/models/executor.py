@@ -13,7 +13,7 @@ from jax import lax
 from jaxinfer import sharding
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.reference.rowwise import rounded_product
-from jaxinfer.cache.pool import State
+from jaxinfer.cache.pool import PagePool, State
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import ModelConfig
 from jaxinfer.layer_spec import Geometry, PageGeometry, RowGeometry
@@ -109,8 +109,19 @@ class Loan(NamedTuple):
     tails: dict[str, jax.Array]  # the batch's f16 tails as it found them: a step that fills a page overwrites them
 
 
+def read_tails(pool: PagePool, tails: jax.Array, slot: jax.Array) -> tuple[dict[str, jax.Array], PagePool]:
+    found = {name: getattr(pool, name)[tails, slot] for name in ("tail_keys", "tail_values") if pool.format.quantized}
+    return lax.optimization_barrier((found, pool))  # read first, or XLA would copy the pool's tails
+
+
+def write_tails(pool: PagePool, tails: jax.Array, slot: jax.Array, found: dict[str, jax.Array]) -> PagePool:
+    return pool.replace(**{name: getattr(pool, name).at[tails, slot].set(rows) for name, rows in found.items()})
+
+
 class Executor:
     """Serves the parts of a step of `tokens` tokens, and keeps the `state`. Offloading overrides where each runs."""
+
+    read_tails, write_tails = staticmethod(read_tails), staticmethod(write_tails)
 
     def __init__(self, config: ModelConfig, backend: Backend, tokens: int, state: State, batch: RaggedBatch) -> None:
         self.config, self.backend, self.tokens, self.state, self.batch = config, backend, tokens, state, batch
@@ -166,17 +177,14 @@ class Executor:
     def lend(self, geometry: PageGeometry, new: KeysAndValues, slot: jax.Array) -> None:
         """Call it before `attend`."""
         number = self.pool_number(geometry)
-        pool, own = self.state.pools[number], (self.batch.tails, self._first_slots[geometry] + slot)
-        tails = {name: getattr(pool, name)[own] for name in ("tail_keys", "tail_values") if pool.format.quantized}
-        tails, pool = lax.optimization_barrier((tails, pool))  # read first, or XLA would copy the pool's tails
+        tails, pool = self.read_tails(self.state.pools[number], self.batch.tails, self._first_slots[geometry] + slot)
         self.state, self._loans[geometry] = self.state.with_pool(number, pool), Loan(new, slot, tails)
 
     def borrow(self, geometry: PageGeometry) -> tuple[KeysAndValues, jax.Array]:
         """The keys, values and slot to `attend` with, from the last layer that lent them."""
         number, (new, slot, tails) = self.pool_number(geometry), self._loans[geometry]
-        pool, own = self.state.pools[number], (self.batch.tails, self._first_slots[geometry] + slot)
-        restored = {name: getattr(pool, name).at[own].set(rows) for name, rows in tails.items()}
-        self.state = self.state.with_pool(number, pool.replace(**restored))
+        pool = self.write_tails(self.state.pools[number], self.batch.tails, self._first_slots[geometry] + slot, tails)
+        self.state = self.state.with_pool(number, pool)
         return new, slot
 
     def recur(
@@ -188,20 +196,6 @@ class Executor:
         result, rows = stage(weights, self.state.rows[number], terms, self.batch, *inputs)
         self.state = self.state.with_rows(number, rows)
         return result
-
-    def read_rows(self, geometry: RowGeometry, slot: jax.Array) -> jax.Array:
-        """Each sequence's row, float32 [S, ...]: zeros at its start, whoever had the place before."""
-        rows = self.state.rows[list(self.config.rows).index(geometry)]
-        own = rows[self.batch.tails, self._first_slots[geometry] + slot]
-        return jnp.where((self.batch.past > 0).reshape(-1, *[1] * len(geometry.shape)), own, 0)
-
-    def write_rows(self, geometry: RowGeometry, slot: jax.Array, new: jax.Array) -> None:
-        """Stores float32 [S, ...], but only for the sequences that have tokens in this step."""
-        number = list(self.config.rows).index(geometry)
-        rows = self.state.rows[number]
-        places = jnp.where(jnp.diff(self.batch.starts) > 0, self.batch.tails, len(rows))
-        rows = rows.at[places, self._first_slots[geometry] + slot].set(new, mode="drop")
-        self.state = self.state.with_rows(number, rows)
 
     def pool_number(self, geometry: PageGeometry) -> int:
         return list(self.config.pools).index(geometry)

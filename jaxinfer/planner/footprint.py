@@ -12,6 +12,7 @@ from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.shares import Split
 from jaxinfer.models.parts.attention import Attention
+from jaxinfer.models.spec import LAYER_TABLE
 from jaxinfer.pallas.tiles import DECODE_TOKENS
 from jaxinfer.planner.budget import reserve_for
 from jaxinfer.planner.memory_plan import Sizes
@@ -54,6 +55,8 @@ class Footprint:
     def __init__(
         self, config: ModelConfig, tensors: Mapping[str, TensorInfo], backend: Backend, on_cpu: bool, devices: int = 1
     ) -> None:
+        self.left_in_file = tensors[LAYER_TABLE].nbytes if LAYER_TABLE in tensors else 0
+        tensors = {name: info for name, info in tensors.items() if name != LAYER_TABLE}
         if devices > 1:
             split = Split(config, tensors, devices)
             config, tensors = split.config, split.tensors
@@ -125,6 +128,7 @@ class Footprint:
         if not self.on_cpu:  # attention keeps two partial results as well
             largest = max(largest, *(part.activations() + 2 * part.heads * part.head_dim for part in self._attention))
         floats = (3 + config.num_loops) * config.width + largest
+        floats += 3 * config.layers * config.layer_input_width  # the table's rows, the projection and their sum
         if sizes.host_pages or sizes.host_layers:  # separate programs cannot reuse the buffers of q, k and v
             floats += max((part.heads + 2 * part.kv_heads) * part.head_dim for part in self._attention)
         if self.devices > 1:  # the partial sums that `add_up` gathers

@@ -90,6 +90,7 @@ class Plan:
     replicas: int = 1
     state_bytes: int = 0  # what a sequence holds whatever its length: recurrent state, and full windows
     snapshots: int = 0  # how many more of those the cache has room for beside a full batch
+    left_in_file: int = 0  # bytes of per-layer embeddings, whose rows are read as tokens need them
 
     @property
     def device_bytes(self) -> int:

@@ -60,6 +60,7 @@ class Planner:
             replicas=self.machine.replicas,
             state_bytes=self.footprint.snapshot_bytes(sizes),
             snapshots=sizes.snapshots,
+            left_in_file=self.footprint.left_in_file,
         )
 
     def _candidates(self) -> Iterator[Sizes]:

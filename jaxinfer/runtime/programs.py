@@ -34,9 +34,11 @@ GPU_OPTIONS = {"xla_gpu_memory_limit_slop_factor": 100, "xla_disable_hlo_passes"
 
 
 @jax.jit  # so that it is traced once for all the programs that call it with the same shapes
-def forward(model: Decoder, state: State, tokens: jax.Array, batch: RaggedBatch) -> tuple[jax.Array, State]:
+def forward(
+    model: Decoder, state: State, tokens: jax.Array, batch: RaggedBatch, layer_rows: jax.Array | None
+) -> tuple[jax.Array, State]:
     """Tokens [T] to the final stream [T, D]."""
-    return model.forward(tokens, state, batch)
+    return model.forward(tokens, state, batch, layer_rows)
 
 
 def pick(hidden: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -71,6 +73,7 @@ def decode(
     state: State,
     tokens: jax.Array,
     batch: RaggedBatch,
+    layer_rows: jax.Array | None,
     settings: SamplingBatch,
     end_tokens: jax.Array,
     steps: jax.Array,
@@ -80,13 +83,14 @@ def decode(
     `batch` has one of `tokens` [R] for each of its leading rows. The loop ends once any row fails or draws one of its
     `end_tokens` [R, END_TOKENS], so rows never move and a waiting prompt gets the place at once. On an
     accelerator the host reads that one flag after each token, which costs far less than launching empty steps.
+    `layer_rows` belong to `tokens`, so with them `steps` must be 1.
     """
     sampler = sampling.start_state(settings)
     rows = jnp.arange(len(tokens))
 
     def step(loop: _Loop) -> _Loop:
         now = batch.replace(past=batch.past + loop.done)
-        hidden, state = forward(model, loop.state, loop.tokens, now)
+        hidden, state = forward(model, loop.state, loop.tokens, now, layer_rows)
         live = rows < now.count
         scores = model.logits(hidden, now.count)
         out, sampler = sampling.sample_step(scores, settings, loop.sampler, live, backend=model.backend)
@@ -142,7 +146,14 @@ def _step_arguments(of: "Programs", tokens: int) -> tuple[Any, ...]:
     table = _ints(rows, of.sizes.table_pages)
     fields = _ints(rows + 1), _ints(rows), table, _ints(rows)
     batch = WindowedBatch(*fields, table) if of.sizes.window else RaggedBatch(*fields)
-    return of.model, of.state, _ints(tokens), batch
+    width = of.config.layers * of.config.layer_input_width
+    return (
+        of.model,
+        of.state,
+        _ints(tokens),
+        batch,
+        jax.ShapeDtypeStruct((tokens, width), np.float32) if width else None,
+    )
 
 
 def _decode_arguments(of: "Programs", rows: int) -> tuple[Any, ...]:

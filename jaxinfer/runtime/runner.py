@@ -13,6 +13,7 @@ import numpy as np
 from jaxinfer.cache.pool import Unit
 from jaxinfer.cache.ragged import RaggedBatch, WindowedBatch
 from jaxinfer.grammar.choice import ChoiceSampler
+from jaxinfer.loaders.layer_table import LayerTable
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.runtime.programs import (
     COPY_ROW,
@@ -56,10 +57,9 @@ def _trim_heap() -> None:
 class Runner:
     """A model and its page pool on one device, or on the mesh that its programs run over."""
 
-    max_steps = DECODE_STEPS
-
-    def __init__(self, programs: Programs, model: Decoder) -> None:
-        self.programs, self.model = programs, model
+    def __init__(self, programs: Programs, model: Decoder, layer_table: LayerTable | None = None) -> None:
+        self.programs, self.model, self.layer_table = programs, model, layer_table
+        self.max_steps = 1 if layer_table else DECODE_STEPS  # the host looks up each new token in that table
         self.config, self.sizes = programs.config, programs.sizes
         self.state = programs.new_state()
         _trim_heap()
@@ -71,9 +71,12 @@ class Runner:
 
     def run_forward(self, tokens: np.ndarray, batch: RaggedBatch) -> jax.Array:
         """`forward` on padded NumPy arrays with the scheduler's page ids."""
-        batch = self.locate(batch, 1)
-        hidden, self.state = self.programs[FORWARD, len(tokens)](self.model, self.state, tokens, batch)
+        step = tokens, self.locate(batch, 1), self.layer_rows(tokens, batch)
+        hidden, self.state = self.programs[FORWARD, len(tokens)](self.model, self.state, *step)
         return hidden
+
+    def layer_rows(self, tokens: np.ndarray, batch: RaggedBatch) -> np.ndarray | None:
+        return self.layer_table.rows(tokens, int(batch.count)) if self.layer_table else None
 
     def locate(self, batch: RaggedBatch, steps: int) -> RaggedBatch:
         """Turns the scheduler's page ids into places in the pool, for a batch that will run `steps` times."""
@@ -92,9 +95,9 @@ class Runner:
         ends = np.full((padded_rows, END_TOKENS), -1, np.int32)
         for row, ids in enumerate(end_tokens):
             ends[row] = _padded(ids[:END_TOKENS], END_TOKENS, -1)
-        batch, settings = self.locate(batch, steps), self.programs.packer.pack(samplers, padded_rows)
-        program = self.programs[DECODE, padded_rows]
-        drawn, done, self.state = program(self.model, self.state, tokens, batch, settings, ends, np.int32(steps))
+        step = tokens, self.locate(batch, steps), self.layer_rows(tokens, batch)
+        program, settings = self.programs[DECODE, padded_rows], self.programs.packer.pack(samplers, padded_rows)
+        drawn, done, self.state = program(self.model, self.state, *step, settings, ends, np.int32(steps))
         count, drawn = _to_host((done, drawn))
         return [_draws(drawn, np.s_[:count, row]) for row in range(len(spans))]
 
@@ -155,6 +158,8 @@ class Runner:
         for array in jax.tree.leaves((self.model, self.state)):
             if isinstance(array, jax.Array):
                 array.delete()
+        if self.layer_table:
+            self.layer_table.close()
         del self.model, self.state, self.programs
         gc.collect(0)  # JAX lets go of the host memory under a deleted array only when the collector runs
         _trim_heap()

@@ -12,6 +12,8 @@ from jaxinfer import LLM, SamplingParams
 from jaxinfer.grammar.choice import random_key
 from jaxinfer.scheduling.speculation import PromptLookup, Speculator
 from tests.engine.checks import check_pages, scheduling
+from tests.models.test_families import DATA
+from tests.ops.backends import slow
 
 _draw = random.Random(0)
 STEM = _draw.choices(range(256), k=140)
@@ -33,12 +35,20 @@ def answers(results):
     return [(result.choices, result.prompt_logprobs) for result in results]
 
 
-@pytest.fixture(scope="module", params=["f16", "q8", "q4", "q3", "mixed"])
+FAMILIES = ["qwen35", "lfm2", "gemma4"]
+
+
+@pytest.fixture(
+    scope="module", params=["f16", "q8", "q4", "q3", "mixed", *(pytest.param(name, marks=slow) for name in FAMILIES)]
+)
 def llm(request, tiny_folder):
     if request.param == "f16":
         yield request.getfixturevalue("tiny_llm")
     elif request.param == "mixed":
         yield request.getfixturevalue("mixed_llm")
+    elif request.param in FAMILIES:
+        with LLM(DATA / request.param, quantize="q8_0", kv_cache="q4", progress=False) as family:
+            yield family
     else:
         with LLM(tiny_folder, kv_cache=request.param, progress=False) as quantized:
             yield quantized

@@ -38,11 +38,18 @@ class Shift(Part):
         return 128
 
     def __call__(self, x, weights, slot, run):
-        normed, batch, rows = weights.norm(x, "shift_norm"), run.batch, run.read_rows(self.state(), slot)
-        sequence = batch.sequences(len(x))
+        return run.compute(self.add_output, weights, x, run.recur(self.shift, weights, self.state(), slot, x))
+
+    def shift(self, weights, rows, slot, batch, x):
+        normed, sequence, slot = weights.norm(x, "shift_norm"), batch.sequences(len(x)), sum(slot)
+        last = jnp.where(batch.past[:, None] > 0, rows[batch.tails, slot], 0)
         is_first = jnp.arange(len(x)) == batch.starts[sequence]
-        run.write_rows(self.state(), slot, normed[batch.starts[1:] - 1])
-        return weights.add_to_stream(x, jnp.where(is_first[:, None], rows[sequence], jnp.roll(normed, 1, 0)), "shift")
+        places = jnp.where(jnp.diff(batch.starts) > 0, batch.tails, len(rows))
+        rows = rows.at[places, slot].set(normed[batch.starts[1:] - 1], mode="drop")
+        return jnp.where(is_first[:, None], last[sequence], jnp.roll(normed, 1, 0)), rows
+
+    def add_output(self, weights, x, shifted):
+        return weights.add_to_stream(x, shifted, "shift")
 
 
 def _layer(letter):

@@ -9,72 +9,105 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, dequantize
 
-from jaxinfer import ModelError, UnsupportedError, load_model
+from jaxinfer import JaxinferWarning, ModelError, UnsupportedError, load_model
 from jaxinfer.cache import codec
-from jaxinfer.loaders.open import describe
+from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.models.block import patterns
 from jaxinfer.models.gguf_config import spec_from_gguf, spec_to_gguf
 from jaxinfer.models.hf_config import spec_from_hf
 from jaxinfer.models.registry import FAMILIES
 from jaxinfer.tools.convert import convert
 from tests.ops.backends import needs_kernels, slow
-from tests.tiny_models import hf_config, read_raw_gguf
+from tests.tiny_models import hf_config, read_raw_gguf, write_raw_gguf
 
 DATA = Path(__file__).parents[1] / "data" / "families"
 TENSORS = json.loads((DATA / "tensors.json").read_text(encoding="utf-8"))
-NAMES = ["smollm3", "granite"]
+TEXT_ONLY = ["smollm3", "granite", "qwen35", "gemma3", "gemma4", "lfm2", "mistral3"]
+NAMES = [*TEXT_ONLY, *(f"{name}-multimodal" for name in TEXT_ONLY[2:])]
+SOURCES = [("", "folder_logits"), (".gguf", "logits")]
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* is multimodal")
 
 
-def error(model, cache, golden, key):
-    logits, _ = model(golden["tokens"][None], cache)
+def error(model, name, key, cache=None):
+    golden = np.load(DATA / f"{name}.npz")
+    logits, _ = model(golden["tokens"][None], cache or model.init_cache(1, 150))
     return np.median(np.sqrt(np.mean((logits[0] - golden[key]) ** 2, -1)))
+
+
+def peer_error(name):
+    return np.load(DATA / f"{name}.npz")["peer_error"]
 
 
 @pytest.mark.parametrize("model_type", [name for family in FAMILIES for name in family.model_types])
 def test_a_family_declares_the_tensors_that_its_checkpoints_have(model_type):
     spec = spec_from_hf(TENSORS[model_type]["config"], "config.json")
-    theirs = {k: tuple(v) for k, v in TENSORS[model_type]["tensors"].items() if k not in spec.family.unused_tensors}
-    assert {tensor.hf_name: tensor.shape for tensor in spec.tensors.values()} == theirs
+    theirs = {k: tuple(v) for k, v in TENSORS[model_type]["tensors"].items() if not spec.is_unused(k)}
+    assert {
+        tensor.hf_name: (tensor.file_shape[0], 1, tensor.file_shape[1]) if tensor.file_shape else tensor.shape
+        for tensor in spec.tensors.values()
+    } == theirs
 
 
 @slow
-@pytest.mark.parametrize(("suffix", "key"), [("", "folder_logits"), (".gguf", "logits")])
+@pytest.mark.parametrize(("suffix", "key"), SOURCES)
 @pytest.mark.parametrize("name", NAMES)
 def test_reference_in_float32(name, suffix, key, monkeypatch):
     monkeypatch.setattr(codec, "to_f16", lambda x: x)  # both sources keep a float32 cache
     model = load_model(DATA / f"{name}{suffix}", backend="xla")
-    cache = model.init_cache(1, 80)
-    cache = cache.replace(pool=jax.tree.map(lambda plane: plane.astype(jnp.float32), cache.pool))
-    assert error(model, cache, np.load(DATA / f"{name}.npz"), key) < 1e-5
+    cache = model.init_cache(1, 150)
+    cache = cache.with_state(jax.tree.map(lambda plane: plane.astype(jnp.float32), cache.state))
+    # llama.cpp looks GELU up in a table of halves.
+    assert error(model, name, key, cache) < (2e-3 if suffix and "gemma" in name else 1e-5)
 
 
 @needs_kernels
 @pytest.mark.parametrize("name", NAMES)
 def test_a_folder_matches_transformers_within_the_caches_rounding(name):
-    model = load_model(DATA / name, backend="cpu")
-    assert error(model, model.init_cache(1, 80), np.load(DATA / f"{name}.npz"), "folder_logits") < 2e-3
+    assert error(load_model(DATA / name, backend="cpu"), name, "folder_logits") < 2e-3
 
 
 @needs_kernels
 @pytest.mark.parametrize("name", NAMES)
 def test_cpu_kernels_are_within_twice_llama_cpps_error(name):
-    model, golden = load_model(DATA / f"{name}.gguf", backend="cpu"), np.load(DATA / f"{name}.npz")
-    assert error(model, model.init_cache(1, 80), golden, "logits") < 2 * golden["peer_error"]
+    assert error(load_model(DATA / f"{name}.gguf", backend="cpu"), name, "logits") < 2 * peer_error(name)
 
 
+@slow
+@pytest.mark.filterwarnings("ignore:.*reference")  # the fixtures' narrow heads and rows have no GPU kernels
+@pytest.mark.parametrize(("suffix", "key"), SOURCES)
 @pytest.mark.parametrize("name", NAMES)
+def test_interpreted_gpu_kernels_are_within_twice_llama_cpps_error(name, suffix, key):
+    assert error(load_model(DATA / f"{name}{suffix}", backend="interpret"), name, key) < 2 * peer_error(name)
+
+
+@pytest.mark.parametrize("suffix", ["", ".gguf"])
+def test_a_multimodal_checkpoint_says_that_only_its_text_model_is_loaded(suffix, tmp_path):
+    path = DATA / "qwen35-multimodal"
+    if suffix:  # Ollama keeps the image encoder in the same file
+        keys, tensors = read_raw_gguf(DATA / "qwen35.gguf")
+        path = write_raw_gguf(tmp_path / "m.gguf", keys, tensors | {"v.post_ln.weight": tensors["output_norm.weight"]})
+    with pytest.warns(JaxinferWarning, match="text model only"):
+        assert describe(path).config.architecture == "qwen35"
+
+
+@pytest.mark.parametrize("name", TEXT_ONLY)
 def test_a_conversion_has_the_keys_and_tensors_of_llama_cpps(name, tmp_path):
-    (keys, tensors), (our_keys, our_tensors) = (
-        read_raw_gguf(path)
-        for path in (DATA / f"{name}.gguf", convert(DATA / name, tmp_path / "m.gguf", quantize="q8_0"))
-    )
-    assert {key: value for key, value in keys.items() if key.startswith(name)}.items() <= our_keys.items()
-    assert our_tensors.keys() == tensors.keys()
-    ours, theirs = (
-        dequantize(found["blk.1.attn_k.weight"][1], GGMLQuantizationType.Q8_0) for found in (our_tensors, tensors)
-    )
-    np.testing.assert_allclose(ours, theirs, atol=abs(theirs).max() / 64)  # the same order of rows, within two steps
-    assert describe(tmp_path / "m.gguf").config == describe(DATA / name).config
+    ours = convert(DATA / name, tmp_path / "m.gguf", quantize="q8_0")
+    theirs, our_model = (open_checkpoint(path) for path in (DATA / f"{name}.gguf", ours))
+    (keys, _), (our_keys, _) = read_raw_gguf(DATA / f"{name}.gguf"), read_raw_gguf(ours)
+    for key in (key for key in keys.keys() & our_keys.keys() if key.startswith(name)):
+        np.testing.assert_array_equal(our_keys[key], keys[key], key)
+    assert our_model.tensors.keys() == theirs.tensors.keys()
+    for tensor in theirs.tensors:  # the same order of rows and columns, within two steps
+        got, want = (values(model, tensor) for model in (our_model, theirs))
+        np.testing.assert_allclose(got, want, atol=abs(want).max() / 64, err_msg=tensor)
+    assert our_model.config == describe(DATA / name).config
+
+
+def values(checkpoint, name):
+    kind = GGMLQuantizationType[checkpoint.tensors[name].format.name]
+    return np.concatenate([dequantize(chunk.copy(), kind) for chunk in checkpoint.read(name)])
 
 
 def test_smollm3_without_a_list_skips_rope_in_every_fourth_layer_and_is_one_scan():

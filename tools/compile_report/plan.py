@@ -6,17 +6,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinfer.cache.pool import PagePool, abstract_pool
+from jaxinfer.cache.pool import PagePool, abstract_pool, freed_pools
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.loaders.assemble import abstract_model
+from jaxinfer.models.parts.attention import Attention
+from jaxinfer.models.spec import LAYER_TABLE
 from jaxinfer.planner.budget import GIB, MAX_BYTES, parse_bytes
 from jaxinfer.planner.footprint import STREAM_PAGES, layer_of
 from jaxinfer.planner.memory_plan import Plan, Sizes
 from jaxinfer.planner.planning import Machine, Options, make_plan
 from jaxinfer.runtime.offload import forward as offload_forward
 from jaxinfer.runtime.offload.weights import host_tensors
-from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.programs import FORWARD, Programs
 from jaxinfer.tools.targets.cards import Card
 from jaxinfer.tools.targets.compiler import card_backend, described_device
 
@@ -29,7 +31,7 @@ def card_plan(card: Card, description: Any, options: Options, backend: str = "gp
 
 def plan_programs(card: Card, description: Any, plan: Plan, backend: str = "gpu") -> Programs:
     """Those of the weights that stay on the card. Pass `.trace(*key)` of the result to `compiler.compile_traced`."""
-    hosted = host_tensors(description.tensors, plan.sizes)
+    hosted = host_tensors(description.tensors, plan.sizes) | {LAYER_TABLE}
     tensors = {name: info for name, info in description.tensors.items() if name not in hosted}
     resident = abstract_model(description.config, tensors, card_backend(card, backend))
     return Programs(resident, plan.sizes, described_device(card))
@@ -62,10 +64,14 @@ def attention_program(
 def offload_programs(programs: Programs, description: Any, tokens: int) -> Iterator[tuple[str, Any, int]]:
     """The device's part of a step that uses the host: names, traces, and the bytes held beside the arguments.
 
-    The first layer of each kind stands for the others.
+    The first layer of each kind that stores keys stands for the others.
     """
-    specs = programs.config.layer_specs
-    for layer in map(specs.index, dict.fromkeys(specs)):
+    specs, sizes = programs.config.layer_specs, programs.sizes
+    if not sizes.host_layers:
+        model, state, _, *step = FORWARD.arguments(programs, tokens)
+        yield "run_resident", offload_forward.run_resident.trace(model, programs.hidden(tokens), state, *step), 0
+    kinds = [spec for spec in dict.fromkeys(specs) if isinstance(spec.mixer, Attention) and spec.mixer.state()]
+    for layer in map(specs.index, kinds if sizes.host_layers or sizes.host_pages else ()):
         for name, trace, held in _layer_programs(programs, description, tokens, layer):
             yield f"{name}, layer {layer}" if layer else name, trace, held
 
@@ -84,16 +90,12 @@ def _layer_programs(programs: Programs, description: Any, tokens: int, layer: in
     shapes = (rows + 1,), (rows,), (rows, sizes.table_pages), (rows,)
     batch = RaggedBatch(*(array(*shape, dtype=np.int32) for shape in shapes))
     x = array(tokens, config.width)
-    if not sizes.host_layers and not layer:
-        yield "run_resident", offload_forward.run_resident.trace(model, x, state, batch), 0
-    if not sizes.host_layers and not sizes.host_pages:
-        return
     block, streamed = model.block, 0
     if layer < sizes.host_layers:
         hosted = {name: info for name, info in description.tensors.items() if layer_of(name) == layer}
         block = placed(abstract_model(config, hosted, model.backend).block)
         streamed = tree_bytes(block)
-    mixer, ffn = placed(list(block.bind(layer, number).values()))
+    mixer, ffn, *_ = placed(list(block.bind(layer, number).values()))
     attention, stage = mixer.part, offload_forward.run_stage.trace
     angles, options = (array(tokens, attention.head_dim // 2),) * 2, (attention.attending, model.backend)
     q, k = (array(tokens, heads, attention.head_dim) for heads in (attention.heads, attention.kv_heads))
@@ -102,13 +104,14 @@ def _layer_programs(programs: Programs, description: Any, tokens: int, layer: in
     pool = state.pools[list(config.pools).index(attention.geometry)]
     attend = offload_forward.attend.trace(q, (k, k), attention.rope and angles, pool, batch, number, *options)
     yield "attend", attend, tree_bytes(x) + streamed
-    yield "output", stage(type(attention).add_output, attention, mixer.weights, x, q), held - tree_bytes(x)
+    output = stage(type(attention).add_output, attention, mixer.weights, x, q, *[q] * attention.gated)
+    yield "output", output, held - tree_bytes(x)
     yield (
         "feed_forward",
         stage(type(ffn.part).add_output, ffn.part, ffn.weights, x),
         tree_bytes(x) + streamed + tree_bytes(mixer.weights.roles) * bool(streamed),
     )
-    if sizes.host_pages:
+    if sizes.host_pages and attention.geometry not in freed_pools(config):
         pages = placed(abstract_pool(attention.geometry, 1, sizes.format, min(STREAM_PAGES, sizes.host_pages), 1))
         older = offload_forward.attend_to_older.trace(q, pages, batch, number, *options)
         yield "attend_to_older", older, held + tree_bytes(pages) + streamed

@@ -13,11 +13,21 @@ from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.reference.rowwise import turned
 from jaxinfer.cache.pool import PagePool, State
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.layer_spec import Part
+from jaxinfer.layer_spec import Part, RowGeometry
 from jaxinfer.models.block import run_layer
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.models.executor import Angles, Attending, Executor, KeysAndValues, Rotation, Weights
+from jaxinfer.models.executor import (
+    Angles,
+    Attending,
+    Executor,
+    KeysAndValues,
+    Rotation,
+    Weights,
+    read_tails,
+    write_tails,
+)
 from jaxinfer.ops.paged_attention import partial_attention
+from jaxinfer.quant.array import StackedWeight
 from jaxinfer.runtime.offload.pages import ABSENT, TieredPages
 from jaxinfer.runtime.offload.weights import Bus, SplitModel
 
@@ -26,8 +36,14 @@ HOST_TOKENS = 16
 Partial = tuple[jax.Array, jax.Array]  # attention over some pages: the result [T, H, D] and its log softmax sum [T, H]
 
 embed = jax.jit(Decoder.embed)
+layer_inputs = jax.jit(Decoder.layer_inputs)
 end_pass = jax.jit(Decoder.end_pass)
 angles_at = jax.jit(Rotation.angles, static_argnums=(0, 2))
+
+
+@partial(jax.jit, static_argnums=0)
+def run_at_positions(change: Callable[..., jax.Array], x: jax.Array, batch: RaggedBatch) -> jax.Array:
+    return change(x, batch)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -35,9 +51,16 @@ def run_stage(method: Callable[..., Any], part: Part, weights: Weights, *inputs:
     return method(part, weights, *inputs)
 
 
+@partial(jax.jit, static_argnums=(0, 1), donate_argnames="rows")
+def run_recurrence(method: Callable[..., Any], part: Part, weights: Weights, rows: jax.Array, *inputs: Any) -> Any:
+    return method(part, weights, rows, *inputs)
+
+
 @partial(jax.jit, donate_argnames="state")
-def run_resident(model: Decoder, x: jax.Array, state: State, batch: RaggedBatch) -> tuple[jax.Array, State]:
-    passes, state = model.run_passes(x, state, batch)
+def run_resident(
+    model: Decoder, x: jax.Array, state: State, batch: RaggedBatch, layer_rows: jax.Array | None
+) -> tuple[jax.Array, State]:
+    passes, state = model.run_passes(x, state, batch, layer_rows)
     return passes[-1], state
 
 
@@ -79,23 +102,26 @@ def forward(
     pages: TieredPages,
     bus: Bus,
     tokens: np.ndarray,
+    layer_rows: np.ndarray | None,
     state: State,
     batch: RaggedBatch,
     located: RaggedBatch,
 ) -> tuple[jax.Array, State]:
     """`Decoder.forward` on NumPy arrays. The tables in `batch` hold page ids, and in `located` the device's frames."""
     count, resident = np.int32(batch.starts[-1]), model.resident
-    on_device = bus.to_device(located)
+    on_device, layer_rows = bus.to_device((located, layer_rows))
     if model.embedding is None:
         x = embed(resident, bus.to_device(tokens), count)
     else:
         x = bus.to_device(embed(model.embedding, tokens, count))
     host_table = pages.host_table(batch)
     if not model.layers and (host_table == ABSENT).all():
-        return run_resident(resident, x, state, on_device)
+        return run_resident(resident, x, state, on_device, layer_rows)
     run = _TieredExecutor(
         model, pages, bus, state, on_device, batch.through(None).replace(pages=host_table), len(tokens)
     )
+    if layer_rows is not None:
+        run.layer_inputs = layer_inputs(resident, x, layer_rows, count)
     for loop in range(resident.config.num_loops):
         run.start_pass(loop)
         for layer in range(resident.config.layers):
@@ -106,6 +132,8 @@ def forward(
 
 class _TieredExecutor(Executor):
     """Calls are only queued, so the device and the host work at once wherever the data allows."""
+
+    read_tails, write_tails = (staticmethod(jax.jit(move, donate_argnums=0)) for move in (read_tails, write_tails))
 
     def __init__(
         self,
@@ -154,6 +182,17 @@ class _TieredExecutor(Executor):
     def compute(self, stage: Any, weights: Weights, *inputs: Any) -> Any:
         (device,) = jax.tree.leaves(weights.roles)[0].devices()
         return run_stage(stage.__func__, stage.__self__, weights, *(self.bus.bring(x, device) for x in inputs))
+
+    def at_positions(self, change: Callable[[jax.Array, RaggedBatch], jax.Array], x: jax.Array) -> jax.Array:
+        return run_at_positions(change, self.bus.bring(x, self.bus.device), self.batch)
+
+    def recur(self, stage: Any, weights: Weights, geometry: RowGeometry, slot: jax.Array, *inputs: Any) -> Any:
+        """The rows stay on the device. Of a host layer, the few vectors that this needs go there."""
+        bus = self.bus
+        vectors = {role: weight for role, weight in weights.roles.items() if not isinstance(weight, StackedWeight)}
+        vectors, inputs = jax.tree.map(lambda array: bus.bring(array, bus.device), (vectors, inputs))
+        compiled = partial(run_recurrence, stage.__func__, stage.__self__)
+        return super().recur(compiled, weights.replace(roles=vectors, backend=bus.backend), geometry, slot, *inputs)
 
     def attend(self, how: Attending, q: jax.Array, new: KeysAndValues, slot: jax.Array, feeds: Any) -> jax.Array:
         bus, number = self.bus, self.pool_number(how.geometry)

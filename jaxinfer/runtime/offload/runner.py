@@ -12,7 +12,8 @@ from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.storage import default_device
 from jaxinfer.cache.pool import Unit
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.loaders.checkpoint import Checkpoint
+from jaxinfer.loaders.layer_table import open_layer_table
+from jaxinfer.loaders.streaming import StreamingCheckpoint
 from jaxinfer.planner.memory_plan import Plan
 from jaxinfer.runtime.compile_cache import persistent_cache
 from jaxinfer.runtime.offload.forward import forward
@@ -27,12 +28,18 @@ class OffloadRunner(Runner):
     """A step that needs nothing from the host runs the same programs as in `Runner`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, plan: Plan, progress: bool | None = None, device: Any = None
+        self,
+        checkpoint: StreamingCheckpoint,
+        backend: Backend,
+        plan: Plan,
+        progress: bool | None = None,
+        device: Any = None,
     ) -> None:
         sizes = plan.sizes
         self.bus = Bus(device or default_device(backend), backend)
         self.split = load_split(checkpoint, host_tensors(checkpoint.tensors, sizes), self.bus, progress)
-        super().__init__(Programs(self.split.resident, sizes, self.bus.device), self.split.resident)
+        resident = self.split.resident
+        super().__init__(Programs(resident, sizes, self.bus.device), resident, open_layer_table(checkpoint))
         self.pages = TieredPages(self.programs, self.bus)
         self._shapes_seen: set[tuple[int, bool]] = set()
         self._unsettled = False
@@ -48,8 +55,8 @@ class OffloadRunner(Runner):
         shape = len(tokens), self._outgrows_device(end)
         with nullcontext() if shape in self._shapes_seen else persistent_cache():
             self._shapes_seen.add(shape)
-            on_device = self.locate(batch, 1)
-            hidden, self.state = forward(self.split, self.pages, self.bus, tokens, self.state, batch, on_device)
+            on_device, rows = self.locate(batch, 1), self.layer_rows(tokens, batch)
+            hidden, self.state = forward(self.split, self.pages, self.bus, tokens, rows, self.state, batch, on_device)
             return hidden if len(hidden) == length else jnp.pad(hidden, ((0, length - len(hidden)), (0, 0)))
 
     def locate(self, batch: RaggedBatch, steps: int) -> RaggedBatch:

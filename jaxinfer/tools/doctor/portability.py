@@ -17,12 +17,13 @@ import numpy as np
 from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.backends.storage import default_device
 from jaxinfer.config import ModelConfig
-from jaxinfer.errors import CapacityError, InputError
+from jaxinfer.errors import CapacityError, InputError, UnsupportedError
 from jaxinfer.loaders.assemble import assemble
 from jaxinfer.loaders.held import warn_of_widening
 from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.loaders.recipes import find_recipe
 from jaxinfer.models.decoder import Decoder
+from jaxinfer.models.parts.attention import Attention
 from jaxinfer.sources.files import format_bytes, open_file
 from jaxinfer.sources.fingerprint import fingerprint
 from jaxinfer.sources.resolve import Source, resolve
@@ -110,6 +111,11 @@ def _checked_header(file: FrameReader) -> tuple[Origin, Sizes, list[int]]:
 
 
 def _sizes(config: ModelConfig) -> Sizes:
+    if config.layer_input_width or any(isinstance(part, Attention) and part.sharing for part in config.parts):
+        raise UnsupportedError(
+            f"this {config.architecture} model has per-layer embeddings or shared caches, so its layers cannot be "
+            "recorded one by one; `jaxinfer doctor` without --save or --compare still checks every kernel"
+        )
     return Sizes(config.num_loops, config.layers, config.width, config.vocab_size)
 
 
