@@ -73,9 +73,9 @@ class Part(ABC):
         state = self.state() or ()
         return state if isinstance(state, tuple) else (state,)
 
-    @abstractmethod
     def share(self, devices: int, block: int) -> Self:
-        """The part with one device's sizes. Its matrices' columns are quantized in runs of `block`."""
+        """The part with one device's sizes, by default all of it. Columns are quantized in runs of `block`."""
+        return self
 
     @abstractmethod
     def activations(self) -> int:

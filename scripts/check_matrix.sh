@@ -83,7 +83,11 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       grep -q "kernels were not built" "$work/said"
       ;;
     interpret) JAXINFER_SLOW_TESTS=1 pytest -q -n 2 -k "interpret or gpu_check or test_families or test_same_answer" "$root/tests" ;;
-    cards) python "$root/scripts/gpu_compile_report.py" && python "$root/scripts/gpu_types_report.py" ;;
+    cards)
+      python "$root/scripts/gpu_compile_report.py"
+      python "$root/scripts/gpu_compile_report.py" --cards rtx5060 --models qwen35-4b gemma4-e4b
+      python "$root/scripts/gpu_types_report.py"
+      ;;
     ptx)
       for card in ${CARDS:-rtx5060 rtx3060 h100 t4}; do
         (cd "$root" && pytest -q -n auto --backend "ptx:$card" tests/ops tests/ptx)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxinfer.config import ModelConfig
-from jaxinfer.errors import InputError
+from jaxinfer.errors import InputError, UnsupportedError
 from jaxinfer.layer_spec import COLUMNS, ROWS, LayerSpec, Part
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.loaders.streaming import StreamingCheckpoint
@@ -35,6 +35,10 @@ def device_counts(config: ModelConfig) -> list[int]:
 
 
 def check_count(config: ModelConfig, devices: int) -> None:
+    if config.rows and devices > 1:
+        raise UnsupportedError(
+            f"{config.architecture} has recurrent layers, which are not split over devices; use replicas= instead"
+        )
     if devices not in (counts := device_counts(config)):
         raise InputError(
             f"devices={devices} does not divide this model's {config.kv_heads} key and value heads; the counts that do "

@@ -26,10 +26,6 @@ def make_plan(
     """Plans for `machine`, by default this one, or refuses with the settings that would fit."""
     options = options.checked(config)
     machine = machine or probe(backend, options.memory)
-    if config.rows and machine.devices > 1:
-        raise UnsupportedError(
-            f"{config.architecture} has recurrent layers, which are not split over devices; use replicas= instead"
-        )
     warn_of_widening(config, tensors, backend)
     footprint = Footprint(config, tensors, backend, machine.on_cpu, machine.devices)
     if machine.devices > 1 and (options.kv_placement == "host" or options.device_layers not in (None, config.layers)):

@@ -12,6 +12,7 @@
 #include "formats.h"
 #include "half.h"
 #include "linear.h"
+#include "recurrent.h"
 
 extern "C" const char* jaxinfer_instruction_sets();
 extern "C" int jaxinfer_select(const char* name);
@@ -62,8 +63,9 @@ static Values linear(int step, int threads) {
   Matrix biased = plain;
   biased.bias = bias.data();
   Values out(tokens * rows);
+  const Gate gate = W::type % 2 ? Gate::kGelu : Gate::kSilu;
   for (int64_t t = 0; t < tokens; t += step) {
-    const Projection projection{biased, plain, &residual[t * rows], &out[t * rows], rows};
+    const Projection projection{biased, plain, &residual[t * rows], &out[t * rows], rows, gate};
     run_linear({&x[t * columns], std::min<int64_t>(step, tokens - t), columns, gains.data(), 1e-5f, {projection}},
                threads);
   }
@@ -109,6 +111,50 @@ static Values attention(CacheShape shape, int group, int window, int step, int t
   return out;
 }
 
+// Calls `run(batch, first token)` for each step of one sequence. Its row starts as NaN, which must not be read.
+static void recur(int tokens, int step, int row_size, std::function<void(const RowBatch&, int)> run) {
+  Values row(row_size, NAN);
+  for (int32_t past = 0, tail = 0; past < tokens; past += step) {
+    const int32_t starts[] = {0, std::min(step, tokens - past)};
+    run({1, starts, &past, &tail, row.data(), row_size}, past);
+  }
+}
+
+static Values convolution(int channels, int tap_count, int step, int threads) {
+  const int tokens = 20;
+  const Values x = normal(tokens * channels, 9), taps = normal(channels * tap_count, 10);
+  Values out(x.size());
+  recur(tokens, step, (tap_count - 1) * channels, [&](const RowBatch& batch, int t) {
+    run_causal_conv({batch, channels, tap_count, true, &x[t * channels], taps.data(), &out[t * channels]}, threads);
+  });
+  return out;
+}
+
+static Values delta_rule(int dim, int step, int threads) {
+  const int tokens = 70, key_heads = 1, heads = 2, inputs = (2 * key_heads + heads) * dim, outputs = heads * dim;
+  const Values qkv = normal(tokens * inputs, 11), gate = normal(tokens * outputs, 12), beta = normal(tokens * heads, 13),
+               alpha = normal(tokens * heads, 14), decay(heads, -0.1f), bias = normal(heads, 15), gains = normal(dim, 16);
+  Values out(gate.size());
+  recur(tokens, step, heads * dim * dim, [&](const RowBatch& batch, int t) {
+    run_gated_delta({batch, key_heads, heads, dim, &qkv[t * inputs], &gate[t * outputs], &beta[t * heads],
+                     &alpha[t * heads], decay.data(), bias.data(), gains.data(), 1e-6f, &out[t * outputs]},
+                    threads);
+  });
+  return out;
+}
+
+static Values gates(int step, int /* threads */) {
+  const Values x = normal(203, 17), gate = normal(x.size(), 18);
+  Values out(x.size());
+  for (size_t i = 0; i < x.size(); i += step) {
+    const int64_t size = std::min<int64_t>(step, x.size() - i);
+    kernels().sigmoid_gate(&x[i], &gate[i], size, &out[i]);
+    kernels().gelu_gate(&out[i], &gate[i], size, &out[i]);
+    kernels().soft_cap(&out[i], 2, size, &out[i]);
+  }
+  return out;
+}
+
 static int failures = 0, passes = 0;
 
 // A build must give the same bits in any steps, and the portable build's result within `tolerance`.
@@ -143,6 +189,12 @@ int main() {
     check("attention " + std::to_string(c.shape.dim) + "/" + std::to_string(c.shape.value_bits),
           c.shape.key_bits < 16 ? 5e-3 : 1e-5,
           [&](int step, int threads) { return attention(c.shape, c.group, c.window, step, threads); });
+  for (int taps : {2, 4, kMaxTaps})
+    check("convolution " + std::to_string(taps), 1e-5,
+          [&](int step, int threads) { return convolution(kConvChannels + 37, taps, step, threads); });
+  for (int dim : {16, 48, 128})
+    check("delta rule " + std::to_string(dim), 1e-5, [&](int step, int threads) { return delta_rule(dim, step, threads); });
+  check("gates", 1e-5, gates);
   std::printf("%s: %d passed, %d failed\n", jaxinfer_instruction_sets(), passes, failures);
   return failures > 0;
 }

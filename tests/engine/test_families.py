@@ -1,8 +1,10 @@
 """The families with recurrent state, windows and shared caches through `LLM`, against transformers' logits."""
 
+import contextlib
 import os
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from jax.nn import log_softmax
@@ -12,6 +14,9 @@ from jaxinfer.tools.doctor import portability
 from tests.engine.checks import scheduling
 from tests.models.test_families import DATA
 from tests.ops.backends import needs_kernels, slow
+
+with contextlib.suppress(RuntimeError):  # JAX is running already
+    jax.config.update("jax_num_cpu_devices", max(2, jax.config.jax_num_cpu_devices))
 
 pytestmark = needs_kernels
 PLACEMENTS = {

@@ -1,13 +1,16 @@
 import json
 import random
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from jax.nn import log_softmax
 
 from jaxinfer import LLM, InputError, SamplingParams
 from tests.engine.checks import scheduling
+from tests.models.test_families import DATA
 from tests.tiny_models import GOLDEN
 
 PARAMS = SamplingParams(temperature=0, max_tokens=8, logprobs=0, ignore_eos=True)
@@ -54,6 +57,20 @@ def test_version_1_still_loads(q4):
         q4.load_prefix(FIXTURE)
         assert q4.generate(DOCUMENT, PARAMS)[0].cached_tokens == 128
         assert np.linalg.norm(scores(q4) - exact) < 1.5 * np.linalg.norm(fresh - exact)
+
+
+@pytest.mark.parametrize("name", ["lfm2", "gemma3"])
+def test_version_2_loads_with_recurrent_state_or_windows(name):
+    """Each file is the first 128 of the fixture's tokens, with an f16 cache and the CPU kernels."""
+    golden = np.load(DATA / f"{name}.npz")
+    tokens = golden["tokens"].tolist()
+    with LLM(DATA / name, max_batch=1, kv_cache="f16", progress=False) as llm:
+        llm.load_prefix(FIXTURE.with_name(f"version-2-{name}.prefix"))
+        (result,) = llm.generate(tokens[:129], replace(PARAMS, max_tokens=1))
+    assert result.cached_tokens == 128
+    assert result.choices[0].logprobs[0].logprob == pytest.approx(
+        log_softmax(golden["folder_logits"][128]).max(), abs=5e-3
+    )
 
 
 def test_another_model_or_cache_type_is_refused(tiny_llm, tiny_folder, tmp_path):

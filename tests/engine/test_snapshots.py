@@ -1,7 +1,8 @@
 """How much work the prefix cache saves a model with recurrent state and windows, counted in computed tokens."""
 
-import os
 import random
+from itertools import takewhile
+from operator import eq
 
 import pytest
 
@@ -38,7 +39,7 @@ def test_a_ten_turn_chat_computes_each_turns_new_tokens_and_little_else(mixed_ll
             messages.append({"role": "user", "content": "?" * draw.randrange(10, 150)})
             computed.append(0)
             (result,) = mixed_llm.chat(messages, LETTERS)
-            new = len(result.prompt_tokens) - len(os.path.commonprefix([before, result.prompt_tokens]))
+            new = len(result.prompt_tokens) - len(list(takewhile(bool, map(eq, before, result.prompt_tokens))))
             assert new <= computed[-1] <= new + PAGE_TOKENS + OPENING_TOKENS * drops_reasoning
             before = result.prompt_tokens + result.tokens
             messages.append({"role": "assistant", "content": "an answer" if drops_reasoning else result.text})

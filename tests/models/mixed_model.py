@@ -31,9 +31,6 @@ class Shift(Part):
     def state(self):
         return RowGeometry((64,))
 
-    def share(self, devices, block):
-        raise NotImplementedError
-
     def activations(self):
         return 128
 

@@ -1,7 +1,6 @@
 """What closes a Gemma 4 layer: it may add the layer's own embedding of the token, and it scales the whole stream."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import jax
 from jax import lax
@@ -22,9 +21,6 @@ class Closing(Part):
             tensors["proj.weight"] = Tensor("per_layer_projection.weight", (width, self.input_width))
             tensors |= norm("post_norm", "post_per_layer_input_norm", width)
         return tensors
-
-    def share(self, devices: int, block: int) -> Self:
-        return self
 
     def activations(self) -> int:
         return 3 * self.input_width

@@ -1,12 +1,10 @@
 """The gated DeltaNet: linear attention, in which each head keeps a matrix of a fixed size in place of a cache."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import jax
 
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.errors import UnsupportedError
 from jaxinfer.layer_spec import COLUMNS, ROWS, Part, RowGeometry, Tensor, filters, matrix, norm, vector
 from jaxinfer.models.executor import Executor, Weights
 from jaxinfer.ops.paged_attention import Slot
@@ -43,9 +41,6 @@ class DeltaNet(Part):
     def state(self) -> tuple[RowGeometry, RowGeometry]:
         history = RowGeometry((self.taps - 1, self.channels), "delta_history")
         return history, RowGeometry((self.value_heads, self.head_dim, self.head_dim), "delta_state")
-
-    def share(self, devices: int, block: int) -> Self:
-        raise UnsupportedError(f"devices={devices} cannot split DeltaNet layers; use `replicas` for whole copies")
 
     def activations(self) -> int:
         return 2 * self.channels + 2 * self.value_heads * (self.head_dim + 1)

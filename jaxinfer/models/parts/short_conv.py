@@ -1,14 +1,12 @@
 """LFM2's mixer: a short causal convolution between two gates."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxinfer.backends.reference.rowwise import rounded_product
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.errors import UnsupportedError
 from jaxinfer.layer_spec import COLUMNS, ROWS, Part, RowGeometry, Tensor, filters, matrix, norm
 from jaxinfer.models.executor import Executor, Weights
 from jaxinfer.ops.paged_attention import Slot
@@ -30,9 +28,6 @@ class ShortConv(Part):
 
     def state(self) -> RowGeometry:
         return RowGeometry((self.taps - 1, self.channels), "convolution")
-
-    def share(self, devices: int, block: int) -> Self:
-        raise UnsupportedError(f"devices={devices} cannot split convolution layers; use `replicas` for whole copies")
 
     def activations(self) -> int:
         return 6 * self.channels
