@@ -133,7 +133,7 @@ def test_a_back_end_that_cannot_run_fails_with_the_reason(doctor):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--only matmul:Q2_K", "names no row"),
+        ("--only matmul:Q7_K", "names no row"),
         ("--backend metal", "choose one of"),
         ("--model m", "--model needs --target or --save or --compare"),
         ("--save f", "--save needs --model"),

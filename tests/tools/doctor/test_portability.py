@@ -49,7 +49,7 @@ def test_version_1_is_what_is_written(tmp_path):
 
 def halve_attention_in_slot_5(op, q, new, pool, batch, slot, *rest):
     out, *others = op(q, new, pool, batch, slot, *rest)
-    return jnp.where(slot == 5, 0.5 * out, out), *others
+    return jnp.where(sum(slot) == 5, 0.5 * out, out), *others
 
 
 @needs_kernels
