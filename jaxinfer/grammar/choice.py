@@ -12,14 +12,14 @@ import numpy as np
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.grammar import masks
 from jaxinfer.sampling_params import SamplingParams, answer_forms
-from jaxinfer.text.reply.markup import ReplyFormat, ThinkMarkers
+from jaxinfer.text.reply.markup import ReplyFormat, ThinkFormat
 from jaxinfer.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # these import libraries that only a request with a grammar should wait for
     from jaxinfer.grammar.lark import AnswerGrammar
     from jaxinfer.grammar.matcher import Compiler, Matcher
 
-_NO_THINKING = ThinkMarkers("", "", (), ())
+_NO_THINKING = ThinkFormat("", "")
 MAX_STEPS = 64  # the most tokens that one dispatch may draw for a row
 
 
@@ -28,6 +28,8 @@ class Constraints:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.tokenizer, self.vocab_size = tokenizer, vocab_size
+        suppressed = tokenizer.vocabulary.suppressed_ids
+        self.unsuppressed = ~masks.only(suppressed, vocab_size) if suppressed else None
         self._compiler: Compiler | None = None
         self._building = threading.Lock()
         self._reasoning_masks: dict[tuple[bytes, ...], np.ndarray] = {}
@@ -51,7 +53,7 @@ class Constraints:
 
         latest = self._latest
         if latest is None or latest[0] is not params or latest[1] != reply:
-            latest = self._latest = params, reply, answer_grammar(params, reply, self.tokenizer.controls.ids)
+            latest = self._latest = params, reply, answer_grammar(params, reply, self.tokenizer.controls)
         return latest[2]
 
     def compiler(self) -> "Compiler":
@@ -76,6 +78,9 @@ class Constraint:
 
     def __init__(self, shared: Constraints, params: SamplingParams, reply: ReplyFormat) -> None:
         self._shared, self._think, self._begun = shared, reply.think or _NO_THINKING, reply.begun
+        self._open_ids, self._close_ids = (
+            shared.tokenizer.marker_ids(marker) if marker else [] for marker in (self._think.open, self._think.close)
+        )
         if params.thinking_budget is not None and reply.think is None:
             warn_once("thinking_budget is ignored: it applies to chats whose template has a <think> block")
         self._budget = sys.maxsize if params.thinking_budget is None else params.thinking_budget
@@ -143,7 +148,7 @@ class Constraint:
                 self._matcher.accept(token)
         else:
             text = tokenizer.token_bytes(token)
-            hidden = tokenizer.is_control(token) and text not in (self._think.open.encode(), self._think.close.encode())
+            hidden = tokenizer.is_control(token) and token not in (*self._open_ids, *self._close_ids)
             self._tail += b"" if hidden else text
             self._count += 1
             if self._phase is _Phase.OPENING:
@@ -155,8 +160,8 @@ class Constraint:
     def _accept_opening(self, token: int) -> None:
         opener, text = self._think.open.encode(), self._tail.lstrip()
         if self.has_grammar:
-            opening = token == self._think.open_ids[self._count - 1]
-            opened = opening and self._count == len(self._think.open_ids)
+            opening = token == self._open_ids[self._count - 1]
+            opened = opening and self._count == len(self._open_ids)
             if self._matcher and (not opening or masks.allows(self._matcher.mask(), token)):
                 self._matcher.accept(token)
             else:
@@ -177,7 +182,7 @@ class Constraint:
     def _next_mask(self) -> np.ndarray | None:
         vocab_size = self._shared.vocab_size
         if self._phase is _Phase.REASONING and self._count >= self._budget:
-            forced = self._think.close_ids
+            forced = self._close_ids
             return masks.only([forced[(self._count - self._budget) % len(forced)]], vocab_size)
         if not self.has_grammar:
             return None
@@ -186,7 +191,7 @@ class Constraint:
             begun = next(close[:cut] for cut in reversed(range(len(close))) if self._tail.endswith(close[:cut]))
             return self._shared.reasoning_mask(begun, close)
         if self._phase is _Phase.OPENING:
-            opener = masks.only([self._think.open_ids[self._count]], vocab_size)
+            opener = masks.only([self._open_ids[self._count]], vocab_size)
             return opener | self._matcher.mask() if self._matcher else opener
         assert self._matcher is not None
         return self._matcher.mask()
@@ -241,12 +246,11 @@ class ChoiceSampler(Constraint):
     def mask(self, drafted: int = 0) -> np.ndarray | None:
         """The tokens allowed at the next `lookahead` positions, or after `drafted` more tokens. None allows all."""
         mask = super().mask()
+        if self._shared.unsuppressed is not None:
+            mask = masks.narrowed(mask, self._shared.unsuppressed)
         if len(self.generated) + drafted >= self.params.min_tokens:
             return mask
-        going_on = ~masks.only(self._end_ids, self._shared.vocab_size)
-        if mask is None:
-            return going_on
-        return mask & going_on if (mask & going_on).any() else mask
+        return masks.narrowed(mask, ~masks.only(self._end_ids, self._shared.vocab_size))
 
     @property
     def lookahead(self) -> int:

@@ -1,20 +1,25 @@
 """A request's constraint as a grammar in llguidance's Lark dialect."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.grammar import check
-from jaxinfer.grammar.arguments import Arguments, Rules
+from jaxinfer.grammar.arguments.as_json import JsonArguments
+from jaxinfer.grammar.arguments.as_literals import LiteralArguments
+from jaxinfer.grammar.arguments.as_xml import XmlArguments
+from jaxinfer.grammar.arguments.members import Arguments
 from jaxinfer.grammar.patterns import escaped, lark_regex, literal
 from jaxinfer.grammar.relax import json_rule, relax
+from jaxinfer.grammar.rules import Rules
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.text.reply.markup import ReplyFormat, ToolFormat
+from jaxinfer.text.reply.markup import ID, NAME, Literals, ReplyFormat, ToolFormat
 from jaxinfer.text.reply.tool_calls import read_json
 from jaxinfer.text.schema import COMBINERS, Node
+from jaxinfer.text.tokenizer import AddedTokens
 
 MAX_CALLS = 16  # in one forced reply
 
@@ -44,8 +49,8 @@ class AnswerGrammar:
         return cause and f"the answer does not satisfy json_schema: {cause}"
 
 
-def answer_grammar(params: SamplingParams, reply: ReplyFormat, controls: Mapping[str, int]) -> AnswerGrammar:
-    """For `params` that fix the answer's form. `controls` are the vocabulary's control tokens, by their spelling."""
+def answer_grammar(params: SamplingParams, reply: ReplyFormat, controls: AddedTokens) -> AnswerGrammar:
+    """For `params` that fix the answer's form. `controls` are the vocabulary's control tokens."""
     writer = _Writer(controls, params.strict_schema)
     if params.forces_tool_call:
         body = writer.calls(_chosen_tools(params.tool_choice, reply), reply, several=params.tool_choice == "required")
@@ -78,9 +83,9 @@ def _chosen_tools(tool_choice: Any, reply: ReplyFormat) -> tuple[Tool, ...]:
 class _Writer:
     """Each method returns an expression, and adds the rules that it refers to."""
 
-    def __init__(self, controls: Mapping[str, int], strict: bool) -> None:
-        self.rules, self.grammar = Rules(), AnswerGrammar()
-        self._controls, self._strict = controls, strict
+    def __init__(self, controls: AddedTokens, strict: bool) -> None:
+        self.rules, self.grammar = Rules(controls), AnswerGrammar()
+        self._strict = strict
 
     def json(self, schema: Node) -> str:
         with _about("json_schema"):
@@ -93,43 +98,34 @@ class _Writer:
         form = reply.tool_format
         assert form is not None
         call = self.rules.define("call", " | ".join(self._call(tool, form) for tool in tools))
-        opener, closer = self._marker(form.open), self._marker(form.close)
+        opener, closer = self.rules.marker(form.open), self.rules.marker(form.close)
         more = f"{{0,{MAX_CALLS - 1}}}"
-        if form.name == "llama":
+        if not form.open:
             return call
-        if form.before_arguments:
-            return f"{opener} {call}" + (f" ({opener} {call}){more}" if several else "")
-        if form.name == "mistral":
-            return f'{opener} " "? "[" {call} ' + (f'(", " {call}){more} ' if several else "") + '"]"'
-        block = self.rules.define("block", f'{opener} "\\n" {call} "\\n" {closer}')
-        return f'{block} ("\\n" {block}){more}' if several else block
+        if form.listed:
+            return f'{opener} " "? "[" {call} ' + (f'(", " {call}){more} ' if several else "") + f'"]" {closer}'
+        block = self.rules.define("block", f"{opener} {call} {closer}")
+        return f"{block} ({self.rules.marker(form.between)} {block}){more}" if several else block
 
     def _call(self, tool: Tool, form: ToolFormat) -> str:
-        name, arguments = tool["name"], self._arguments(tool, as_xml=form.name == "xml")
-        if form.name == "xml":
-            head = f"<function={name}>\n"
-            return f"{literal(head)} {arguments} {literal('</function>')}"
-        if form.before_arguments:
-            call_id = f"{self._marker(form.before_id)} /[A-Za-z0-9]{{9}}/" if form.before_id else ""
-            return f"{literal(name)} {call_id} {self._marker(form.before_arguments)} {arguments}"
-        head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{form.arguments_key}": '
-        return f'{literal(head)} {arguments} "}}"'
+        fields = {NAME: literal(tool["name"]), ID: "/[A-Za-z0-9]{9}/"}
+        head = " ".join(fields.get(part) or self.rules.marker(part) for part in form.head_parts)
+        return f"{head} {self._arguments(tool, form)} {self.rules.marker(form.tail)}"
 
-    def _arguments(self, tool: Tool, as_xml: bool) -> str:
+    def _arguments(self, tool: Tool, form: ToolFormat) -> str:
         with _about(f"the parameters of the tool {tool['name']!r}"):
             relaxed = relax(_parameters(tool))
-            arguments = Arguments(self.rules, relaxed.enforced)
-            expression = arguments.as_xml() if as_xml else arguments.as_json()
+            arguments: Arguments
+            if isinstance(form.arguments, Literals):
+                arguments = LiteralArguments(self.rules, relaxed.enforced, form.arguments)
+            else:
+                arguments = (XmlArguments if form.arguments == "xml" else JsonArguments)(self.rules, relaxed.enforced)
+            expression = arguments.expression()
             keywords = relaxed.keywords | arguments.relaxed
             _announce(keywords, self._strict or tool.get("strict") is True)
             if keywords or arguments.is_ambiguous:
                 self.grammar.tool_schemas[tool["name"]] = relaxed.whole
             return expression
-
-    def _marker(self, text: str) -> str:
-        if text in self._controls:
-            return f"<[{self._controls[text]}]>"
-        return literal(text) if text else ""
 
 
 @contextmanager

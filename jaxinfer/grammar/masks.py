@@ -17,5 +17,12 @@ def only(tokens: Iterable[int], vocab_size: int) -> np.ndarray:
     return mask
 
 
+def narrowed(mask: np.ndarray | None, wanted: np.ndarray) -> np.ndarray:
+    """The tokens of `mask` that are `wanted`, or all of them if none is."""
+    if mask is None:
+        return wanted
+    return mask & wanted if (mask & wanted).any() else mask
+
+
 def allows(mask: np.ndarray, token: int) -> bool:
     return bool(int(mask[token // 32]) >> token % 32 & 1)

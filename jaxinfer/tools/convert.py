@@ -42,7 +42,7 @@ def convert(
             f"{source.name} is quantized already, and quantizing twice adds both errors; "
             "convert the model's safetensors or its F16 GGUF instead"
         )
-    metadata = _carried_metadata(source)
+    metadata = _carried_metadata(source, description.config.vocab_size)
     checkpoint = open_checkpoint(source, quantize=quantize, threads=threads, progress=progress)
     _warn_about_llama_cpp(checkpoint.stored.spec)
     total = sum(info.nbytes for info in checkpoint.tensors.values())
@@ -61,7 +61,7 @@ def _check_output(path: Path, overwrite: bool) -> None:
         raise InputError(f"{path} exists; choose another name, or replace it with overwrite=True (--overwrite)")
 
 
-def _carried_metadata(source: Source) -> dict[str, Any]:
+def _carried_metadata(source: Source, vocab_size: int) -> dict[str, Any]:
     """The name, tokenizer, chat template and sampling defaults."""
     if source.folder is None:
         carried = {key: value for key, value in source.metadata.items() if key.startswith(("general.", "tokenizer."))}
@@ -69,7 +69,7 @@ def _carried_metadata(source: Source) -> dict[str, Any]:
             key: value for key, value in carried.items() if key not in ("general.architecture", "general.alignment")
         }
     name = source.repo or source.folder.resolve().name
-    return {"general.name": name} | sampling_metadata(source) | gguf_metadata(source)
+    return {"general.name": name} | sampling_metadata(source) | gguf_metadata(source, vocab_size)
 
 
 def _file_type(checkpoint: StreamingCheckpoint) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 vectors FOLDER   encodes the test vectors in llama.cpp's models/ folder with their full vocabularies
 record FILE      saves how llama.cpp (the bench extra) cuts some texts under each name, for the tests
+excerpt FILE     prints the part of a Gemma 4 vocabulary that its vectors and chat markup need, for the tests
 """
 
 import argparse
@@ -15,8 +16,10 @@ from typing import Any
 import gguf
 
 from jaxinfer import Tokenizer, UnsupportedError
+from jaxinfer.sources.gguf_header import read_header
 from jaxinfer.text.tokenizer.bpe import BYTE_OF_SYMBOL
 from jaxinfer.text.tokenizer.splittings import SPLITTINGS
+from jaxinfer.text.tokenizer.vocabulary import SPACE
 
 # Chosen to tell the patterns apart. They avoid what llama.cpp only approximates, such as case outside ASCII.
 WORDS = ["It's Tom'S we'LL i'd", "camelCase HTTPGet", "I'm OK't'x o'malley", "caf\u00e9 cafe\u0301s"]
@@ -34,6 +37,10 @@ WHOLE_WORD = "zq"  # a token that no merge leads to
 SYMBOL_OF_BYTE = {byte: symbol for symbol, byte in BYTE_OF_SYMBOL.items()}
 
 
+def read_texts(inputs: Path) -> list[str]:
+    return inputs.read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+
+
 def check_vectors(folder: Path) -> bool:
     passed = []
     for inputs in sorted(folder.glob("ggml-vocab-*.gguf.inp")):
@@ -41,11 +48,9 @@ def check_vectors(folder: Path) -> bool:
             tokenizer = Tokenizer.load(inputs.with_suffix(""))
         except UnsupportedError as error:
             print(error)
-            passed += (
-                [] if "tokenizer of the kind" in str(error) else [False]
-            )  # BERT's and Gemma's are not BPE of bytes
+            passed += [] if "tokenizer of the kind" in str(error) else [False]  # BERT's is no BPE
             continue
-        texts = inputs.read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+        texts = read_texts(inputs)
         expected = [list(map(int, line.split())) for line in inputs.with_suffix(".out").read_text().splitlines()]
         wrong = [
             text for text, ids in zip(texts, expected, strict=True) if tokenizer.encode(text, add_bos=False) != ids
@@ -96,13 +101,29 @@ def record(output: Path) -> None:
     output.write_text("".join(json.dumps({"names": names} | json.loads(seen)) + "\n" for seen, names in groups.items()))
 
 
+def excerpt(path: Path) -> dict[str, Any]:
+    """Every token and merge that could apply to the vectors' texts, so that those encode as in the whole vocabulary."""
+    metadata = read_header(path).metadata
+    tokens, types, merges = (metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type", "merges"))
+    text = "\0".join([*read_texts(Path(f"{path}.inp")), "thought call model"]).replace(" ", SPACE)
+    ids = [index for index, token in enumerate(tokens) if types[index] != 1 or token in text or token == "</s>"]
+    return {
+        "ids": ids,
+        "tokens": [tokens[index] for index in ids],
+        "token_type": [types[index] for index in ids],
+        "merges": [merge for merge in merges if merge.replace(" ", "") in text],
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("action", choices=["vectors", "record"])
+    parser.add_argument("action", choices=["vectors", "record", "excerpt"])
     parser.add_argument("path", type=Path)
     args = parser.parse_args()
     if args.action == "record":
         record(args.path)
+    elif args.action == "excerpt":
+        print(json.dumps(excerpt(args.path)))
     elif not check_vectors(args.path):
         sys.exit(f"the vectors in {args.path} are missing or not all met")
 

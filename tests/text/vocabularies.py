@@ -28,10 +28,19 @@ TEMPLATES = {
     "mistral-original": DATA / "templates/mistralai-Mistral-7B-Instruct-v0.2-original.jinja",
     "mistral-small": DATA / "templates/Mistral-Small-3.2-24B-Instruct-2506.jinja",
     "ministral": DATA / "templates/mistralai-Ministral-3-14B-Reasoning-2512.jinja",
+    "qwen3.5": DATA / "templates/Qwen3.5-4B.jinja",
+    "gemma3": DATA / "templates/like-gemma3.jinja",
+    "gemma4": DATA / "templates/google-gemma-4-31B-it.jinja",
+    "gemma4-first": DATA / "templates/google-gemma-4-first.jinja",
+    "lfm2": DATA / "templates/like-lfm2.jinja",
+    "smollm3": DATA / "templates/HuggingFaceTB-SmolLM3-3B.jinja",
+    "granite3": DATA / "templates/ibm-granite-granite-3.3-2B-Instruct.jinja",
+    "granite4": DATA / "templates/ibm-granite-granite-4.0.jinja",
 }
 CONTROLS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 CONTROLS += ["<|python_tag|>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"]
-CONTROLS += ["[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"]
+CONTROLS += ["[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]", "<|tool_call_start|>", "<|tool_call_end|>", "<|tool_call|>"]
+GEMMA4 = json.loads((DATA / "vocab/gemma-4-excerpt.json").read_text())
 
 
 def write_nanbeige_folder(folder):
@@ -43,15 +52,19 @@ def write_nanbeige_folder(folder):
 
 
 def write_vocabulary(name, folder):
-    """The GGUF of "llama-bpe", "llama-spm" or "qwen2"."""
+    """The GGUF of "llama-bpe", "llama-spm", "qwen2" or, cut down and so with other ids, "gemma-4"."""
     path = folder / f"{name}.gguf"
+    if name == "gemma-4":
+        keys = {key: GEMMA4[key] for key in ("tokens", "token_type", "merges")}
+        keys |= {"model": "gemma4", "bos_token_id": 2, "eos_token_id": 1, "add_bos_token": False}
+        return write_keys(path, {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
     path.write_bytes(lzma.decompress((DATA / f"vocab/ggml-vocab-{name}.gguf.xz").read_bytes()))
     return path
 
 
 @cache
 def real_tokenizer(name):
-    """One of "nanbeige", "llama-bpe", "llama-spm" and "qwen2"."""
+    """One of "nanbeige", "llama-bpe", "llama-spm", "qwen2" and "gemma-4"."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         return Tokenizer.load(write_nanbeige_folder(folder) if name == "nanbeige" else write_vocabulary(name, folder))
@@ -64,7 +77,8 @@ def vectors(name):
     stem = DATA / f"vocab/ggml-vocab-{name}.gguf"
     texts = Path(f"{stem}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     lines = Path(f"{stem}.out").read_text().splitlines()
-    return [(text, [int(token) for token in line.split()]) for text, line in zip(texts, lines, strict=True)]
+    renumbered = GEMMA4["ids"].index if name == "gemma-4" else int
+    return [(text, [renumbered(int(token)) for token in line.split()]) for text, line in zip(texts, lines, strict=True)]
 
 
 @cache

@@ -1,22 +1,24 @@
-"""OpenAI's messages and tools: checked, and written in the forms that chat templates expect."""
+"""OpenAI's messages and tools: checked, and brought into one form."""
 
-import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from itertools import combinations, pairwise, takewhile
+from itertools import takewhile
 from typing import Any
 
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.sources.files import MAX_JSON_DEPTH
-from jaxinfer.text.reply.tool_calls import call_id, read_json
+from jaxinfer.text.reply.tool_calls import dumps, read_json
 
 Message = dict[str, Any]
 
 ROLES = ("system", "user", "assistant", "tool")
 UNREADABLE = "invalid_json"
 _ROLE_ALIASES = {"developer": "system", "function": "tool"}
-_MEDIA = ("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url", "file")
+_MEDIA: tuple[str, ...] = ("image", "image_url", "input_image", "audio", "audio_url", "input_audio")
+_MEDIA += ("video", "video_url", "input_video", "file", "input_file")
+_MEDIA_FIELDS = ("images", "audio")  # of a message: Ollama's and OpenAI's
+_TEXT_ONLY = "jaxinfer takes text only, also for a multimodal model"
 _TOOL_NAME = re.compile(r'[^\s<>"\\]{1,128}')
 
 
@@ -67,57 +69,6 @@ def normalize_tools(tools: Any) -> list[dict[str, Any]]:
     return normalized
 
 
-def with_short_ids(messages: list[Message]) -> list[Message]:
-    """Rewrites other services' call ids in the form that Mistral's templates demand."""
-
-    def short(given: Any) -> str:
-        return given if isinstance(given, str) and re.fullmatch("[A-Za-z0-9]{9}", given) else call_id(str(given))
-
-    for message in messages:
-        for call in message.get("tool_calls", []):
-            call["id"] = short(call.get("id"))
-        if message["role"] == "tool":
-            message["tool_call_id"] = short(message.get("tool_call_id"))
-    return messages
-
-
-def with_thinking_parts(messages: list[Message]) -> list[Message]:
-    """Mistral's templates read earlier reasoning from a part of the content."""
-
-    def parts(message: Message) -> list[dict[str, str]]:
-        return [
-            {"type": "thinking", "thinking": message["reasoning_content"]},
-            {"type": "text", "text": message["content"]},
-        ]
-
-    return [
-        m | {"content": parts(m)} if m["role"] == "assistant" and m.get("reasoning_content") else m for m in messages
-    ]
-
-
-def with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """Writes tools, calls and results into ordinary messages, for a template that knows none of them."""
-    written: list[Message] = []
-    for previous, message in zip([{"role": ""}, *messages], messages, strict=False):
-        blocks = [message["content"]] if message["content"] else []
-        blocks += [f"<tool_call>\n{_dumps(call['function'])}\n</tool_call>" for call in message.get("tool_calls", [])]
-        role, content = message["role"], "\n".join(blocks)
-        if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-        if role == "user" and previous["role"] == "tool":
-            content = f"{written.pop()['content']}\n{content}"
-        others = {key: value for key, value in message.items() if key != "tool_calls"}
-        written.append(others | {"role": role, "content": content})
-    if tools:
-        written[0]["content"] = (
-            "You can call these functions:\n"
-            + "\n".join(_dumps(tool["function"]) for tool in tools)
-            + '\n\nTo call one, answer in this form:\n<tool_call>\n{"name": "NAME", "arguments": {"KEY": VALUE}}\n'
-            + f"</tool_call>\n\n{written[0]['content']}"
-        )
-    return written
-
-
 def _message(message: Any, where: str, template: str) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise InputError(f'{where} must be an object with a role, such as {{"role": "user", "content": "Hi"}}')
@@ -129,6 +80,8 @@ def _message(message: Any, where: str, template: str) -> Message:
         raise InputError(f"{where} has the role {message['role']!r:.40}; use one of {', '.join(ROLES)}")
     if "content" not in message and role != "assistant":
         raise InputError(f"{where} has no content; its keys are {', '.join(map(str, message)):.120}")
+    if media := [key for key in _MEDIA_FIELDS if message.get(key)]:
+        raise InputError(f"{where} has {media[0]!r}; {_TEXT_ONLY}")
     # Templates test for the presence of a key, and clients send null or [] for what is absent.
     kept = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
     content = message.get("content")
@@ -136,8 +89,9 @@ def _message(message: Any, where: str, template: str) -> Message:
         kept.setdefault("reasoning_content", "\n".join(_text(part["thinking"], role, where) for part in thoughts))
         content = [part for part in content if not _is_thinking(part)]
     kept |= {"role": role, "content": _text(content, role, where)}
-    if isinstance(kept.get("reasoning"), str):
-        kept.setdefault("reasoning_content", kept["reasoning"])
+    for key in "reasoning", "thinking":
+        if isinstance(kept.get(key), str):
+            kept.setdefault("reasoning_content", kept[key])
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list):
             raise InputError(f"{where}.tool_calls must be a list")
@@ -153,16 +107,15 @@ def _text(content: Any, role: str, where: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     parts = content if isinstance(content, list) else [content]
+    if kinds := [part["type"] for part in parts if isinstance(part, dict) and part.get("type") in _MEDIA]:
+        raise InputError(f"{where} has content of the type {kinds[0]!r}; {_TEXT_ONLY}")
     texts = [
         part.get("text", part.get("refusal")) if isinstance(part, dict) and "type" in part else part for part in parts
     ]
     if all(isinstance(text, str) for text in texts) and (role != "tool" or all(isinstance(p, dict) for p in parts)):
         return "\n".join(texts)  # type: ignore[arg-type]
-    kinds = [part["type"] for part in parts if isinstance(part, dict) and part.get("type") in _MEDIA]
-    if kinds:
-        raise InputError(f"{where} has content of the type {kinds[0]!r}; jaxinfer takes text only")
     if role == "tool":
-        return _dumps(content)
+        return dumps(content)
     raise InputError(f'the content of {where} must be a string or a list of {{"type": "text", "text": ...}} parts')
 
 
@@ -187,79 +140,3 @@ def _written_arguments(text: str) -> dict[str, Any]:
             return arguments or {}
     warn_once(f'a call in the history has arguments that are no JSON object; the model sees {{"{UNREADABLE}": TEXT}}')
     return {UNREADABLE: text}
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def rewritings(messages: list[Message]) -> Iterator[list[Message]]:
-    """The conversation in other forms, least changed first, for templates that refuse their own model's replies."""
-    repairs = (_one_call_a_turn, _with_answers_to_calls, _without_empty_turns, _with_reasoning, _arguments_as_text)
-    seen = [messages]
-    for count in range(1, len(repairs) + 1):
-        for chosen in combinations(repairs, count):
-            rewritten = messages
-            for repair in chosen:
-                rewritten = repair(rewritten)
-            if rewritten not in seen:
-                seen.append(rewritten)
-                yield rewritten
-
-
-def _one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Llama 3's templates take one call in a message. Each is followed by its result: by id, or else in order."""
-    rewritten: list[Message] = []
-    at = 0
-    while at < len(messages):
-        message, at = messages[at], at + 1
-        if len(calls := message.get("tool_calls", [])) < 2:
-            rewritten.append(message)
-            continue
-        following = (messages[index] for index in range(at, len(messages)))
-        results = list(takewhile(lambda result: result["role"] == "tool", following))
-        at += len(results)
-        place_of_id = {str(call["id"]): place for place, call in enumerate(calls) if "id" in call}
-        if len(place_of_id) < len(calls):
-            place_of_id = {}
-        turns = [[{"role": "assistant", "content": "", "tool_calls": [call]}] for call in calls]
-        turns[0] = [message | {"tool_calls": calls[:1]}]
-        for place, result in enumerate(results):
-            turns[place_of_id.get(str(result.get("tool_call_id")), min(place, len(calls) - 1))].append(result)
-        rewritten += [part for turn in turns for part in turn]
-    return rewritten
-
-
-def _with_answers_to_calls(messages: list[Message]) -> list[Message]:
-    """Mistral's templates want an answer between a call, or its result, and the user's next message."""
-    rewritten = messages[:1]
-    for previous, message in pairwise(messages):
-        if message["role"] == "user" and (previous["role"] == "tool" or "tool_calls" in previous):
-            rewritten.append({"role": "assistant", "content": ""})
-        rewritten.append(message)
-    return rewritten
-
-
-def _without_empty_turns(messages: list[Message]) -> list[Message]:
-    """A reply is empty if it was cut off while reasoning, or if the model ended its turn at once."""
-    return [
-        message | {"content": " "}
-        if message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
-        else message
-        for message in messages
-    ]
-
-
-def _with_reasoning(messages: list[Message]) -> list[Message]:
-    """Some templates insist on the field, which a reply without reasoning lacks."""
-    return [{"reasoning_content": ""} | message if message["role"] == "assistant" else message for message in messages]
-
-
-def _arguments_as_text(messages: list[Message]) -> list[Message]:
-    """Some templates were written for OpenAI's form, in which the arguments are JSON text."""
-
-    def as_text(call: Message) -> Message:
-        function = call["function"]
-        return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
-
-    return [m | {"tool_calls": list(map(as_text, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]

@@ -12,11 +12,19 @@ from typing import Any
 
 from jaxinfer.errors import InputError, ModelError, warn_once
 from jaxinfer.sources.files import read_json
+from jaxinfer.text.chat import history
 from jaxinfer.text.chat import messages as forms
-from jaxinfer.text.chat.messages import rewritings
 from jaxinfer.text.chat.sandbox import Failure, Refusal, Template, compile_template
 from jaxinfer.text.chat.shield import Shield
-from jaxinfer.text.reply.markup import THINK_FORMATS, TOOL_FORMATS, ReplyFormat, ThinkMarkers, ToolFormat
+from jaxinfer.text.reply.markup import (
+    DEFAULT_MARKUP,
+    MARKUPS,
+    THINK,
+    Markup,
+    ReplyFormat,
+    ThinkFormat,
+    find_markup,
+)
 from jaxinfer.text.tokenizer import AddedTokens, Tokenizer
 from jaxinfer.text.tokenizer.folder_vocabulary import read_template
 
@@ -29,7 +37,7 @@ _CUT_HERE = "JAXINFER_CONTINUES_HERE "
 _TAG = re.compile(r"<.+>|\[.+\]")
 _BARRED_TAG = re.compile("<[|\uff5c].+[|\uff5c]>")  # DeepSeek's bars are full-width
 # Earlier replies hold these as text, and templates look for them there.
-_REPLY_MARKUP = {marker for pair in THINK_FORMATS for marker in pair} | {"<tool_call>", "</tool_call>"}
+_REPLY_MARKUP = {marker for each in MARKUPS.values() for marker in each.think.markers} | {*DEFAULT_MARKUP.calls.markers}
 
 
 @dataclass(frozen=True)
@@ -90,7 +98,8 @@ class ChatTemplate:
         template = _compiled(self.sources["tool_use" if tools and "tool_use" in self.sources else "default"])
         arguments = _checked_arguments(template_args, template)
         messages = forms.normalize_messages(messages, template.source)
-        form, think = _tool_format(template, arguments), self._think_markers(template)
+        markup = _markup(template, arguments, has_tools=bool(tools))
+        form, think = markup.calls if "tools" in template.variables else None, self._think_format(template, markup)
         answer, reasoning = "", ""
         if arguments.get(CONTINUE) or any(messages[-1].get(flag) is True for flag in _CONTINUE_FLAGS):
             answer, reasoning = _begun_reply(messages, think)
@@ -100,23 +109,20 @@ class ChatTemplate:
         if form is None:
             if tools:
                 warn_once(f"the chat template of {self.tokenizer.name} has no tools, so the first message lists them")
-            messages = forms.with_tools_as_text(messages, tools)
-        elif form.name == "mistral":
-            messages = forms.with_short_ids(messages)
-        elif tools and form.open not in template.source:
-            warn_once("this chat template teaches an unknown form of tool call; calls in that form stay text")
-        if think and think.open == "[THINK]" and re.search("""==\\s*['"]thinking['"]""", template.source):
-            messages = forms.with_thinking_parts(messages)
+            messages = history.with_tools_as_text(messages, tools)
 
         data = {**arguments, "messages": messages, "tools": tools if tools and form else None}
         (hidden, hidden_reasoning), originals = self._shield.hide([data, reasoning], template.source)
+        hidden["messages"] = history.as_the_template_reads(hidden["messages"], template.source, form, think)
         try:
             text = _render(template, self._standard_variables(template, arguments.get("date")) | hidden)
         except Refusal as refusal:
             reason = str(refusal).translate(originals)
             raise InputError(f'the chat template refuses these messages: "{reason}" {_remedy(messages)}') from None
+        if markup is MARKUPS["gemma4"]:
+            text = history.with_model_turns(text, hidden.get("add_generation_prompt", True))
         if answer:
-            text, answer = _left_open(text, answer)
+            text, answer = _left_open(text, answer, think)
         elif think and reasoning:
             text = _with_open_reasoning(text, think) + hidden_reasoning
 
@@ -135,7 +141,7 @@ class ChatTemplate:
             reply = self._new_reply(text, think)
         if tools:
             functions = tuple(tool["function"] for tool in tools)
-            reply = replace(reply, tools=functions, tool_format=form or TOOL_FORMATS["json"])
+            reply = replace(reply, tools=functions, tool_format=form or DEFAULT_MARKUP.calls)
         return ChatPrompt(self.tokenizer.encode_parts(parts, add_bos=None, added=added), text, reply)
 
     @cached_property
@@ -179,15 +185,14 @@ class ChatTemplate:
             variables["date_string"] = now.strftime("%d %b %Y")  # how Llama 3.1's template takes a date
         return variables | {"strftime_now": strftime_now, "add_generation_prompt": True, "documents": None}
 
-    def _think_markers(self, template: Template) -> ThinkMarkers | None:
-        pairs = [pair for pair in THINK_FORMATS if any(marker in template.source for marker in pair)]
+    def _think_format(self, template: Template, markup: Markup) -> ThinkFormat | None:
+        for think in markup.think, THINK:
+            if think.open in template.source or think.close in template.source:
+                return think
         # A vocabulary with [THINK] says nothing: Mistral's models that do not reason have it too.
-        if not pairs and not self._has_token("</think>"):
-            return None
-        opener, closer = (pairs or THINK_FORMATS)[0]
-        return ThinkMarkers(opener, closer, self._ids(opener), self._ids(closer))
+        return THINK if self._has_token(THINK.close) else None
 
-    def _new_reply(self, prompt: str, think: ThinkMarkers | None) -> ReplyFormat:
+    def _new_reply(self, prompt: str, think: ThinkFormat | None) -> ReplyFormat:
         ending = prompt.rstrip()
         return ReplyFormat(
             think,
@@ -199,8 +204,14 @@ class ChatTemplate:
     def _has_token(self, text: str) -> bool:
         return text in self.tokenizer.user_defined.ids or text in self.tokenizer.controls.ids
 
-    def _ids(self, marker: str) -> tuple[int, ...]:
-        return tuple(self.tokenizer.encode_parts(self.tokenizer.controls.split(marker), False, whole=False))
+
+def _markup(template: Template, arguments: dict[str, Any], has_tools: bool) -> Markup:
+    markup = find_markup(template.source)
+    if markup is MARKUPS["xml"] and "tool_call_format" in template.variables:  # Nanbeige knows both
+        return MARKUPS[arguments.get("tool_call_format", "xml")]
+    if markup is None and has_tools and "tools" in template.variables:
+        warn_once("this chat template teaches an unknown form of tool call; calls in that form stay text")
+    return markup or DEFAULT_MARKUP
 
 
 def _render(template: Template, variables: dict[str, Any]) -> str:
@@ -208,19 +219,19 @@ def _render(template: Template, variables: dict[str, Any]) -> str:
         return template.render(variables)
     except Failure as failure:
         given = variables["messages"]
-        for messages in rewritings(given):
+        for messages in history.rewritings(given):
             with suppress(Failure):
                 return template.render(variables | {"messages": messages})
         # A template may break on every call, as those do that change a list, which Jinja's sandbox forbids.
         if not isinstance(failure, Refusal) and all(isinstance(message["content"], str) for message in given):
             with suppress(Failure):
-                text = template.render(variables | {"messages": forms.with_tools_as_text(given, [])})
+                text = template.render(variables | {"messages": history.with_tools_as_text(given, [])})
                 warn_once("the chat template fails on earlier tool calls, so they and their results are shown as text")
                 return text
         raise
 
 
-def _begun_reply(messages: list[forms.Message], think: ThinkMarkers | None) -> tuple[str, str]:
+def _begun_reply(messages: list[forms.Message], think: ThinkFormat | None) -> tuple[str, str]:
     """The answer that the last message has begun or, if it has not got that far, its reasoning."""
     last = messages[-1]
     if last["role"] != "assistant" or "tool_calls" in last or len(messages) < 2:
@@ -231,22 +242,22 @@ def _begun_reply(messages: list[forms.Message], think: ThinkMarkers | None) -> t
     return content, reasoning if think and not content and isinstance(reasoning, str) else ""
 
 
-def _left_open(text: str, answer: str) -> tuple[str, str]:
+def _left_open(text: str, answer: str, think: ThinkFormat | None) -> tuple[str, str]:
     """The prompt up to the end of the last message, and the answer so far as that prompt has it."""
     kept, found, rest = text.rpartition(_CUT_HERE.strip())
     if not found:
         raise InputError(f"this chat template leaves out the last message, so {CONTINUE} cannot go on with it")
-    for _, close in THINK_FORMATS:
-        answer = answer.rpartition(close)[2].lstrip("\n") if close in answer else answer
+    if think and think.close in answer:
+        answer = answer.rpartition(think.close)[2].lstrip("\n")
     return (kept, answer) if rest.startswith(" ") else (kept.rstrip(), answer.rstrip())
 
 
-def _with_open_reasoning(text: str, think: ThinkMarkers) -> str:
+def _with_open_reasoning(text: str, think: ThinkFormat) -> str:
     if text.rstrip().endswith(think.close):
         raise InputError(f"{CONTINUE} cannot go on with reasoning while thinking is off; set enable_thinking to true")
     if text.rstrip().endswith(think.open):
         return text
-    return text + think.open + ("\n" if think.open == "<think>" else "")  # as each family writes it
+    return text + think.open + think.after_open
 
 
 def _override(template: str | os.PathLike[str]) -> str:
@@ -290,7 +301,11 @@ def _checked_arguments(template_args: Any, template: Template) -> dict[str, Any]
             raise InputError(f"{key} must be true or false, not {value!r:.40}")
         if value is not None or key not in _SWITCHES:
             arguments[key] = value.isoformat() if isinstance(value, datetime.date) else forms.plain(value)
-    if unused := sorted(template_args.keys() - template.variables - {"date", CONTINUE, "add_generation_prompt"}):
+    used = template.variables | {"date", CONTINUE, "add_generation_prompt"}
+    if "thinking" in used and "enable_thinking" in arguments.keys() - used:  # Granite 3.3's name for it
+        arguments.setdefault("thinking", arguments["enable_thinking"])
+        used.add("enable_thinking")
+    if unused := sorted(template_args.keys() - used):
         warn_once(f"this chat template does not use {', '.join(map(repr, unused)):.200}, so setting it has no effect")
     if arguments.get(CONTINUE) and arguments.get("add_generation_prompt"):
         raise InputError(f"{CONTINUE} goes on with the last turn and add_generation_prompt starts another; set one")
@@ -304,23 +319,6 @@ def _parse_date(date: Any) -> datetime.datetime:
         return datetime.datetime.fromisoformat(date)
     except (TypeError, ValueError):
         raise InputError(f"the date in template_args must be written as 2026-01-31, not {date!r:.40}") from None
-
-
-def _tool_format(template: Template, arguments: dict[str, Any]) -> ToolFormat | None:
-    """The form of call that the template teaches; None if it knows nothing of tools."""
-    source = template.source
-    if "tools" not in template.variables:
-        return None
-    if "[TOOL_CALLS]" in source:
-        if "[CALL_ID]" in source:
-            return TOOL_FORMATS["mistral-call-id"]
-        return TOOL_FORMATS["mistral-args" if "[ARGS]" in source else "mistral"]
-    if "<function=" in source and "<tool_call>" in source:
-        chosen = arguments.get("tool_call_format") if "tool_call_format" in template.variables else None
-        return TOOL_FORMATS[chosen or "xml"]
-    if "<tool_call>" not in source and "ipython" in source:
-        return TOOL_FORMATS["llama"]
-    return TOOL_FORMATS["json"]
 
 
 def _remedy(messages: list[forms.Message]) -> str:

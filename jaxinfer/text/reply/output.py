@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jaxinfer.text.reply.markup import ReplyFormat
+from jaxinfer.text.reply.markup import ReplyFormat, ThinkFormat
 from jaxinfer.text.reply.tool_calls import Call, openai_calls, parse_calls
 from jaxinfer.text.tokenizer import Tokenizer
 
@@ -22,8 +22,8 @@ class Scanner:
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = [marker for marker in markers if marker]
         self._held = ""
-        self.found = False
-        self.rest = ""  # what followed the marker in its piece
+        self.found = ""  # the marker
+        self.rest = ""  # what followed it in its piece
 
     def feed(self, text: str, *, search: bool = True) -> str:
         """With `search=False`, a marker that ends within `text` counts as ordinary text."""
@@ -35,7 +35,7 @@ class Scanner:
         starts = [(marker, text.find(marker, max(0, seen - len(marker) + 1))) for marker in self._markers]
         if search and (hits := [(start + len(marker), start) for marker, start in starts if start >= 0]):
             end, start = min(hits)
-            self.found, self.rest, self._held = True, text[end:], ""
+            self.found, self.rest, self._held = text[start:end], text[end:], ""
             return text[:start]
         safe = min(_partial_start(text, marker) for marker in self._markers)
         self._held = text[safe:]
@@ -82,8 +82,9 @@ class Output:
         self._drop_space = reply.drops_leading_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # Markup that is a control token in this vocabulary must still reach the stage that looks for it.
-        self._shown = {marker.encode() for marker in reply.markers}
-        self._stops = _StopFinder([stop] if isinstance(stop, str) else list(stop), tokenizer, reply.markers)
+        shown = {spelling for marker in reply.markers for spelling in tokenizer.controls.pattern.findall(marker)}
+        self._shown = {spelling.encode() for spelling in shown}
+        self._stops = _StopFinder([stop] if isinstance(stop, str) else list(stop), tokenizer, shown)
         self._reasoning = _ReasoningSplitter(reply)
         self._calls = _CallHolder(reply, has_text=bool(reply.begun.strip()))
         self._calls_in_reasoning: _CallHolder | None = None  # dropped once an answer begins
@@ -104,7 +105,7 @@ class Output:
     def push(self, token: int, *, check_stop: bool = True) -> Delta:
         """What `token` settles. With `check_stop=False` no stop string ends at this token."""
         if self._finished or self._stops.found:
-            return Delta(stopped=self._stops.found)
+            return Delta(stopped=bool(self._stops.found))
         data = self._tokenizer.token_bytes(token)
         if self._tokenizer.is_control(token) and data not in self._shown:
             data = b""
@@ -116,7 +117,7 @@ class Output:
     def finish(self, *, cut_off: bool = False) -> Delta:
         """Releases whatever was held back and fills `tool_calls`. `cut_off`: the model had not ended its turn."""
         if self._finished:
-            return Delta(stopped=self._stops.found)
+            return Delta(stopped=bool(self._stops.found))
         self._finished = True
         text = self._stops.feed(self._decoder.decode(b"", final=True)) + self._stops.flush()
         delta = self._route(text, final=True, cut_off=cut_off)
@@ -137,7 +138,7 @@ class Output:
                 reasoning, self._calls_in_reasoning = holder.release() + reasoning, None
             else:
                 reasoning = holder.feed(reasoning, final)
-        delta = Delta(self._calls.feed(text, final), reasoning, self._stops.found)
+        delta = Delta(self._calls.feed(text, final), reasoning, bool(self._stops.found))
         if delta.text or delta.reasoning:
             self._deltas.append(delta)
         return delta
@@ -158,27 +159,45 @@ class _StopFinder(Scanner):
         super().__init__({*stops, *as_tokens})
 
 
+class _Opening:
+    """Decides whether a text starts with a marker, after any blank space."""
+
+    def __init__(self, marker: str) -> None:
+        self._marker, self._held = marker, ""
+        self.found: bool | None = None  # None: too early to say
+
+    def feed(self, text: str, final: bool) -> str:
+        """What follows the marker, or all of a text that lacks it."""
+        if self.found is not None:
+            return text
+        self._held += text
+        start = self._held.lstrip()
+        if start.startswith(self._marker):
+            self.found = True
+            return start[len(self._marker) :]
+        if self._marker.startswith(start) and not final:
+            return ""
+        self.found = False
+        return self._held
+
+
 class _ReasoningSplitter:
     """Separates a leading think block from the answer. Whitespace around the reasoning belongs to neither."""
 
     def __init__(self, reply: ReplyFormat) -> None:
         self.state = "reasoning" if reply.starts_in_reasoning else "undecided" if reply.may_open_reasoning else "text"
-        self.open = reply.think.open if reply.think else ""
+        self.open = _Opening(reply.think.open if reply.think else "")
         self.close = Scanner([reply.think.close] if reply.think else [])
+        self.answer = _Unwrapper(reply.think) if reply.think and reply.think.answer_open else None
         self.held = ""
         self.has_reasoning = reply.continues_reasoning
 
     def feed(self, text: str, final: bool) -> tuple[str, str]:
         reasoning = ""
         if self.state == "undecided":
-            text, self.held = self.held + text, ""
-            start = text.lstrip()
-            if start.startswith(self.open):
-                self.state, text = "reasoning", start[len(self.open) :]
-            elif self.open.startswith(start) and not final:
-                text, self.held = "", text
-            else:
-                self.state = "text"
+            text = self.open.feed(text, final)
+            if self.open.found is not None:
+                self.state = "reasoning" if self.open.found else "text"
         if self.state == "reasoning":
             pending = self.held + self.close.feed(text) + (self.close.flush() if final else "")
             pending = pending if self.has_reasoning else pending.lstrip()
@@ -189,7 +208,22 @@ class _ReasoningSplitter:
                 self.state = "gap"
         if self.state == "gap" and (text := text.lstrip("\r\n")):
             self.state = "text"
+        if self.answer and self.close.found:
+            text = self.answer.feed(text, final)
         return reasoning, text
+
+
+class _Unwrapper:
+    """Takes the markers off an answer that starts with `answer_open`."""
+
+    def __init__(self, think: ThinkFormat) -> None:
+        self.open, self.close = _Opening(think.answer_open), Scanner([think.answer_close])
+
+    def feed(self, text: str, final: bool) -> str:
+        text = self.open.feed(text, final)
+        if not self.open.found or self.close.found:
+            return text
+        return self.close.feed(text) + (self.close.flush() if final else "") + self.close.rest
 
 
 class _CallHolder:
@@ -197,7 +231,7 @@ class _CallHolder:
 
     def __init__(self, reply: ReplyFormat, has_text: bool) -> None:
         self.format, self.tools = reply.tool_format, reply.tools
-        self.opener = Scanner([self.format.open] if self.format else [])
+        self.opener = Scanner([self.format.open, *self.format.other_opens] if self.format else [])
         self.calls: list[Call] = []
         self.space = ""  # whitespace that is dropped if only calls follow
         self.held: list[str] = []
@@ -216,7 +250,7 @@ class _CallHolder:
         elif self.format.open:
             text = self.opener.feed(text) + (self.opener.flush() if final else "")
             if self.opener.found:
-                self.held.append(self.format.open + self.opener.rest)
+                self.held.append(self.opener.found + self.opener.rest)
         elif not self.has_text and text.lstrip().startswith("{"):
             self.held.append(text)
             text = ""

@@ -1,4 +1,4 @@
-"""Parsing the tool calls in a finished reply, with arguments of the types that each tool's schema asks for."""
+"""Reading a finished reply's tool calls, with arguments of the types that each schema asks for, and writing them."""
 
 import hashlib
 import json
@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxinfer.sources.files import check_depth
-from jaxinfer.text.reply.markup import ToolFormat
+from jaxinfer.text.reply.literals import read_arguments, write_arguments
+from jaxinfer.text.reply.markup import ID, NAME, Literals, ToolFormat
 from jaxinfer.text.schema import TYPE_NAMES, Node, flatten, parts
 
 Call = tuple[str, dict[str, Any]]  # name, arguments
@@ -18,12 +19,10 @@ MAX_FAILED_CALLS = 32  # each failure may scan the whole reply; after this many,
 
 _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"\s*+[;,]?\s*+")
-_FUNCTION = re.compile(r"\s*+<function=([^<>\n]++)>")
 _PARAMETER = re.compile(r"\s*+<parameter=([^<>\n]++)>")
 # A value may itself contain "</parameter>"; the real one is followed by another tag of the call.
 _PARAMETER_END = re.compile(r"</parameter>(?=\s*+(?:<parameter=|</function>))")
-_FUNCTION_END = re.compile(r"\s*+</function>")
-_MISTRAL_NAME = re.compile(r"([^\s\[{]{1,128}+)\s*+(?:\[CALL_ID\][^\[{]{0,128}+)?(?:\[ARGS\])?\s*+(?=\{)")
+_CALL_ID = r"[\w-]{0,128}+"
 _DECODER = json.JSONDecoder(strict=False)  # models write line breaks inside strings
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
@@ -31,11 +30,13 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 def parse_calls(text: str, form: ToolFormat, tools: Sequence[dict[str, Any]]) -> tuple[str, list[Call]]:
     """The text that is no call, and the calls. Malformed and cut-off calls and those of unknown tools stay text."""
     schemas = {tool["name"]: tool.get("parameters") for tool in tools}
+    opener = re.compile("|".join(map(re.escape, (form.open, *form.other_opens))))
     calls: list[Call] = []
     kept, kept_to, search_from, failures = [], 0, 0, 0
-    while failures < MAX_FAILED_CALLS and (start := text.find(form.open, search_from)) >= 0:
+    while failures < MAX_FAILED_CALLS and (opening := opener.search(text, search_from)):
+        start = opening.start()
         try:
-            found, search_from = _read_block(text, start + len(form.open), form, schemas)
+            found, search_from = _read_block(text, opening.end(), form, schemas)
         except ValueError:
             search_from, failures = start + 1, failures + 1
         else:
@@ -48,8 +49,33 @@ def parse_calls(text: str, form: ToolFormat, tools: Sequence[dict[str, Any]]) ->
     return rest.rstrip() if calls else rest, calls
 
 
+def write_calls(calls: Sequence[Call], form: ToolFormat) -> str:
+    """The calls as a model of this family writes them."""
+    written = []
+    for name, arguments in calls:
+        fields = {NAME: dumps(name)[1:-1], ID: call_id(name)}
+        head = "".join(fields.get(part, part) for part in form.head_parts)
+        written.append(head + _write_arguments(arguments, form) + form.tail)
+    if form.listed:
+        return f"{form.open}[{', '.join(written)}]{form.close}"
+    return form.between.join(form.open + call + form.close for call in written)
+
+
+def _write_arguments(arguments: dict[str, Any], form: ToolFormat) -> str:
+    if isinstance(form.arguments, Literals):
+        return write_arguments(arguments, form.arguments)
+    if form.arguments == "json":
+        return dumps(arguments)
+    bare = {name: value if isinstance(value, str) else dumps(value) for name, value in arguments.items()}
+    return "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in bare.items())
+
+
+def dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def openai_calls(calls: Sequence[Call], seed: str) -> list[dict[str, Any]]:
-    functions = [{"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)} for name, arguments in calls]
+    functions = [{"name": name, "arguments": dumps(arguments)} for name, arguments in calls]
     return [
         {"id": call_id(f"{seed} {index} {json.dumps(function)}"), "type": "function", "function": function}
         for index, function in enumerate(functions)
@@ -66,24 +92,59 @@ def call_id(seed: str) -> str:
 def _read_block(text: str, at: int, form: ToolFormat, schemas: Schemas) -> tuple[list[Call], int]:
     """The calls that follow an opening marker, and where they end. Raises ValueError."""
     at = _skip(_SPACE, text, at)
-    if form.close and text.startswith("<", at):  # a model taught both forms may answer in either
-        call, at = _read_xml(text, at, schemas)
-        calls = [call]
-    elif form.name == "mistral" and (named := _MISTRAL_NAME.match(text, at)):
-        arguments, at = read_json(text, named.end())
-        calls = [_json_call({"name": named[1], "arguments": arguments}, schemas)]
-    else:
+    is_list = text.startswith("[", at)
+    call, at = _read_call(text, at + is_list, form, schemas)
+    calls = [call]
+    while is_list or not form.open:
+        following = _skip(_SEPARATOR, text, at)
+        if is_list and text.startswith("]", following):
+            at = following + 1
+            break
+        if not is_list and not text.startswith("{", following):
+            break
+        call, at = _read_call(text, following, form, schemas)
+        calls.append(call)
+    return calls, _past(form.close, text, at)
+
+
+def _read_call(text: str, at: int, form: ToolFormat, schemas: Schemas) -> tuple[Call, int]:
+    at = _skip(_SPACE, text, at)
+    if text.startswith("{", at):  # its keys may come in any order
         value, at = read_json(text, at)
-        values = value if isinstance(value, list) and value else [value]
-        while not form.open and text.startswith("{", following := _skip(_SEPARATOR, text, at)):
-            value, at = read_json(text, following)
-            values.append(value)
-        calls = [_json_call(value, schemas) for value in values]
-    if form.close:
-        at = _skip(_SPACE, text, at)
-        if not text.startswith(form.close, at):
-            raise ValueError("the call is not closed")
-    return calls, at + len(form.close)
+        return _json_call(value, schemas), at
+    for each in form, *form.other_forms:
+        if head := _head_pattern(each, schemas).match(text, at):
+            arguments, at = _read_arguments(text, head.end(), each)
+            typed = typed_arguments(arguments, schemas[head["name"]], raw=each.arguments == "xml")
+            return (head["name"], typed), _past(each.tail, text, at)
+    raise ValueError("not a call of a known tool")
+
+
+def _head_pattern(form: ToolFormat, schemas: Schemas) -> re.Pattern[str]:
+    """The head with any blank space around its parts. Only the known names say where a name ends."""
+    names = "|".join(map(re.escape, sorted(schemas, key=len, reverse=True))) or "(?!)"
+    fields = {NAME: f"(?P<name>{names})", ID: _CALL_ID}
+    parts = (fields.get(part, re.escape(part.strip())) for part in form.head_parts)
+    return re.compile(r"\s*+".join([*parts, ""]))
+
+
+def _read_arguments(text: str, at: int, form: ToolFormat) -> tuple[dict[str, Any], int]:
+    if isinstance(form.arguments, Literals):
+        return read_arguments(text, at, form.arguments)
+    if form.arguments == "xml":
+        return _read_xml(text, at)
+    if not text.startswith("{", at):
+        raise ValueError("the arguments are not an object")
+    return read_json(text, at)
+
+
+def _past(marker: str, text: str, at: int) -> int:
+    """Where `marker` ends, which must come next."""
+    if not (marker := marker.strip()):
+        return at
+    if not text.startswith(marker, at := _skip(_SPACE, text, at)):
+        raise ValueError("the call is not closed")
+    return at + len(marker)
 
 
 def _json_call(value: Any, schemas: Schemas) -> Call:
@@ -100,11 +161,8 @@ def _json_call(value: Any, schemas: Schemas) -> Call:
     return name, typed_arguments(arguments, schemas[name], raw=False)
 
 
-def _read_xml(text: str, at: int, schemas: Schemas) -> tuple[Call, int]:
-    function = _FUNCTION.match(text, at)
-    if not function or (name := function[1].strip()) not in schemas:
-        raise ValueError("not a call of a known tool")
-    at, arguments = function.end(), {}
+def _read_xml(text: str, at: int) -> tuple[dict[str, Any], int]:
+    arguments = {}
     while parameter := _PARAMETER.match(text, at):
         end = _PARAMETER_END.search(text, parameter.end())
         value = text[parameter.end() : end.start()] if end else ""
@@ -113,9 +171,7 @@ def _read_xml(text: str, at: int, schemas: Schemas) -> tuple[Call, int]:
             raise ValueError("the parameter is not closed")
         arguments[parameter[1].strip()] = value.removeprefix("\n").removesuffix("\n")
         at = end.end()
-    if not (closing := _FUNCTION_END.match(text, at)):
-        raise ValueError("the function is not closed")
-    return (name, typed_arguments(arguments, schemas[name], raw=True)), closing.end()
+    return arguments, at
 
 
 def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:

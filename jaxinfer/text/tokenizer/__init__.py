@@ -131,6 +131,10 @@ class Tokenizer:
         wants_bos = self.vocabulary.add_bos if add_bos is None else add_bos
         return [self.bos_id, *ids] if wants_bos and self.bos_id is not None and ids[:1] != [self.bos_id] else ids
 
+    def marker_ids(self, marker: str) -> list[int]:
+        """The ids of markup in the middle of a text, with its control tokens."""
+        return self.encode_parts(self.controls.split(marker), add_bos=False, whole=False)
+
     def _prefixes_start(self, text: str) -> bool:
         scheme = self.vocabulary.space_prefix
         return scheme == "first" or (scheme == "always" and not self.user_defined.pattern.match(text))
@@ -157,7 +161,11 @@ class AddedTokens:
 
     def __init__(self, vocabulary: Vocabulary, ids: dict[str, int]) -> None:
         self.vocabulary, self.ids = vocabulary, ids
-        spellings = "|".join(map(re.escape, sorted(self.ids, key=len, reverse=True)))
+        # Grouped by their first character, or every space of a text would try all of Gemma 3's 6,000.
+        endings: dict[str, list[str]] = {}
+        for spelling in sorted(self.ids, key=len, reverse=True):
+            endings.setdefault(spelling[:1], []).append(re.escape(spelling[1:]))
+        spellings = "|".join(f"{re.escape(first)}(?:{'|'.join(rest)})" for first, rest in endings.items())
         self.pattern = re.compile(f"({spellings or '(?!)'})")
 
     def split(self, text: str) -> list[str | int]:

@@ -36,8 +36,15 @@ def exists(folder: Path) -> bool:
 
 
 def model_vocabulary_size(folder: Path) -> int:
-    size = _optional(folder / "config.json").get("vocab_size")
+    size = _text_config(folder).get("vocab_size")
     return size if isinstance(size, int) and size <= MAX_TOKENS else 0
+
+
+def _text_config(folder: Path) -> Json:
+    """A multimodal checkpoint nests its text model's settings."""
+    config = _optional(folder / "config.json")
+    nested = config.get("text_config")
+    return (nested if isinstance(nested, dict) else {}) | {k: v for k, v in config.items() if v is not None}
 
 
 def read_template(path: Path) -> str:
@@ -61,10 +68,13 @@ def _read(folder: Path) -> Vocabulary | None:
     tokens, types = fields["tokens"], fields["types"]
     _place_added_tokens(fields, added, config)
 
-    model_configs = [_optional(folder / name) for name in ("generation_config.json", "config.json")]
+    model_configs = [_optional(folder / "generation_config.json"), _text_config(folder)]
 
     def configured_ids(role: str) -> list[int]:
-        values = [part.get(f"{role}_token_id") for part in model_configs]
+        return listed_ids(f"{role}_token_id")
+
+    def listed_ids(key: str) -> list[int]:
+        values = [part.get(key) for part in model_configs]
         flat = [index for value in values for index in (value if isinstance(value, list) else [value])]
         return [index for index in flat if isinstance(index, int) and 0 <= index < len(tokens)]
 
@@ -87,6 +97,7 @@ def _read(folder: Path) -> Vocabulary | None:
         unk_id=unk_id,
         pad_id=token_id("pad"),
         end_ids=set(configured_ids("eos")),
+        suppressed_ids=set(listed_ids("suppress_tokens")),
         strips_left={index for index, token in added.items() if token.get("lstrip")},
         strips_right={index for index, token in added.items() if token.get("rstrip")},
         templates=_templates(folder, config),
@@ -166,6 +177,8 @@ def _handles_spaces(step: Json) -> bool:
 
 def _without_prefix(step: Json) -> list[Json]:
     """The Tokenizer class writes the prefix and the space symbols itself; only a Metaspace's splitting is left."""
+    if step["type"] == "Split" and step.get("pattern") == {"String": " "} and not step.get("invert"):
+        return []  # Gemma's, which finds no space left to split at
     if step["type"] != "Metaspace":
         return [step]
     split = {"type": "Split", "pattern": {"String": SPACE}, "behavior": "MergedWithNext", "invert": False}

@@ -8,7 +8,7 @@ from jaxinfer.errors import ModelError, UnsupportedError, warn_once
 from jaxinfer.sources.layout import Source
 from jaxinfer.text.tokenizer import bpe, folder_vocabulary
 from jaxinfer.text.tokenizer.splittings import SPLITTINGS, Splitting
-from jaxinfer.text.tokenizer.vocabulary import MAX_TOKENS, SpacePrefix, TokenType, Vocabulary
+from jaxinfer.text.tokenizer.vocabulary import GEMMA4_MARKERS, MAX_TOKENS, SpacePrefix, TokenType, Vocabulary
 
 _PREFIX = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
@@ -27,7 +27,7 @@ def read(metadata: dict[str, Any], name: str) -> Vocabulary | None:
         return None
     get = partial(_checked_key, metadata, name)
     model, tokens = get("model", str), get("tokens", list[str])
-    if model not in ("llama", "gpt2"):
+    if model not in ("llama", "gpt2", "gemma4"):
         raise UnsupportedError(f"{name} has a tokenizer of the kind {model!r:.40}, which is not supported; {_REMEDY}")
     if len(tokens) > MAX_TOKENS:
         raise UnsupportedError(f"{name} has {len(tokens):,} tokens; the limit is {MAX_TOKENS:,}")
@@ -44,10 +44,12 @@ def read(metadata: dict[str, Any], name: str) -> Vocabulary | None:
             "space_prefix": _space_prefix(get, None if bos_id is None else tokens[bos_id]),
             "add_bos": get("add_bos_token", bool, True),
         }
+    elif (merges := get("merges", list[str])) is None:
+        raise ModelError(f"{name} has a BPE vocabulary without merges; {_REMEDY}")
+    elif model == "gemma4":  # SentencePiece's characters, merged by rank; its scores mean nothing
+        own = {"merges": merges, "add_bos": True}
     else:
         splitting = _splitting(get("pre", str), len(tokens), name)
-        if (merges := get("merges", list[str])) is None:
-            raise ModelError(f"{name} has a BPE vocabulary without merges; {_REMEDY}")
         own = {
             "merges": merges,
             "normalizer": {"type": "NFC"} if get("normalizer.nfc", bool, False) else None,
@@ -65,43 +67,42 @@ def read(metadata: dict[str, Any], name: str) -> Vocabulary | None:
         unk_id=token_id("unknown", 0),
         pad_id=token_id("padding"),
         end_ids={index for role in _END_ROLES if (index := token_id(role)) is not None},
+        suppressed_ids={index for index in get("suppress_tokens", list[int], []) if 0 <= index < len(tokens)},
         templates={key: text for key, text in templates.items() if text and isinstance(text, str)},
         **own,
     )
 
 
-def gguf_metadata(source: Source) -> dict[str, Any]:
-    """The `tokenizer.*` keys for a GGUF of `source`, with the token list padded to the model's vocabulary size."""
+def gguf_metadata(source: Source, vocab_size: int | None = None) -> dict[str, Any]:
+    """The `tokenizer.*` keys for a GGUF of `source`, with as many tokens as the model has: llama.cpp insists on that.
+
+    Without `vocab_size`, the number is read from config.json.
+    """
     if source.folder is None:
         return {key: value for key, value in source.metadata.items() if key.startswith("tokenizer.")}
     vocabulary = folder_vocabulary.read(source.folder)
     if vocabulary is None:
         raise ModelError(f"{source.name} has neither tokenizer.json nor tokenizer.model, and a GGUF needs a vocabulary")
-    padding = range(len(vocabulary.tokens), folder_vocabulary.model_vocabulary_size(source.folder))
+    tokens, types = list(vocabulary.tokens), list(vocabulary.types)
+    for index, kind in enumerate(types):
+        if kind == TokenType.USER_DEFINED:
+            tokens[index] = vocabulary.spelling(index)  # llama.cpp matches and prints these as they are
+        elif tokens[index] in GEMMA4_MARKERS:
+            types[index] = TokenType.USER_DEFINED
+    size = vocab_size or folder_vocabulary.model_vocabulary_size(source.folder) or len(tokens)
+    if any(kind in (TokenType.NORMAL, TokenType.BYTE) for kind in types[size:]):
+        size = len(tokens)  # only added tokens can be dropped, such as the image token of a text-only Gemma 3
+    padding = range(len(tokens), size)
     keys: dict[str, Any] = {
-        "tokens": vocabulary.tokens + [f"[PAD{index}]" for index in padding],
-        "token_type": [int(kind) for kind in vocabulary.types + [TokenType.UNUSED] * len(padding)],
+        "tokens": tokens[:size] + [f"[PAD{index}]" for index in padding],
+        "token_type": [int(kind) for kind in types[:size] + [TokenType.UNUSED] * len(padding)],
         "add_bos_token": vocabulary.add_bos,
     }
-    normalizers = [step["type"] for step in bpe.steps(vocabulary.normalizer)]
-    if vocabulary.byte_level:
-        pre = bpe.splitting_name(vocabulary)
-        if pre is None or normalizers not in ([], ["NFC"]):
-            raise UnsupportedError(f"{source.name} splits or normalizes text in a way that has no name in GGUF here")
-        if SPLITTINGS[pre].ignore_merges != vocabulary.ignore_merges:
-            warn_once(f"a GGUF cannot keep the ignore_merges of {source.name}, so rare words may get other tokens")
-        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in vocabulary.merges or []]
-        keys |= {"model": "gpt2", "pre": pre, "merges": merges} | ({"normalizer.nfc": True} if normalizers else {})
-    else:
-        if normalizers or vocabulary.pre_tokenizer:
-            raise UnsupportedError(f"{source.name} splits or normalizes text, which a SentencePiece GGUF cannot")
-        keys |= {
-            "model": "llama",
-            "pre": "default",
-            "scores": (vocabulary.scores or _scores_from_merges(vocabulary)) + [0.0] * len(padding),
-            "add_space_prefix": vocabulary.space_prefix != "never",
-            "metaspace.prepend_scheme": vocabulary.space_prefix,
-        }
+    keys |= (_byte_level_keys if vocabulary.byte_level else _character_keys)(vocabulary, source.name)
+    if "scores" in keys:
+        keys["scores"] = keys["scores"][:size] + [0.0] * len(padding)
+    if vocabulary.suppressed_ids:
+        keys["suppress_tokens"] = sorted(vocabulary.suppressed_ids)
     ids = {"bos": vocabulary.bos_id, "eos": vocabulary.eos_id, "unknown": vocabulary.unk_id}
     ids |= {"padding": vocabulary.pad_id} | dict(zip(("eot", "eom"), vocabulary.unusual_end_ids(), strict=False))
     keys |= {f"{role}_token_id": index for role, index in ids.items() if index is not None}
@@ -109,6 +110,34 @@ def gguf_metadata(source: Source) -> dict[str, Any]:
         _TEMPLATE + ("" if key == "default" else f".{key}"): text for key, text in vocabulary.templates.items()
     }
     return {_PREFIX + key: value for key, value in keys.items()} | templates
+
+
+def _byte_level_keys(vocabulary: Vocabulary, name: str) -> dict[str, Any]:
+    pre, normalizers = bpe.splitting_name(vocabulary), [step["type"] for step in bpe.steps(vocabulary.normalizer)]
+    if pre is None or normalizers not in ([], ["NFC"]):
+        raise UnsupportedError(f"{name} splits or normalizes text in a way that has no name in GGUF here")
+    if SPLITTINGS[pre].ignore_merges != vocabulary.ignore_merges:
+        warn_once(f"a GGUF cannot keep the ignore_merges of {name}, so rare words may get other tokens")
+    keys = {"model": "gpt2", "pre": pre, "merges": _written_merges(vocabulary)}
+    return keys | ({"normalizer.nfc": True} if normalizers else {})
+
+
+def _character_keys(vocabulary: Vocabulary, name: str) -> dict[str, Any]:
+    if vocabulary.normalizer or vocabulary.pre_tokenizer:
+        raise UnsupportedError(f"{name} splits or normalizes text, which a SentencePiece GGUF cannot")
+    if vocabulary.is_gemma4 and vocabulary.space_prefix == "never":
+        return {"model": "gemma4", "merges": _written_merges(vocabulary), "add_space_prefix": False}
+    return {
+        "model": "llama",
+        "pre": "default",
+        "scores": vocabulary.scores or _scores_from_merges(vocabulary),
+        "add_space_prefix": vocabulary.space_prefix != "never",
+        "metaspace.prepend_scheme": vocabulary.space_prefix,
+    }
+
+
+def _written_merges(vocabulary: Vocabulary) -> list[str]:
+    return [merge if isinstance(merge, str) else " ".join(merge) for merge in vocabulary.merges or []]
 
 
 def _scores_from_merges(vocabulary: Vocabulary) -> list[float]:

@@ -18,6 +18,10 @@ _TURN_ENDS |= {"<|EOT|>", "<\uff5cend▁of▁sentence\uff5c>"}  # DeepSeek's, th
 # A code model ends the text that it fills in with one of these: Qwen's, StarCoder's and Granite's, Code Llama's.
 _TURN_ENDS |= {"<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<|fim_repo|>", "<|file_separator|>"}
 _TURN_ENDS |= {"<fim_pad>", "<fim-pad>", "<file_sep>", "<repo_name>", "<reponame>", "<fim-repo>", "<EOT>", "▁<EOT>"}
+_TURN_ENDS |= {"<eos>", "<turn|>", "<|tool_response>"}  # Gemma 4 ends its calls by opening their result
+# Gemma 4's folders call these special. Its GGUFs do not, so that llama.cpp prints them.
+GEMMA4_MARKERS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'}
+GEMMA4_MARKERS |= {"<|tool_response>", "<tool_response|>"}
 _PADDING = re.compile(r"\[PAD\d+\]")
 
 
@@ -38,6 +42,7 @@ class Vocabulary:
     unk_id: int | None = None
     pad_id: int | None = None
     end_ids: set[int] = field(default_factory=set)  # every token that ends a turn
+    suppressed_ids: set[int] = field(default_factory=set)  # never drawn, such as the markers of an image
     strips_left: set[int] = field(default_factory=set)  # added tokens that swallow the whitespace beside them
     strips_right: set[int] = field(default_factory=set)
     templates: dict[str, str] = field(default_factory=dict)  # "default", and sometimes "tool_use"
@@ -47,17 +52,30 @@ class Vocabulary:
         self.types = types = list(self.types)
         if self.eos_id is not None:
             self.end_ids.add(self.eos_id)
+        ends, markers = self._usual_ends(), set()
+        if self.is_gemma4:
+            markers, self.add_bos = GEMMA4_MARKERS, True  # its first files ask for no BOS, but the model needs one
         for index, token in enumerate(self.tokens):
             if types[index] == TokenType.NORMAL and token not in _TURN_ENDS:
                 continue  # Qwen has an ordinary token spelt "</s>"
-            if token in _TURN_ENDS or token == "</s>":
+            if token in ends:
                 self.end_ids.add(index)
+                types[index] = TokenType.CONTROL
+            elif token in markers:
                 types[index] = TokenType.CONTROL
             elif _PADDING.fullmatch(token) or not token:
                 types[index] = TokenType.UNUSED
         for marker in (self.bos_id, self.eos_id):
             if marker is not None and types[marker] == TokenType.USER_DEFINED:
                 types[marker] = TokenType.CONTROL
+
+    @property
+    def is_gemma4(self) -> bool:
+        return not self.byte_level and self.merges is not None and "<|turn>" in self.tokens
+
+    def _usual_ends(self) -> set[str]:
+        """To Gemma, whose texts end with <eos>, </s> is a tag of HTML."""
+        return _TURN_ENDS if "<eos>" in self.tokens else _TURN_ENDS | {"</s>"}
 
     def spelling(self, token: int) -> str:
         """The text that stands for an added token."""
@@ -69,6 +87,5 @@ class Vocabulary:
 
     def unusual_end_ids(self) -> list[int]:
         """The end-of-turn tokens that a reader would find neither as the EOS nor by their text."""
-        return sorted(
-            index for index in self.end_ids - {self.eos_id} if self.tokens[index] not in {*_TURN_ENDS, "</s>"}
-        )
+        usual = self._usual_ends()
+        return sorted(index for index in self.end_ids - {self.eos_id} if self.tokens[index] not in usual)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from jaxinfer.errors import InputError, JaxinferWarning
 from jaxinfer.text.chat.template import ChatTemplate, raw_prompt
+from jaxinfer.text.reply.markup import TOOL_FORMATS
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.tokenizer.vocabulary import Vocabulary
 from tests.text.vocabularies import (
@@ -148,7 +149,7 @@ def test_a_template_without_tools_gets_them_as_text():
     assert json.dumps(TOOLS[0]["function"], ensure_ascii=False) in prompt.text
     assert '<tool_call>\n{"name": "weather", "arguments": {"days": 2}}\n</tool_call></s>' in prompt.text
     assert prompt.text.endswith("[INST] <tool_response>\nx\n</tool_response> [/INST]")
-    assert prompt.reply.tool_format.name == "json"
+    assert prompt.reply.tool_format == TOOL_FORMATS["json"]
 
 
 @pytest.mark.parametrize(
@@ -248,7 +249,7 @@ def test_the_reply_format_tells_where_reasoning_stands():
     assert state("nanbeige", enable_thinking=False) == state("qwen3", enable_thinking=False) == (True, False, False)
     assert state("llama3.2") == (False, False, False)
     reply = ChatTemplate(real_tokenizer("nanbeige")).prompt([user("a")], TOOLS).reply
-    assert (reply.think.close_ids, reply.tool_format.name) == ((166104,), "xml")
+    assert (reply.think.close, reply.tool_format) == ("</think>", TOOL_FORMATS["xml"])
 
 
 USER, ASSISTANT, CALL = (f"<\uff5c{name}\uff5c>" for name in ("User", "Assistant", "tool▁call"))

@@ -64,7 +64,7 @@ def test_stops_do_not_depend_on_how_the_text_is_cut(pieces, stops):
     scanner, output = Scanner(stops), Output(byte_tokenizer(), [0], stops)
     scanned = "".join(map(scanner.feed, pieces)) + scanner.flush()
     deltas = run(output, byte_tokenizer().encode(text))
-    assert (scanned, scanner.found) == (output.text, deltas[-1].stopped) == before_first_stop(text, stops)
+    assert (scanned, bool(scanner.found)) == (output.text, deltas[-1].stopped) == before_first_stop(text, stops)
 
 
 def test_only_the_start_of_a_stop_string_is_held_back():

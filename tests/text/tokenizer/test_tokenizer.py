@@ -15,9 +15,9 @@ from jaxinfer.text.tokenizer import Tokenizer, gguf_vocabulary, sentencepiece
 from jaxinfer.text.tokenizer.bpe import BYTE_OF_SYMBOL
 from jaxinfer.text.tokenizer.gguf_vocabulary import gguf_metadata
 from jaxinfer.text.tokenizer.vocabulary import Vocabulary
-from tests.text.vocabularies import DATA, real_tokenizer, vectors, write_keys, write_nanbeige_folder
+from tests.text.vocabularies import DATA, GEMMA4, real_tokenizer, vectors, write_keys, write_nanbeige_folder
 
-NAMES = ["llama-bpe", "llama-spm", "qwen2", "nanbeige"]
+NAMES = ["llama-bpe", "llama-spm", "qwen2", "nanbeige", "gemma-4"]
 GOLDEN = DATA / "golden/qwen2-q4_0.gguf"
 SYMBOLS = list(BYTE_OF_SYMBOL)
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -63,7 +63,7 @@ def test_encodes_and_decodes_every_vector(name):
             assert tokenizer.decode(ids) == text
 
 
-@pytest.mark.parametrize("name", ["llama-bpe", "nanbeige"])
+@pytest.mark.parametrize("name", ["llama-bpe", "nanbeige", "gemma-4"])
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(text=st.text(st.characters(codec="utf-8", exclude_characters="▁")))
 def test_any_text_round_trips(name, text):
@@ -117,6 +117,52 @@ def test_sentencepiece_tokenizer_json_and_its_gguf_give_the_vectors(tmp_path, st
         assert_vectors(tokenizer, "llama-spm")
         after_bos = ids["▁Hello" if style == "normalizer" else "Hello"]
         assert tokenizer.encode("<s>Hello", special=True) == [1, after_bos]
+
+
+def write_gemma_folder(folder, added, renamed=(), **files):
+    """Gemma 4's vocabulary in the pipeline of transformers' GemmaTokenizer. `added` says which tokens are special."""
+    ids = {dict(renamed).get(token, token): index for index, token in enumerate(GEMMA4["tokens"])}
+    description = {
+        "model": {"type": "BPE", "vocab": ids, "merges": [merge.split(" ") for merge in GEMMA4["merges"]]},
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "pre_tokenizer": {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"},
+        "added_tokens": [{"id": ids.get(t, len(ids)), "content": t, "special": flag} for t, flag in added.items()],
+    }
+    config = {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>"}
+    return write_json(folder, tokenizer=description, tokenizer_config=config, **files)
+
+
+def test_gemma4_is_the_same_from_a_folder_and_from_either_gguf(tmp_path):
+    kinds = dict(zip(GEMMA4["tokens"], GEMMA4["token_type"], strict=True))
+    image = GEMMA4["tokens"].index("<image|>")
+    added = {token: True for token, kind in kinds.items() if kind in (3, 4)}
+    write_gemma_folder(tmp_path, added, generation_config={"suppress_tokens": [image]})
+    keys = gguf_metadata(resolve(tmp_path, weights=False))
+    assert (keys["tokenizer.ggml.model"], keys["tokenizer.ggml.merges"]) == ("gemma4", GEMMA4["merges"])
+    assert keys["tokenizer.ggml.token_type"][GEMMA4["tokens"].index('<|"|>')] == kinds['<|"|>']
+    ours = Tokenizer.load(tmp_path), exported(tmp_path)
+    assert [tokenizer.vocabulary.suppressed_ids for tokenizer in ours] == [{image}] * 2
+    for tokenizer in *ours, real_tokenizer("gemma-4"):
+        assert_vectors(tokenizer, "gemma-4")
+        assert {GEMMA4["ids"][token] for token in tokenizer.eos_ids} == {1, 50, 106}
+        assert [GEMMA4["ids"][token] for token in tokenizer.encode('<|"|>', special=True)] == [2, 52]
+        assert not any(map(tokenizer.is_control, tokenizer.encode('<|"|><|tool_call><channel|>', add_bos=False)))
+
+
+def test_gemma3_keeps_its_added_spaces_and_tags_as_text(tmp_path):
+    size, turns = len(GEMMA4["tokens"]), {"<|turn>": "<start_of_turn>", "<turn|>": "<end_of_turn>"}
+    added = dict.fromkeys(["<bos>", "<eos>", *turns.values(), "<image_soft_token>"], True)
+    added |= dict.fromkeys(["</s>", "▁▁", "▁▁▁", "▁▁▁▁", "▁▁▁▁▁"], False)
+    renamed = turns | {"<|tool_response>": "<unused44>"}
+    write_gemma_folder(tmp_path, added, renamed, config={"text_config": {"vocab_size": size}})
+    keys = gguf_metadata(resolve(tmp_path, weights=False))
+    assert len(keys["tokenizer.ggml.tokens"]) == len(keys["tokenizer.ggml.scores"]) == size
+    assert keys["tokenizer.ggml.tokens"][GEMMA4["tokens"].index("▁▁")] == "  "
+    for tokenizer in Tokenizer.load(tmp_path), exported(tmp_path):
+        assert {GEMMA4["ids"][token] for token in tokenizer.eos_ids} == {1, 106}
+        ids = tokenizer.encode("Hello  Hello</s>", add_bos=False)
+        assert [GEMMA4["tokens"][token] for token in ids] == ["Hello", "▁▁", "Hello", "</s>"]
+        assert tokenizer.decode(ids) == "Hello  Hello</s>"
 
 
 def test_folder_with_added_tokens_and_its_gguf(tmp_path):
