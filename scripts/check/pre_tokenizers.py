@@ -33,12 +33,13 @@ SCRIPTS = [
     " \ud55c\uae00b\u30ab",
 ]
 TEXTS = WORDS + NUMBERS + SPACES + SYMBOLS + SCRIPTS
+SEPARATOR = "\n__ggml_vocab_test__\n"
 WHOLE_WORD = "zq"  # a token that no merge leads to
 SYMBOL_OF_BYTE = {byte: symbol for symbol, byte in BYTE_OF_SYMBOL.items()}
 
 
 def read_texts(inputs: Path) -> list[str]:
-    return inputs.read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    return inputs.read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)  # Gemma 4's file lacks the last one
 
 
 def check_vectors(folder: Path) -> bool:

@@ -75,7 +75,8 @@ def vectors(name):
     if name == "nanbeige":
         return [(case["text"], case["ids"]) for case in NANBEIGE_VECTORS["text"]]
     stem = DATA / f"vocab/ggml-vocab-{name}.gguf"
-    texts = Path(f"{stem}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{stem}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     lines = Path(f"{stem}.out").read_text().splitlines()
     renumbered = GEMMA4["ids"].index if name == "gemma-4" else int
     return [(text, [renumbered(int(token)) for token in line.split()]) for text, line in zip(texts, lines, strict=True)]

@@ -11,6 +11,8 @@ from jaxinfer.text.tokenizer.vocabulary import TokenType, Vocabulary
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _SHIFTED = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_OF_SYMBOL = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + n): byte for n, byte in enumerate(_SHIFTED)}
+# A Split's behavior and invert. Granite 4's, the second, drops what lies between matches, where nothing does.
+_KEEPS_MATCHES = {("Isolated", False), ("Removed", True)}
 
 
 def steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -27,7 +29,7 @@ def splitting_name(vocabulary: Vocabulary) -> str | None:
     """The `tokenizer.ggml.pre` that splits text in the same way, if there is one; at best, one that merges alike."""
     patterns = []
     for step in steps(vocabulary.pre_tokenizer):
-        if step["type"] == "Split" and step.get("behavior") == "Isolated" and not step.get("invert"):
+        if step["type"] == "Split" and (step.get("behavior"), bool(step.get("invert"))) in _KEEPS_MATCHES:
             patterns.append(step["pattern"].get("Regex"))
         elif step["type"] == "Digits":
             patterns.append(DIGIT if step.get("individual_digits") else DIGITS)

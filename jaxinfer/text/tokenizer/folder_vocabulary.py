@@ -36,15 +36,14 @@ def exists(folder: Path) -> bool:
 
 
 def model_vocabulary_size(folder: Path) -> int:
-    size = _text_config(folder).get("vocab_size")
+    size = next((config["vocab_size"] for config in _configs(folder) if config.get("vocab_size")), 0)
     return size if isinstance(size, int) and size <= MAX_TOKENS else 0
 
 
-def _text_config(folder: Path) -> Json:
-    """A multimodal checkpoint nests its text model's settings."""
+def _configs(folder: Path) -> list[Json]:
+    """config.json, after the text model's settings that a multimodal checkpoint nests in it. Either may hold ids."""
     config = _optional(folder / "config.json")
-    nested = config.get("text_config")
-    return (nested if isinstance(nested, dict) else {}) | {k: v for k, v in config.items() if v is not None}
+    return [part for part in (config.get("text_config"), config) if isinstance(part, dict)]
 
 
 def read_template(path: Path) -> str:
@@ -68,7 +67,7 @@ def _read(folder: Path) -> Vocabulary | None:
     tokens, types = fields["tokens"], fields["types"]
     _place_added_tokens(fields, added, config)
 
-    model_configs = [_optional(folder / "generation_config.json"), _text_config(folder)]
+    model_configs = [_optional(folder / "generation_config.json"), *_configs(folder)]
 
     def configured_ids(role: str) -> list[int]:
         return listed_ids(f"{role}_token_id")

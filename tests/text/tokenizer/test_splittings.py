@@ -52,3 +52,12 @@ def test_convert_writes_a_name_that_cuts_and_merges_alike(tmp_path):
         assert (written["pieces"], written["ignore_merges"]) == (group["pieces"], group["ignore_merges"])
     with pytest.warns(JaxinferWarning, match="cannot keep the ignore_merges"):
         assert converted_name(tmp_path, "qwen2", True) == "qwen2"
+
+
+def test_convert_knows_a_split_that_is_written_as_its_inverse(tmp_path):
+    """As in Granite 4's tokenizer.json, which llama.cpp's converter names dbrx."""
+    pre_tokenizer = SPLITTINGS["dbrx"].pre_tokenizer()
+    pre_tokenizer["pretokenizers"][0] |= {"behavior": "Removed", "invert": True}
+    description = {"model": {"vocab": BYTE_OF_SYMBOL, "merges": []}, "pre_tokenizer": pre_tokenizer}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    assert gguf_metadata(resolve(tmp_path, weights=False))["tokenizer.ggml.pre"] == "dbrx"

@@ -165,6 +165,15 @@ def test_gemma3_keeps_its_added_spaces_and_tags_as_text(tmp_path):
         assert tokenizer.decode(ids) == "Hello  Hello</s>"
 
 
+def test_a_multimodal_config_has_ids_at_both_levels(tmp_path):
+    config = {"vocab_size": 300, "eos_token_id": 258}
+    config["text_config"] = {"vocab_size": 264, "bos_token_id": 257, "eos_token_id": 259}
+    write_json(tmp_path, tokenizer=small_description(), config=config)
+    for tokenizer in Tokenizer.load(tmp_path), exported(tmp_path):
+        assert (tokenizer.bos_id, tokenizer.eos_ids) == (257, {258, 259})
+    assert exported(tmp_path).vocab_size == 264
+
+
 def test_folder_with_added_tokens_and_its_gguf(tmp_path):
     config = {"vocab_size": 264, "eos_token_id": [259, 258]}
     write_json(tmp_path, tokenizer=small_description(), config=config, tokenizer_config={"eos_token": "<|go|>"})
