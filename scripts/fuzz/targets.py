@@ -29,8 +29,9 @@ from jaxinfer.sources.gguf_header import read_header
 from jaxinfer.sources.resolve import resolve
 from jaxinfer.sources.sampling_defaults import sampling_defaults
 from jaxinfer.text.chat.template import ChatTemplate
-from jaxinfer.text.reply.markup import TOOL_FORMATS, ReplyFormat
-from jaxinfer.text.reply.tool_calls import openai_calls, parse_calls
+from jaxinfer.text.reply.markup import MARKUPS, TOOL_FORMATS, ReplyFormat
+from jaxinfer.text.reply.output import Output
+from jaxinfer.text.reply.tool_calls import openai_calls, parse_calls, write_calls
 from tests.engine.checks import scheduling
 from tests.grammar.test_schemas import ENFORCED, RELAXED
 from tests.server.serving import serving
@@ -230,15 +231,15 @@ def tool_calls(_: Path) -> Iterator[Case]:
 
     def case(draw: Random) -> None:
         form = draw.choice(list(TOOL_FORMATS.values()))
-        call = json.dumps({"name": "weather", form.arguments_key: {"city": "Rome", "days": "3"}}).encode()
-        body = damage_json(call, draw)
-        if form.name == "xml":
-            value = damage_json(b"3", draw)
-            body = b"\n<function=weather>\n<parameter=days>\n%s\n</parameter>\n</function>\n" % value
-        elif form.before_arguments:
-            head = f"weather{form.before_id and form.before_id + 'a1b2c3d4e'}{form.before_arguments}"
-            body = head.encode() + damage_json(b'{"city": "Rome", "days": "3"}', draw)
-        data = (form.open.encode() + body + form.close.encode()) * draw.choice([1, 1, 2, 100])
+        arguments = {"city": "Rome", "days": draw.choice(["3", 3]), "more": {"a b": [1.5, None, "it's"]}}
+        if draw.random() < 0.3:  # any form takes a call as one object
+            call = damage_json(json.dumps({"name": "weather", "arguments": arguments}).encode(), draw)
+            data = form.open.encode() + call + form.close.encode()
+        else:
+            key = draw.choice(list(arguments))
+            arguments[key] = damage_value(arguments[key], draw)
+            data = write_calls([("weather", arguments)] * draw.choice([1, 2]), form).encode(errors="replace")
+        data *= draw.choice([1, 1, 2, 100])
         text = (data if draw.random() < 0.6 else damage_bytes(data, draw)).decode(errors="replace")
         tools = [{"name": "weather", "parameters": schema if draw.random() < 0.5 else damage_value(schema, draw)}]
         rest, calls = parse_calls(text, form, tools)
@@ -250,6 +251,44 @@ def tool_calls(_: Path) -> Iterator[Case]:
             json.dumps(arguments, allow_nan=False)
         if not calls:
             raise JaxinferError("it stays text")
+
+    yield case
+
+
+@contextmanager
+def replies(_: Path) -> Iterator[Case]:
+    """A reply in any family's markup. Any arguments come back as written, and damage makes no stream differ."""
+    tokenizer, tools = byte_tokenizer(), ({"name": "f"},)
+    letters = [*"ab é😀'\"\\\n:=,(){}[]<", '<|"|>', "<channel|>", "<tool_call|>", "True", "1"]
+
+    def value(draw: Random, depth: int) -> object:
+        def word() -> str:
+            return "".join(draw.choices(letters, k=draw.randrange(5)))
+
+        kind, count = draw.randrange(4 if depth else 2), draw.randrange(3)
+        if kind < 2:
+            return word() if kind else draw.choice([None, True, False, 0, -7, 10**30, 2.5, -1e-9, 1e300])
+        items = [value(draw, depth - 1) for _ in range(count)]
+        return items if kind == 2 else {word(): item for item in items}
+
+    def read(text: str, reply: ReplyFormat, special: bool) -> tuple[object, ...]:
+        output = Output(tokenizer, [0], reply=reply)
+        for token in tokenizer.encode(text, special=special):
+            output.push(token)
+        output.finish()
+        return output.reasoning, output.text, [json.loads(call["function"]["arguments"]) for call in output.tool_calls]
+
+    def case(draw: Random) -> None:
+        markup = draw.choice(list(MARKUPS.values()))
+        think, arguments = markup.think, {"a": [value(draw, 3)]}
+        reply = ReplyFormat(think, may_open_reasoning=True, tools=tools, tool_format=markup.calls)
+        text = f"{think.open}{think.after_open}Hm{think.close}{write_calls([('f', arguments)], markup.calls)}"
+        assert read(text, reply, special=True) == ("Hm", "", [arguments]), text
+        for _ in range(draw.randint(1, 3)):
+            at = draw.randrange(len(text) + 1)
+            text = text[:at] + draw.choice([*sorted(reply.markers), *letters]) + text[at + draw.choice([0, 1, 9]) :]
+        # A control token arrives whole, and its spelling byte by byte.
+        assert read(text, reply, special=True) == read(text, reply, special=False), text
 
     yield case
 
@@ -332,7 +371,7 @@ def schemas(_: Path) -> Iterator[Case]:
         for _ in range(draw.choice([1, 1, 2, 4])):
             schema = damage_value(schema, draw)
         params, reply = SamplingParams(json_schema=schema or {}), ReplyFormat()
-        if form := draw.choice([None, "xml", "json"]):
+        if form := draw.choice([None, "xml", "json", "gemma4", "lfm2"]):
             tools = ({"name": "f", "parameters": params.json_schema},)
             params, reply = SamplingParams(tool_choice="f"), ReplyFormat(tools=tools, tool_format=TOOL_FORMATS[form])
         sampler = ChoiceSampler(params.resolved(), 0, [0], shared, reply)
@@ -395,5 +434,5 @@ def shapes(folder: Path) -> Iterator[Case]:
 
 TARGETS: dict[str, Target] = {
     target.__name__: target
-    for target in (gguf, safetensors, prefix, state, tables, tool_calls, schemas, requests, weights, shapes)
+    for target in (gguf, safetensors, prefix, state, tables, tool_calls, replies, schemas, requests, weights, shapes)
 }

@@ -67,11 +67,13 @@ def test_answers_follow_their_constraint(template, vocabulary, seed):
         ("nanbeige", "nanbeige"),
         ("nanbeige", "bytes"),
         ("qwen3", "bytes"),
-        *((name, "bytes") for name in ("llama3.1", "nemo", "mistral-small", "ministral")),
+        *((name, "bytes") for name in ("llama3.1", "nemo", "mistral-small", "ministral", "lfm2", "granite3")),
+        ("gemma4", "gemma-4"),
+        ("gemma4", "bytes"),
     ],
 )
 def test_forced_calls_parse_with_valid_arguments(template, vocabulary, tool_choice, seed):
-    budget = 3 if template in ("qwen3", "nanbeige", "ministral") else None
+    budget = 3 if template in ("qwen3", "nanbeige", "ministral", "granite3") else None
     output = Reply(template, vocabulary, TOOLS, tool_choice=tool_choice, thinking_budget=budget).wander(seed)
     assert output.text == ""
     names = [call["function"]["name"] for call in output.tool_calls]
@@ -162,6 +164,27 @@ def test_the_budget_closes_the_reasoning_and_then_lets_go(template, opening):
     assert reply.write("de") and not reply.write("f")
     assert reply.write("</think>")
     assert reply.sampler.mask() is None and reply.sampler.lookahead == MAX_STEPS and reply.sampler.can_speculate
+
+
+def test_gemma4_may_reason_within_a_budget_before_a_forced_call():
+    def reply(**settings):
+        return Reply("gemma4", "gemma-4", TOOLS, {"enable_thinking": True}, tool_choice="get_time", **settings)
+
+    call = "<|tool_call>call:get_time{}<tool_call|>"
+    assert reply().write(call) and reply().write(f"<|channel>thought\nHello<channel|>{call}")
+    assert not reply().write("<|channel>thought\n<|tool_response>") and not reply().write("<|channel>Hello")
+    short = reply(thinking_budget=2)
+    assert short.write("<|channel>thought\nHello") and not short.write("Hello")
+    assert short.write(f"<channel|>{call}") and short.sampler.complete
+
+
+def test_suppressed_tokens_are_never_allowed():
+    a, b = byte_tokenizer().encode("ab")
+    tokenizer = Tokenizer(replace(byte_tokenizer().vocabulary, suppressed_ids={b}), "bytes")
+    shared = Constraints(tokenizer, tokenizer.vocab_size)
+    for settings in {}, {"regex": "[ab]"}, {"min_tokens": 1}:
+        mask = ChoiceSampler(SamplingParams(**settings).resolved(), 0, [1], shared).mask()
+        assert masks.allows(mask, a) and not masks.allows(mask, b)
 
 
 def test_a_budget_without_reasoning_warns(monkeypatch):

@@ -26,12 +26,23 @@ CALLS = {
     "nemo": '[TOOL_CALLS][{"name": "f", "arguments": %s}]',
     "mistral-small": "[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]%s",
     "ministral": "[TOOL_CALLS]f[ARGS]%s",
+    "granite3": '<|tool_call|>[{"name": "f", "arguments": %s}]',
+    "gemma4": "<|tool_call>call:f%s<tool_call|>",
+    "lfm2": "<|tool_call_start|>[f(%s)]<|tool_call_end|>",
 }
-FORMS = ["answer", "nanbeige", "qwen2.5"]
+FORMS = ["answer", "nanbeige", "qwen2.5", "gemma4", "lfm2"]
 
 
 def record(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def as_gemma4_writes(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{as_gemma4_writes(each)}" for name, each in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(as_gemma4_writes, value)) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)
 
 
 def outcome(form, schema, value, strict=False):
@@ -44,8 +55,15 @@ def outcome(form, schema, value, strict=False):
             bare = {name: each if isinstance(each, str) else json.dumps(each) for name, each in value.items()}
             arguments = {"enable_thinking": False}
             written = "".join(f"<parameter={name}>\n{each}\n</parameter>\n" for name, each in bare.items())
+        elif form == "gemma4":
+            written = as_gemma4_writes(value)
+        elif form == "lfm2":
+            written = ", ".join(f"{name}={each!r}" for name, each in value.items())
         tools = [{"name": "f", "parameters": schema, "strict": strict}]
-        reply, text = Reply(form, "bytes", tools, arguments, tool_choice="f"), CALLS[form] % written
+        reply, text = (
+            Reply(form, "gemma-4" if form == "gemma4" else "bytes", tools, arguments, tool_choice="f"),
+            CALLS[form] % written,
+        )
     if not reply.write(text) or not reply.sampler.complete:
         return "forbidden"
     reply.output.finish()

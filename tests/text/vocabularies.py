@@ -102,6 +102,12 @@ def byte_chat(template):
     return ChatTemplate(byte_tokenizer(), TEMPLATES[template])
 
 
+@cache
+def gemma4_chat():
+    """In its own vocabulary, where markers are tokens."""
+    return ChatTemplate(real_tokenizer("gemma-4"), TEMPLATES["gemma4"])
+
+
 def write_keys(path, keys):
     """A GGUF that holds `keys` and no tensors."""
     writer = gguf.GGUFWriter(path, "llama")

@@ -107,7 +107,7 @@ def _text(content: Any, role: str, where: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     parts = content if isinstance(content, list) else [content]
-    if kinds := [part["type"] for part in parts if isinstance(part, dict) and part.get("type") in _MEDIA]:
+    if kinds := [kind for part in parts if (kind := _kind(part, role)) in _MEDIA]:
         raise InputError(f"{where} has content of the type {kinds[0]!r}; {_TEXT_ONLY}")
     texts = [
         part.get("text", part.get("refusal")) if isinstance(part, dict) and "type" in part else part for part in parts
@@ -117,6 +117,13 @@ def _text(content: Any, role: str, where: str) -> str:
     if role == "tool":
         return dumps(content)
     raise InputError(f'the content of {where} must be a string or a list of {{"type": "text", "text": ...}} parts')
+
+
+def _kind(part: Any, role: str) -> Any:
+    """Qwen's examples leave out the type, as in {"image": PATH}. In a tool's result, such an object is data."""
+    if not isinstance(part, dict):
+        return None
+    return part.get("type", None if role == "tool" else next(iter(part), None))
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:

@@ -44,8 +44,9 @@ class _Reader:
     def members(self, assign: str, close: str, depth: int) -> dict[str, Any]:
         members: dict[str, Any] = {}
         while self._goes_on(close, is_first=not members):
-            key = self._string()
-            if (key is None and not (key := self._match(_BARE_KEY))) or not self.take(assign):
+            if (key := self._string()) is None:
+                key = self._match(_BARE_KEY)  # may be empty, as Gemma 4's template writes an empty key
+            if not self.take(assign):
                 raise ValueError("a value has no name")
             members[key] = self._value(depth)
         return members

@@ -19,6 +19,7 @@ class ThinkFormat:
     after_open: str = ""  # blank space that the model writes there
     answer_open: str = ""  # what may stand around the answer that follows
     answer_close: str = ""
+    strays: tuple[str, ...] = ()  # markup that the model also leaves in its answer, where it means nothing
     is_content_part: bool = False  # the template reads earlier reasoning from a part of the content
 
     @property
@@ -85,6 +86,7 @@ _MISTRAL_HEADS = ("$name[CALL_ID]$id[ARGS]", "$name[ARGS]", "$name")
 _MISTRAL_FORMS = tuple(ToolFormat("[TOOL_CALLS]", head) for head in _MISTRAL_HEADS)
 _MISTRAL_THINK = ThinkFormat("[THINK]", "[/THINK]", is_content_part=True)
 _GEMMA_LITERALS = Literals("{}", ":", ",", ("true", "false", "null"), quote='<|"|>')
+_GEMMA_STRAYS = ("<channel|>", "<|channel>thought\n<channel|>", "<|channel><|channel>thought\n<channel|>")
 _PYTHON_LITERALS = Literals("()", "=", ", ", ("True", "False", "None"))
 
 
@@ -102,7 +104,7 @@ MARKUPS = {
     "gemma4": Markup(
         (r"<\|tool_call>|<channel\|>",),
         ToolFormat("<|tool_call>", "call:$name", _GEMMA_LITERALS, close="<tool_call|>"),
-        ThinkFormat("<|channel>thought", "<channel|>", after_open="\n"),
+        ThinkFormat("<|channel>thought", "<channel|>", after_open="\n", strays=_GEMMA_STRAYS),
     ),
     "lfm2": Markup(
         (r"<\|tool_call_start\|>|List of tools: ",),

@@ -90,6 +90,7 @@ class Output:
         self._calls_in_reasoning: _CallHolder | None = None  # dropped once an answer begins
         if reply.think and reply.tool_format and reply.tool_format.open:
             self._calls_in_reasoning = _CallHolder(reply, has_text=False)
+        self._strays = _Remover(reply.think.strays if reply.think else ())
         self._deltas: list[Delta] = []
         self._finished = False
         self.tool_calls: list[dict[str, Any]] = []  # in OpenAI's form, after `finish`
@@ -138,7 +139,7 @@ class Output:
                 reasoning, self._calls_in_reasoning = holder.release() + reasoning, None
             else:
                 reasoning = holder.feed(reasoning, final)
-        delta = Delta(self._calls.feed(text, final), reasoning, bool(self._stops.found))
+        delta = Delta(self._strays.feed(self._calls.feed(text, final), final), reasoning, bool(self._stops.found))
         if delta.text or delta.reasoning:
             self._deltas.append(delta)
         return delta
@@ -157,6 +158,20 @@ class _StopFinder(Scanner):
         self.removal = dict.fromkeys(map(ord, by_spelling.values()))
         as_tokens = [tokenizer.controls.pattern.sub(lambda m: by_spelling.get(m[0], m[0]), stop) for stop in stops]
         super().__init__({*stops, *as_tokens})
+
+
+class _Remover:
+    """Passes on a text without its markers."""
+
+    def __init__(self, markers: Sequence[str]) -> None:
+        self._markers, self._scanner = markers, Scanner(markers)
+
+    def feed(self, text: str, final: bool) -> str:
+        kept = [self._scanner.feed(text)]
+        while self._scanner.found:
+            text, self._scanner = self._scanner.rest, Scanner(self._markers)
+            kept.append(self._scanner.feed(text))
+        return "".join(kept) + (self._scanner.flush() if final else "")
 
 
 class _Opening:

@@ -43,6 +43,42 @@ def test_any_reply_is_accepted_back(template):
         assert all(word in text for word in ["When?", *kept, "Again"]), name
 
 
+GEMMA_CALLS = (
+    '<|tool_call>call:tide{port:<|"|>Brest<|"|>}<tool_call|><|tool_call>call:tide{port:<|"|>Cork<|"|>}<tool_call|>'
+)
+GEMMA_CALLS += "".join(
+    f'<|tool_response>response:tide{{value:<|"|>{time}<|"|>}}<tool_response|>' for time in ("noon", "dusk")
+)
+OBJECTS = [f'{{"name": "tide", "arguments": {arguments}}}' for arguments in (BREST, CORK)]
+
+
+@pytest.mark.parametrize(
+    ("template", "written"),
+    [
+        ("lfm2", 'Wait.<|tool_call_start|>[tide(port="Brest"), tide(port="Cork")]<|tool_call_end|><|im_end|>'),
+        ("smollm3", "Wait.\n<tool_call>\n{}\n</tool_call>\n<tool_call>\n{}\n</tool_call><|im_end|>".format(*OBJECTS)),
+        ("granite3", "Wait.<|tool_call|>[{}, {}]<|end_of_text|>".format(*OBJECTS)),
+        ("gemma4", f"<|turn>model\n{GEMMA_CALLS}Wait.<turn|>\n<|turn>model\n"),
+        ("gemma4-first", f"<|turn>model\n{GEMMA_CALLS}Wait.<turn|>\n<|turn>model\n"),
+    ],
+)
+def test_earlier_calls_stand_as_the_model_wrote_them(template, written):
+    prompt = byte_chat(template).prompt([user("When?"), *REPLIES["two calls"][0]], TOOLS)
+    assert written in prompt.text
+    assert prompt.ids == byte_tokenizer().encode(prompt.text, special=True)
+
+
+def test_gemma4_answers_in_the_turn_that_made_the_calls():
+    messages = [user("a"), assistant("", BREST, CORK), result(0, "noon"), result(1, "dusk"), assistant("So"), user("b")]
+    for template in "gemma4", "gemma4-first":
+        assert f"{GEMMA_CALLS}So<turn|>\n<|turn>user\nb" in byte_chat(template).prompt(messages, TOOLS).text
+
+
+def test_reasoning_reaches_a_template_that_calls_it_thinking():
+    chat = ChatTemplate(byte_tokenizer(), "{% for message in messages %}{{ message.thinking }};{% endfor %}")
+    assert chat.prompt([user("a"), assistant("b", reasoning_content="Hmm")]).text == ";Hmm;"
+
+
 def test_a_template_may_insist_on_reasoning_and_on_arguments_as_text():
     source = "{{ tools }}{{ messages[1].reasoning_content + messages[1].tool_calls[0].function.arguments }}"
     assert ChatTemplate(byte_tokenizer(), source).prompt([user("a"), assistant("", BREST)]).text == f"None{BREST}"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jaxinfer.text.reply.markup import TOOL_FORMATS
 from jaxinfer.text.reply.output import Output
 from jaxinfer.text.reply.tool_calls import parse_calls, typed_arguments
-from tests.text.vocabularies import byte_chat, byte_tokenizer, user
+from tests.text.vocabularies import byte_chat, gemma4_chat, user
 
 PROPERTIES = {"city": {"type": "string"}, "days": {"type": "integer"}, "options": {"type": "object"}}
 TOOLS = [{"name": "weather", "parameters": {"type": "object", "properties": PROPERTIES}}, {"name": "now"}]
@@ -25,13 +25,20 @@ ARGS = '[TOOL_CALLS]weather[ARGS]{"city": "1984", "days": 2}'
 CALL_ID = ARGS.replace("[ARGS]", "[CALL_ID]123456789[ARGS]")
 SAMPLES = {"nanbeige": XML, "qwen2.5": JSON, "llama3.1": LLAMA, "nemo": MISTRAL}
 SAMPLES |= {"mistral-small": CALL_ID, "ministral": ARGS}
+GEMMA = '<|tool_call>call:weather{city:<|"|>1984<|"|>,days:2}<tool_call|>'
+PYTHON = '<|tool_call_start|>[weather(city="1984", days=2)]<|tool_call_end|>'
+GRANITE = f"<|tool_call|>[{OBJECT}]"
+SAMPLES |= {"gemma4": GEMMA, "lfm2": PYTHON, "granite3": GRANITE}
+THOUGHT = "<|channel>thought\n%s<channel|>"
 
 
 def reply_to(template, generated, question="Hi", tools=TOOLS, cut_off=False):
     arguments = {"enable_thinking": False} if template == "nanbeige" and "</think>" not in generated else {}
-    prompt = byte_chat(template).prompt([user(question)], tools, arguments)
-    output = Output(byte_tokenizer(), prompt.ids, reply=prompt.reply)
-    deltas = [*map(output.push, byte_tokenizer().encode(generated, special=True)), output.finish(cut_off=cut_off)]
+    chat = gemma4_chat() if template == "gemma4" else byte_chat(template)
+    prompt = chat.prompt([user(question)], tools, {"enable_thinking": True} if template == "gemma4" else arguments)
+    output = Output(chat.tokenizer, prompt.ids, reply=prompt.reply)
+    ids = chat.tokenizer.encode(generated, add_bos=False, special=True)
+    deltas = [*map(output.push, ids), output.finish(cut_off=cut_off)]
     assert "".join(delta.text for delta in deltas) == output.text
     assert "".join(delta.reasoning for delta in deltas) == output.reasoning
     return output
@@ -66,6 +73,27 @@ def calls_of(output):
         ("nemo", '[TOOL_CALLS]now{}[TOOL_CALLS]weather[ARGS]{"city": "1984", "days": 2}', "", [NOW, WEATHER]),
         ("mistral-small", f"[TOOL_CALLS]now[CALL_ID]a1b2c3d4e[ARGS]{{}}{CALL_ID}", "", [NOW, WEATHER]),
         ("ministral", f"[THINK]Hmm[/THINK]Wait.{ARGS}", "Wait.", [WEATHER]),
+        ("qwen3.5", f"Hmm\n</think>\n\n{XML}", "", [WEATHER]),
+        ("smollm3", f"<think>\nHmm\n</think>\n{JSON}", "", [WEATHER]),
+        ("granite4", f"{JSON}\n{JSON}", "", [WEATHER, WEATHER]),
+        ("granite3", f'<tool_call>[{OBJECT}, {{"name": "now", "arguments": {{}}}}]', "", [WEATHER, NOW]),
+        ("gemma4", f"{THOUGHT % 'Hmm'}Wait.{GEMMA}<|tool_call>call:now{{}}<tool_call|>", "Wait.", [WEATHER, NOW]),
+        (
+            "gemma4",
+            GEMMA.replace("1984", 'a",b:}\\n<channel|>'),
+            "",
+            [("weather", {"city": 'a",b:}\\n<channel|>', "days": 2})],
+        ),
+        (
+            "gemma4",
+            """<|tool_call>call:weather{options:{<|"|>a:b<|"|>:[-1.5e3, null],'c-d':{},"e":true}}<tool_call|>""",
+            "",
+            [("weather", {"options": {"a:b": [-1500, None], "c-d": {}, "e": True}})],
+        ),
+        ("lfm2", f"{PYTHON.replace(')]', '), now()]')}Checking.", "Checking.", [WEATHER, NOW]),
+        ("lfm2", PYTHON.replace('"1984"', "'L'Aquila'"), "", [("weather", {"city": "L'Aquila", "days": 2})]),
+        ("lfm2", PYTHON.replace("1984", "\\ud83d\\ude00\\d"), "", [("weather", {"city": "😀\\d", "days": 2})]),
+        ("lfm2", f"<|tool_call_start|>[{OBJECT}]<|tool_call_end|>", "", [WEATHER]),
     ],
 )
 def test_calls_are_parsed(template, generated, text, calls):
@@ -93,6 +121,13 @@ def test_every_cut_off_call_stays_text(template):
         ("llama3.1", '{"name": "now", "age": 3}\n'),
         ("llama3.1", f"Call it like this: {LLAMA}"),
         ("nemo", "[TOOL_CALLS][]"),
+        ("gemma4", GEMMA.replace('<|"|>,', ",")),
+        ("gemma4", GEMMA.replace(",", " ")),
+        *(
+            ("lfm2", PYTHON.replace("days=2", wrong))
+            for wrong in ("2", "days=", "days=1+1", "days=len('a')", "days=1e999", "days=" + "[" * 99 + "]" * 99)
+        ),
+        *(("lfm2", PYTHON.replace("1984", escape)) for escape in ("\\ud800", "\\U00110000")),
     ],
 )
 def test_malformed_calls_stay_text(template, generated):
@@ -107,6 +142,7 @@ def test_malformed_calls_stay_text(template, generated):
         ("qwen3", f"<think>Look.\n{JSON}", "Look.", "", [WEATHER]),
         ("qwen3", f"<think>{JSON}\nYes:\n{JSON}</think>", "Yes:", "", [WEATHER]),
         ("ministral", f"[THINK]Look.{ARGS}[/THINK]", "Look.", "", [WEATHER]),
+        ("gemma4", f"<|channel>thought\nLook.{GEMMA}", "Look.", "", [WEATHER]),
         ("qwen3", f"<think>Maybe {JSON} or <tool</think>No.", f"Maybe {JSON} or <tool", "No.", []),
         ("qwen3", "<think>Maybe <tool</think>No.", "Maybe <tool", "No.", []),
         ("qwen3", f'<think>{JSON}</think><tool_call>{{"name": "now"}}</tool_call>', JSON, "", [NOW]),
@@ -116,6 +152,24 @@ def test_malformed_calls_stay_text(template, generated):
 def test_a_call_in_the_reasoning_counts_if_no_answer_follows(template, generated, reasoning, text, calls):
     output = reply_to(template, generated)
     assert (output.reasoning, output.text, calls_of(output)) == (reasoning, text, calls)
+
+
+@pytest.mark.parametrize(
+    ("template", "generated", "reasoning", "text"),
+    [
+        ("gemma4", THOUGHT % "a\nb\n" + "Yes", "a\nb", "Yes"),
+        ("gemma4", "<|channel>thought<channel|>Yes", "", "Yes"),
+        ("gemma4", "thought <chan", "", "thought <chan"),
+        ("gemma4", f"{THOUGHT % 'a'}Yes{THOUGHT % ''}, no<channel|>", "a", "Yes, no"),
+        ("gemma4", f"<|channel>{THOUGHT % ''}Yes", "", "Yes"),
+        ("granite3", "<think>a</think><response>Yes</response>", "a", "Yes"),
+        ("granite3", "<think>a</think>Yes</response>", "a", "Yes</response>"),
+        ("granite3", "<response>Yes</response>", "", "<response>Yes</response>"),
+    ],
+)
+def test_each_family_has_its_reasoning_split_off(template, generated, reasoning, text):
+    output = reply_to(template, generated, tools=None)
+    assert (output.reasoning, output.text) == (reasoning, text)
 
 
 def test_a_call_in_reasoning_that_was_cut_off_is_only_a_thought():
@@ -141,6 +195,16 @@ json_values = st.recursive(
 )
 
 
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(city=st.text(st.characters(codec="utf-8")), option=json_values)
+def test_pythons_own_literals_are_read(city, option):
+    text = f"<|tool_call_start|>[weather(city={city!r}, options={ {'x': option}!r})]<|tool_call_end|>"
+    assert parse_calls(text, TOOL_FORMATS["lfm2"], TOOLS) == (
+        "",
+        [("weather", {"city": city, "options": {"x": option}})],
+    )
+
+
 @pytest.mark.parametrize("template", SAMPLES)
 @settings(derandomize=True, max_examples=30, deadline=None)
 @given(city=st.text('aé 1"\n\\{<'), days=st.integers(), option=json_values)
@@ -151,8 +215,9 @@ def test_what_a_template_writes_is_parsed_and_accepted_back(template, city, days
 
     arguments = {"city": city, "days": days, "options": {"x": option}}
     text = render([{"id": "abcdefgh1", "function": {"name": "weather", "arguments": arguments}}])
-    start = text.rindex(SAMPLES[template][: 18 if template == "llama3.1" else 12])
-    end = min(at for marker in ("<|im_end|>", "<|eot_id|>", "</s>") if (at := text.find(marker, start)) >= 0)
+    start = text.rindex(SAMPLES[template][: 18 if template in ("llama3.1", "lfm2") else 12])
+    ends = "<|im_end|>", "<|eot_id|>", "</s>", "<|tool_response>", "<|end_of_text|>"
+    end = min(at for marker in ends if (at := text.find(marker, start)) >= 0)
     output = reply_to(template, text[start:end])
     assert (output.text, calls_of(output)) == ("", [("weather", arguments)])
     assert render(output.tool_calls) == text.replace("abcdefgh1", output.tool_calls[0]["id"])
@@ -213,6 +278,7 @@ def test_fuzzed_calls_never_raise_and_stream_as_they_parse(template):
 @pytest.mark.parametrize("form", TOOL_FORMATS.values(), ids=TOOL_FORMATS)
 def test_huge_hostile_replies_take_linear_time(form):
     units = ["[", '{"a":', " ", "9", '"', "a", "<function=weather><parameter=city>", "</parameter>  "]
+    units += ["call:weather{a:", '<|"|>', "[weather(a='", "[weather(a "]
     start = time.process_time()
     for unit in units:
         for text in form.open + unit * 100_000, (form.open + unit) * 20_000:
