@@ -113,7 +113,9 @@ class ChatTemplate:
 
         data = {**arguments, "messages": messages, "tools": tools if tools and form else None}
         (hidden, hidden_reasoning), originals = self._shield.hide([data, reasoning], template.source)
-        hidden["messages"] = history.as_the_template_reads(hidden["messages"], template.source, form, think)
+        hidden["messages"] = history.as_the_template_reads(
+            hidden["messages"], template.source, form, think, may_think=arguments.get("enable_thinking", True)
+        )
         try:
             text = _render(template, self._standard_variables(template, arguments.get("date")) | hidden)
         except Refusal as refusal:
