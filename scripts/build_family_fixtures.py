@@ -134,6 +134,8 @@ def convert(name: str, checkout: Path, scratch: Path) -> None:
     sys.path[:0] = str(checkout), str(checkout / "gguf-py")
     from conversion import base, gemma, llama
 
+    made_up = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained = lambda *arguments, **options: made_up
     base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     gemma.Gemma4Model.set_vocab = llama.LlamaModel.set_vocab = base.TextModel._set_vocab_gpt2
     sys.argv = ["convert", str(folder), "--outtype", "q8_0", "--outfile", str(DATA / f"{name}.gguf")]

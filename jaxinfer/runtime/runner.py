@@ -170,13 +170,15 @@ class Runner:
         pages = np.full((rows, self.sizes.table_pages), -1, np.int32)
         for row, span in enumerate(spans):
             pages[row, : len(span.sequence.pages)] = span.sequence.pages
-        arrays: tuple[Any, ...] = (
+        arrays: list[Any] = [
             _padded(starts, rows + 1, starts[-1]),
             _padded([span.past for span in spans], rows),
             pages,
             _padded([span.sequence.tail for span in spans], rows),
-        )
-        batch = WindowedBatch(*arrays, self._window_table(spans, rows)) if self.sizes.window else RaggedBatch(*arrays)
+        ]
+        if self.sizes.window:
+            arrays.append(self._window_table(spans, rows))
+        batch = (WindowedBatch if self.sizes.window else RaggedBatch)(*arrays)
         return _padded(list(chain.from_iterable(span.tokens for span in spans)), length), batch
 
     def _window_table(self, spans: list[Span], rows: int) -> Any:

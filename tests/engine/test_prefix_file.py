@@ -68,7 +68,7 @@ def test_version_2_loads_with_recurrent_state_or_windows(name):
         llm.load_prefix(FIXTURE.with_name(f"version-2-{name}.prefix"))
         (result,) = llm.generate(tokens[:129], replace(PARAMS, max_tokens=1))
     assert result.cached_tokens == 128
-    want = log_softmax(golden["folder_logits"][128]).max()
+    want = float(log_softmax(golden["folder_logits"][128]).max())
     assert result.choices[0].logprobs[0].logprob == pytest.approx(want, abs=5e-3)
 
 

@@ -1,6 +1,8 @@
 """Each family against outside sources. tests/data/families/README.md says what they are."""
 
 import json
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, dequantize
 
-from jaxinfer import JaxinferWarning, ModelError, UnsupportedError, load_model
+from jaxinfer import JaxinferError, JaxinferWarning, ModelError, UnsupportedError, load_model
 from jaxinfer.cache import codec
 from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.models.block import patterns
@@ -17,6 +19,7 @@ from jaxinfer.models.gguf_config import spec_from_gguf, spec_to_gguf
 from jaxinfer.models.hf_config import spec_from_hf
 from jaxinfer.models.registry import FAMILIES
 from jaxinfer.tools.convert import convert
+from tests.models.test_settings import ODD_VALUES
 from tests.ops.backends import needs_kernels, slow
 from tests.tiny_models import hf_config, read_raw_gguf, write_raw_gguf
 
@@ -108,6 +111,45 @@ def test_a_conversion_has_the_keys_and_tensors_of_llama_cpps(name, tmp_path):
 def values(checkpoint, name):
     kind = GGMLQuantizationType[checkpoint.tensors[name].format.name]
     return np.concatenate([dequantize(chunk.copy(), kind) for chunk in checkpoint.read(name)])
+
+
+def with_odd_values(settings):
+    """Copies in which one setting, at any depth, is odd."""
+    for key, value in settings.items():
+        inner = with_odd_values(value) if isinstance(value, dict) else ()
+        yield from (settings | {key: odd} for odd in (*ODD_VALUES, *inner))
+
+
+@pytest.mark.filterwarnings("ignore::jaxinfer.JaxinferWarning")
+@pytest.mark.parametrize("name", TEXT_ONLY[2:])
+def test_gguf_keys_carry_the_whole_spec_and_any_value_gives_a_model_or_our_error(name):
+    settings = json.loads((DATA / f"{name}-multimodal" / "config.json").read_text(encoding="utf-8"))
+    settings.pop("vision_config")
+    spec = spec_from_hf(settings, "config.json")
+    from_gguf = partial(spec_from_gguf, shapes=spec.shapes(), rope_divisors=spec.rope.divisors, where="m.gguf")
+    assert from_gguf(spec_to_gguf(spec)).config == spec.config
+    for parse, values in (partial(spec_from_hf, where="config.json"), settings), (from_gguf, spec_to_gguf(spec)):
+        for odd in with_odd_values(values):
+            with suppress(JaxinferError):
+                assert all(size > 0 for shape in parse(odd).shapes().values() for size in shape)
+
+
+@needs_kernels
+def test_qwen35_loads_without_stacked_tensors_and_under_ollamas_names(tmp_path):
+    (keys, stacked), tensors = read_raw_gguf(DATA / "qwen35.gguf"), {}
+    gate_rows, heads = keys["qwen35.ssm.inner_size"], keys["qwen35.ssm.time_step_rank"]
+    for name, (kind, rows) in stacked.items():
+        if "attn_qkv_gate" in name:
+            tensors[name.replace("_gate", "")] = kind, rows[:-gate_rows]
+            tensors[name.replace("_qkv", "")] = kind, rows[-gate_rows:]
+        elif "ssm_beta_alpha" in name:
+            tensors[name.replace("_alpha", "")] = kind, rows[:heads]
+            tensors[name.replace("_beta", "")] = kind, rows[heads:]
+        else:
+            tensors[name.replace("ssm_dt.bias", "ssm_dt")] = kind, rows
+    assert len(tensors) > len(stacked)
+    other = load_model(write_raw_gguf(tmp_path / "m.gguf", keys, tensors), backend="cpu")
+    assert error(other, "qwen35", "logits") < 2 * peer_error("qwen35")
 
 
 def test_smollm3_without_a_list_skips_rope_in_every_fourth_layer_and_is_one_scan():

@@ -23,6 +23,7 @@ LLAMA3 = {
     "original_max_position_embeddings": 8192,
 }
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+ODD_VALUES = [None, -1, 0, 1, 0.5, 1e30, 10**400, math.nan, math.inf, "8", True, [], [[1]], {"a": 1}]
 
 
 def from_hf(family="llama", **overrides):
@@ -138,7 +139,9 @@ def test_sliding_windows(family, settings, window):
 
 
 @pytest.mark.parametrize("scaling", [None, LLAMA3, YARN | {"beta_fast": 16, "attention_factor": 1.1}])
-@pytest.mark.parametrize("family", [name for family in FAMILIES for name in family.model_types])
+@pytest.mark.parametrize(
+    "family", [name for family in FAMILIES if not family.layers_differ for name in family.model_types]
+)
 def test_gguf_keys_carry_the_whole_spec(family, scaling):
     spec = from_hf(family, rope_scaling=scaling, sliding_window=64)
     assert from_gguf(spec) == spec
@@ -218,7 +221,6 @@ def test_limits(settings, message):
 
 @pytest.mark.parametrize("family", ["mistral", "qwen2", "nanbeige", "ouro"])
 def test_any_value_for_any_setting_gives_a_sane_config_or_our_error(family):
-    odd = [None, -1, 0, 1, 0.5, 1e30, 10**400, math.nan, math.inf, "8", True, [], [[1]], {"a": 1}]
     spec = from_hf(family, rope_scaling=YARN)
     names = [*hf_config(family), "layer_types", "architectures", "rope_scaling", "sliding_window", "loop_loss_weights"]
     attempts = [lambda value, key=key: from_hf(family, **{key: value}) for key in names]
@@ -226,7 +228,7 @@ def test_any_value_for_any_setting_gives_a_sane_config_or_our_error(family):
     for scaling in (YARN | {"beta_fast": 32, "attention_factor": 1}, YARN | {"mscale": 1, "mscale_all_dim": 1}, LLAMA3):
         attempts += [lambda value, k=key, s=scaling: from_hf(family, rope_scaling=s | {k: value}) for key in scaling]
     for attempt in attempts:
-        for value in odd:
+        for value in ODD_VALUES:
             with suppress(JaxinferError):
                 config = attempt(value).config
                 assert len(config.rope_frequencies) * 2 == config.head_dim and config.context > 0

@@ -67,6 +67,10 @@ def global_rope_settings(settings: Settings) -> Settings:
     return rope
 
 
+def _rope_from_hf(settings: Settings, head_dim: int, context: int) -> Rope:
+    return rope_from_hf(settings, head_dim, context, global_rope_settings(settings))
+
+
 def _with_scale(config: ModelConfig, scale: float) -> ModelConfig:
     return replace(config, layer_specs=tuple(spec.changed({"scale": scale}) for spec in config.layer_specs))
 
@@ -107,7 +111,7 @@ GEMMA3 = Family(
         "tie_word_embeddings": True,
         "vocab_size": 262208,
     },
-    rope_from_hf=lambda settings, *sizes: rope_from_hf(settings, *sizes, global_rope_settings(settings)),
+    rope_from_hf=_rope_from_hf,
     from_hf=_from_hf,
     from_gguf=_from_gguf,
     to_gguf=lambda config: windows_to_gguf(config) | {"attention.scale": config.layer_specs[0].mixer.scale},

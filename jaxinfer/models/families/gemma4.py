@@ -92,7 +92,8 @@ def _from_hf(config: ModelConfig, settings: Settings) -> ModelConfig:
         raise settings.unsupported("per_layer_config", "it must list the global layers and no others")
     if not is_global[-1]:
         raise settings.invalid("layer_types", "a list that ends in 'full_attention'")
-    input_width = settings.integer("hidden_size_per_layer_input", 0, minimum=0, maximum=_MAX_INPUT_WIDTH)
+    usual_width = 256 if settings.get("model_type") == "gemma4_text" else 0  # the unified models have none
+    input_width = settings.integer("hidden_size_per_layer_input", usual_width, minimum=0, maximum=_MAX_INPUT_WIDTH)
     if settings.get("vocab_size_per_layer_input") and input_width:
         settings.require("vocab_size_per_layer_input", config.vocab_size)
     borrowing = settings.integer("num_kv_shared_layers", 0, minimum=0, maximum=config.layers - 1)
