@@ -69,6 +69,7 @@ MODELS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
         "lfm2_vl",
         {
             "model_type": "lfm2",
+            "architectures": ["Lfm2ForCausalLM"],
             "num_hidden_layers": 2,
             "hidden_size": 64,
             "num_attention_heads": 1,
@@ -127,17 +128,18 @@ def _add_draft_block(path: Path) -> None:
 
 
 def convert(name: str, checkout: Path, scratch: Path) -> None:
-    """With a made-up vocabulary, which the converter must be kept from looking up."""
-    folder = shutil.copytree(DATA / name, scratch / name)
-    for file in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(DATA / "lfm2" / file, folder)
+    """Without a vocabulary, since the fixtures take token ids."""
     sys.path[:0] = str(checkout), str(checkout / "gguf-py")
     from conversion import base, gemma, llama
 
-    made_up = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained = lambda *arguments, **options: made_up
-    base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
-    gemma.Gemma4Model.set_vocab = llama.LlamaModel.set_vocab = base.TextModel._set_vocab_gpt2
+    def no_vocabulary(model: Any) -> None:
+        model.gguf_writer.add_tokenizer_model("none")
+        model.gguf_writer.add_vocab_size(VOCABULARY)
+
+    for model in (base.TextModel, gemma.Gemma3Model, gemma.Gemma4Model, llama.LlamaModel):
+        model.set_vocab = no_vocabulary
+    folder = shutil.copytree(DATA / name, scratch / name)
+    shutil.copy(DATA / "gemma3" / "tokenizer.json", folder)  # Gemma 3's embedding is cut to this file's size
     sys.argv = ["convert", str(folder), "--outtype", "q8_0", "--outfile", str(DATA / f"{name}.gguf")]
     runpy.run_path(str(checkout / "convert_hf_to_gguf.py"), run_name="__main__")
 
