@@ -1,6 +1,7 @@
 """Each family against outside sources. tests/data/families/README.md says what they are."""
 
 import json
+import shutil
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -86,7 +87,7 @@ def test_interpreted_gpu_kernels_are_within_twice_llama_cpps_error(name, suffix,
 
 @pytest.mark.parametrize("suffix", ["", ".gguf"])
 def test_a_multimodal_checkpoint_says_that_only_its_text_model_is_loaded(suffix, tmp_path):
-    path = DATA / "qwen35-multimodal"
+    path = shutil.copytree(DATA / "qwen35-multimodal", tmp_path / "m")  # a name that has not been warned of
     if suffix:  # Ollama keeps the image encoder in the same file
         keys, tensors = read_raw_gguf(DATA / "qwen35.gguf")
         path = write_raw_gguf(tmp_path / "m.gguf", keys, tensors | {"v.post_ln.weight": tensors["output_norm.weight"]})
