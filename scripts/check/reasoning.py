@@ -72,10 +72,12 @@ def keeps_a_budget(client: openai.OpenAI) -> None:
     expect(json.loads(reply["content"]) == {"sum": 43}, "the answer follows the schema")
 
 
-def round_trip(client: openai.OpenAI, thinks: bool, tool_choice: str) -> None:
+def round_trip(client: openai.OpenAI, thinks: bool, tool_choice: str, keeps_reasoning: bool = True) -> None:
     reply = ask(client, [LOCKER], thinks=thinks, tools=TOOLS, tool_choice=tool_choice)
     calls = reply.get("tool_calls", [])
     expect([json.loads(call["function"]["arguments"]) for call in calls] == [{"owner": "Greta"}], "it calls the tool")
+    if not keeps_reasoning:  # as many clients send a reply back
+        reply.pop("reasoning_content", None)
     result = {"role": "tool", "tool_call_id": calls[0]["id"], "content": json.dumps({"code": CODE})}
     answer = ask(client, [LOCKER, reply, result], thinks=thinks, tools=TOOLS)
     expect(CODE in answer.get("content", "") and not answer.get("tool_calls"), "it answers from the tool's result")
@@ -86,6 +88,7 @@ CHECKS = {
     "budget": keeps_a_budget,
     "tool": lambda client: round_trip(client, thinks=False, tool_choice="auto"),
     "reasoned-tool": lambda client: round_trip(client, thinks=True, tool_choice="auto"),
+    "dropped-reasoning": lambda client: round_trip(client, thinks=True, tool_choice="required", keeps_reasoning=False),
     "forced-tool": lambda client: round_trip(client, thinks=False, tool_choice="required"),
 }
 

@@ -17,20 +17,39 @@ _NAMES_TOOL_ROLE = re.compile(r"""role['"\])]*\s*[=!]=\s*['"]tool['"]""")
 
 
 def as_the_template_reads(
-    messages: list[Message], source: str, form: ToolFormat | None, think: ThinkFormat | None, *, may_think: bool
+    messages: list[Message], source: str, form: ToolFormat | None, think: ThinkFormat | None
 ) -> list[Message]:
     """Puts earlier calls and reasoning where the template looks. After the shield, so that markers become tokens."""
     if form and form.short_ids:
         messages = _with_short_ids(messages)
     if form and "tool_calls" not in source:
-        if may_think and think and think.close in source and not _READS_REASONING.search(source):
-            messages = _with_reasons_for_calls(messages, think)
         messages = _with_calls_in_content(messages, form)
     if "tool_responses" in source and not _NAMES_TOOL_ROLE.search(source):
         messages = _with_results_beside_calls(messages)
     if think and think.is_content_part and _READS_THINKING_PART.search(source):
         messages = _with_thinking_parts(messages)
     return _with_thinking_field(messages) if _READS_THINKING_FIELD.search(source) else messages
+
+
+def reads_replies_as_text(source: str, think: ThinkFormat) -> bool:
+    """Whether a template that knows reasoning has no field for it or for calls."""
+    return think.close in source and "tool_calls" not in source and not _READS_REASONING.search(source)
+
+
+def with_reasons_for_calls(messages: list[Message], source: str, think: ThinkFormat) -> list[Message]:
+    """Starts the text of each call with its think block. Without one, SmolLM3 calls again and never answers.
+
+    An empty block serves where the client has dropped the reasoning, unless the model may be one that never reasons.
+    """
+
+    def written(message: Message) -> Message:
+        reasoning, content = str(message.get("reasoning_content", "")), message["content"]
+        if think.close in content or not (reasoning or "enable_thinking" in source):
+            return message
+        block = think.after_open.join([think.open, reasoning, think.close])
+        return message | {"content": think.after_open.join(filter(None, [block, content]))}
+
+    return [written(message) if "tool_calls" in message else message for message in messages]
 
 
 def with_model_turns(text: str, add_generation_prompt: bool) -> str:
@@ -70,20 +89,6 @@ def _with_thinking_parts(messages: list[Message]) -> list[Message]:
 def _with_thinking_field(messages: list[Message]) -> list[Message]:
     """LFM2.5's templates read earlier reasoning from `thinking`."""
     return [m | {"thinking": m["reasoning_content"]} if m.get("reasoning_content") else m for m in messages]
-
-
-def _with_reasons_for_calls(messages: list[Message], think: ThinkFormat) -> list[Message]:
-    """Puts a call's reasoning into the text. Shown its call without it, SmolLM3 calls again and never answers."""
-
-    def written(message: Message) -> Message:
-        block = think.after_open.join([think.open, message["reasoning_content"], think.close])
-        return message | {"content": think.after_open.join(filter(None, [block, message["content"]]))}
-
-    def has_reasons(message: Message) -> bool:
-        reasoning = message.get("reasoning_content")
-        return "tool_calls" in message and isinstance(reasoning, str) and think.close not in message["content"]
-
-    return [written(message) if has_reasons(message) else message for message in messages]
 
 
 def _with_calls_in_content(messages: list[Message], form: ToolFormat) -> list[Message]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from jaxinfer.text.reply.markup import (
     Markup,
     ReplyFormat,
     ThinkFormat,
+    ToolFormat,
     find_markup,
 )
 from jaxinfer.text.tokenizer import AddedTokens, Tokenizer
@@ -113,11 +115,8 @@ class ChatTemplate:
 
         data = {**arguments, "messages": messages, "tools": tools if tools and form else None}
         (hidden, hidden_reasoning), originals = self._shield.hide([data, reasoning], template.source)
-        hidden["messages"] = history.as_the_template_reads(
-            hidden["messages"], template.source, form, think, may_think=arguments.get("enable_thinking", True)
-        )
         try:
-            text = _render(template, self._standard_variables(template, arguments.get("date")) | hidden)
+            text = _render(template, self._standard_variables(template, arguments.get("date")) | hidden, form, think)
         except Refusal as refusal:
             reason = str(refusal).translate(originals)
             raise InputError(f'the chat template refuses these messages: "{reason}" {_remedy(messages)}') from None
@@ -216,7 +215,24 @@ def _markup(template: Template, arguments: dict[str, Any], has_tools: bool) -> M
     return markup or DEFAULT_MARKUP
 
 
-def _render(template: Template, variables: dict[str, Any]) -> str:
+def _render(template: Template, variables: dict[str, Any], form: ToolFormat | None, think: ThinkFormat | None) -> str:
+    messages, source = variables["messages"], template.source
+    if think and history.reads_replies_as_text(source, think) and _reasons_before_calls(template, variables, think):
+        messages = history.with_reasons_for_calls(messages, source, think)
+    messages = history.as_the_template_reads(messages, source, form, think)
+    return _render_or_repair(template, variables | {"messages": messages})
+
+
+def _reasons_before_calls(template: Template, variables: dict[str, Any], think: ThinkFormat) -> bool:
+    """Whether thinking was on at the first call. Only the template knows: a system message may switch it off."""
+    earlier = list(takewhile(lambda message: "tool_calls" not in message, variables["messages"]))
+    if not 0 < len(earlier) < len(variables["messages"]):
+        return False
+    text = _render_or_repair(template, variables | {"messages": earlier, "add_generation_prompt": True})
+    return not text.rstrip().endswith(think.close)
+
+
+def _render_or_repair(template: Template, variables: dict[str, Any]) -> str:
     try:
         return template.render(variables)
     except Failure as failure:

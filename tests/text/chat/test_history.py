@@ -74,13 +74,19 @@ def test_gemma4_answers_in_the_turn_that_made_the_calls():
         assert f"{GEMMA_CALLS}So<turn|>\n<|turn>user\nb" in byte_chat(template).prompt(messages, TOOLS).text
 
 
-def test_smollm3_sees_why_it_made_a_call():
-    def text(template, **arguments):
-        messages = [user("a"), assistant("", BREST, reasoning_content="Hmm"), result(0, "noon")]
-        return byte_chat(template).prompt(messages, TOOLS, arguments).text
-
-    assert f"assistant\n<think>\nHmm\n</think>\n<tool_call>\n{OBJECTS[0]}\n</tool_call><|im_end|>" in text("smollm3")
-    assert "Hmm" not in text("smollm3", enable_thinking=False) and "Hmm" not in text("lfm2")
+@pytest.mark.parametrize(
+    ("system", "arguments", "reasoning", "shown"),
+    [
+        ("", {}, "Hmm", "Hmm"),
+        ("", {}, None, ""),
+        ("/no_think", {}, None, ""),
+        ("", {"enable_thinking": False}, "Hmm", ""),
+    ],
+)
+def test_smollm3_sees_one_think_block_before_its_call(system, arguments, reasoning, shown):
+    messages = [{"role": "system", "content": system}, user("a"), assistant("", BREST, reasoning_content=reasoning)]
+    text = byte_chat("smollm3").prompt([*messages, result(0, "noon")], TOOLS, arguments).text
+    assert f"assistant\n<think>\n{shown}\n</think>\n<tool_call>\n{OBJECTS[0]}\n</tool_call><|im_end|>" in text
 
 
 def test_reasoning_reaches_a_template_that_calls_it_thinking():
