@@ -80,6 +80,17 @@ def test_at_iq4_xs_it_fits_there_with_12k_of_context(tmp_path):
     assert plan.device_bytes <= 5330 * MIB
 
 
+def test_qwen35_9b_fits_8_gib_with_128k_of_context(tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32, "num_attention_heads": 16}
+    config = {"model_type": "qwen3_5_text", "vocab_size": 248320, "max_position_embeddings": 262144, **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    plan = on_card(describe(tmp_path, quantize="q4_k_m"), 8 * GIB, context=131_072, kv_cache="q4")
+    assert (plan.device_context, plan.host_bytes) == (131_072, 0) and plan.device_bytes <= 8 * GIB
+    state = 24 * 4 * (32 * 128 * 128 + 3 * 8192)  # layers, bytes, and the heads' matrices with the filters' history
+    assert state <= plan.state_bytes < 1.05 * state
+    assert plan.device["cache"] > (plan.max_batch + plan.snapshots) * state + 131_072 * plan.kv_bytes_per_token
+
+
 @pytest.mark.parametrize(
     ("gib", "context", "kv_cache"),
     [  # the whole context takes 44 GiB in f16 and 23 GiB in q8
