@@ -70,7 +70,7 @@ class SnapshotStore(PageStore):
         sequence.marks = {}
         if not self.sharing:
             return
-        settled = (sequence.reusable if sequence.settled is None else sequence.settled) // PAGE_TOKENS
+        settled = max(0, sequence.reusable if sequence.settled is None else sequence.settled) // PAGE_TOKENS
         if settled - QUESTION_PAGES >= depth + QUESTION_PAGES:
             self.mark(sequence, settled - QUESTION_PAGES, Mark.TOOL_RESULT)
         self.mark(sequence, settled, sequence.ending)

@@ -41,6 +41,13 @@ def test_a_loaded_prefix_gives_the_same_answer_without_the_work(request, name, t
     assert [path.name for path in tmp_path.iterdir()] == ["saved"]
 
 
+@pytest.mark.filterwarnings("ignore:a prefix is kept in pages")
+def test_a_prefix_shorter_than_a_page_loads_as_nothing_where_snapshots_are_kept(mixed_llm, tmp_path):
+    assert mixed_llm.save_prefix(DOCUMENT[:10], tmp_path / "saved") == 0
+    with scheduling(mixed_llm):
+        assert mixed_llm.load_prefix(tmp_path / "saved") == 0
+
+
 def test_version_1_still_loads(q4):
     """Today's quantizer may choose other codes, so the file's pages must be as close to f16 as fresh ones are."""
 
