@@ -153,6 +153,16 @@ def test_qwen35_loads_without_stacked_tensors_and_under_ollamas_names(tmp_path):
     assert error(other, "qwen35", "logits") < 2 * peer_error("qwen35")
 
 
+def test_dense_granite_4_loads_with_the_hybrids_keys_that_llama_cpp_writes_for_it(tmp_path):
+    keys, tensors = read_raw_gguf(DATA / "granite.gguf")
+    layers, kv_heads = keys["granite.block_count"], keys["granite.attention.head_count_kv"]
+    more = {"ssm.conv_kernel": 4, "ssm.state_size": 256, "ssm.group_count": 1, "ssm.inner_size": 128}
+    more |= {"ssm.time_step_rank": 2, "expert_count": 0, "expert_used_count": 0, "rope.scaling.finetuned": True}
+    more |= {"expert_shared_feed_forward_length": 96, "attention.head_count_kv": [kv_heads] * layers}
+    path = write_raw_gguf(tmp_path / "m.gguf", keys | {f"granite.{key}": more[key] for key in more}, tensors)
+    assert describe(path).config == describe(DATA / "granite.gguf").config
+
+
 def test_smollm3_without_a_list_skips_rope_in_every_fourth_layer_and_is_one_scan():
     spec = spec_from_hf(hf_config("smollm3", num_hidden_layers=36), "config.json")
     layers = spec.config.layer_specs

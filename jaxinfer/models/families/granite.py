@@ -19,6 +19,8 @@ def _scaled(config: ModelConfig, embedding: float, attention: float, residual: f
 
 def _from_gguf(config: ModelConfig, keys: Settings) -> ModelConfig:
     keys.require("rope.scaling.finetuned", True)  # in this family, false switches RoPE off
+    # Dense Granite 4 keeps its hybrid relatives' settings. Layers that used them would have tensors that are refused.
+    keys.ignore(r"ssm\..* | expert_shared_feed_forward_length")
     defaults = 1.0, config.head_dim**-0.5, 1.0, None
     return _scaled(config, *map(keys.number, _GGUF_KEYS, defaults))
 
