@@ -163,6 +163,15 @@ def test_dense_granite_4_loads_with_the_hybrids_keys_that_llama_cpp_writes_for_i
     assert describe(path).config == describe(DATA / "granite.gguf").config
 
 
+def test_lfm2_ignores_the_training_settings_of_recent_checkpoints():
+    config = json.loads((DATA / "lfm2" / "config.json").read_text(encoding="utf-8"))
+    more = {"block__name_mlp": "parallel_mlp_merged", "block_ffn_te_autocast": True}
+    more |= {"sequence_parallel_norm_across_tp": True, "output_softcap": 0.0}
+    assert spec_from_hf(config | more, "config.json") == spec_from_hf(config, "config.json")
+    with pytest.raises(UnsupportedError, match="output_softcap"):
+        spec_from_hf(config | more | {"output_softcap": 30.0}, "config.json")
+
+
 def test_smollm3_without_a_list_skips_rope_in_every_fourth_layer_and_is_one_scan():
     spec = spec_from_hf(hf_config("smollm3", num_hidden_layers=36), "config.json")
     layers = spec.config.layer_specs

@@ -11,7 +11,10 @@ from jaxinfer.models.spec import LIMITS, Family
 from jaxinfer.ops.recurrent import MAX_TAPS
 
 # Training settings, and second names for sizes, which transformers does not read either.
-_INERT = r"block_(dim|norm_eps|.*_init(_scale)?) | conv_(dim.*|use_xavier_init) | num_heads | theta"
+_INERT = r"""
+    block_(dim|norm_eps|_name_mlp|.*_init(_scale)?) | conv_(dim.*|use_xavier_init) | num_heads | theta
+    | (block_)?(ffn_te_autocast|ffn_use_quantized_params|sequence_parallel_norm_across_tp)
+"""
 
 
 def _with_convolutions(config: ModelConfig, settings: Settings, taps_key: str, chosen: list[bool]) -> ModelConfig:
