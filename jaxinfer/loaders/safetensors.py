@@ -43,6 +43,8 @@ def open_folder(name: str, folder: Path, shards: Sequence[Path]) -> StoredModel:
             found[key] = Located(path, tensor)
     if is_multimodal(config):
         found = _text_tensors(found)
+    elif _EMBEDDINGS not in found:  # a text model that was loaded from a multimodal checkpoint is saved under its names
+        found = {_text_name(key): located for key, located in found.items()}
     if spec.tied and _HEAD in found:
         if _EMBEDDINGS not in found:
             found = {_EMBEDDINGS if key == _HEAD else key: located for key, located in found.items()}
@@ -61,9 +63,13 @@ def open_folder(name: str, folder: Path, shards: Sequence[Path]) -> StoredModel:
 
 def _text_tensors(found: Mapping[str, Located]) -> dict[str, Located]:
     """Under the names that the text model alone would give them."""
-    renamed = {_TEXT_MODEL.sub("model.", key): located for key, located in found.items() if _TEXT_MODEL.match(key)}
+    renamed = {_text_name(key): located for key, located in found.items() if _TEXT_MODEL.match(key)}
     head = found.get(_HEAD) or found.get(f"language_model.{_HEAD}")
     return renamed | ({_HEAD: head} if head else {})
+
+
+def _text_name(key: str) -> str:
+    return f"model.{key[match.end() :]}" if (match := _TEXT_MODEL.match(key)) else key
 
 
 def _equal(first: Located, second: Located, shape: tuple[int, ...]) -> bool:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, dequantize
+from safetensors.numpy import load_file, save_file
 
 from jaxinfer import JaxinferError, JaxinferWarning, ModelError, UnsupportedError, load_model
 from jaxinfer.cache import codec
@@ -170,6 +171,14 @@ def test_lfm2_ignores_the_training_settings_of_recent_checkpoints():
     assert spec_from_hf(config | more, "config.json") == spec_from_hf(config, "config.json")
     with pytest.raises(UnsupportedError, match="output_softcap"):
         spec_from_hf(config | more | {"output_softcap": 30.0}, "config.json")
+
+
+def test_a_text_model_loads_under_the_names_of_the_multimodal_one_that_it_came_from(tmp_path):
+    folder = shutil.copytree(DATA / "qwen35", tmp_path / "m")
+    weights = load_file(folder / "model.safetensors")
+    renamed = {name.replace("model.", "model.language_model.", 1): weight for name, weight in weights.items()}
+    save_file(renamed, folder / "model.safetensors")
+    assert describe(folder).tensors == describe(DATA / "qwen35").tensors
 
 
 def test_smollm3_without_a_list_skips_rope_in_every_fourth_layer_and_is_one_scan():
