@@ -181,6 +181,19 @@ def test_a_text_model_loads_under_the_names_of_the_multimodal_one_that_it_came_f
     assert describe(folder).tensors == describe(DATA / "qwen35").tensors
 
 
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("qwen35", {"vision.block_count": 12, "vision_start_token_id": 248053, "image_token_id": 248056}),
+        ("gemma4", {"vision.block_count": 16, "audio.block_count": 12}),
+    ],
+)
+def test_the_keys_of_the_encoders_in_ollamas_files_are_skipped(name, more, tmp_path):
+    keys, tensors = read_raw_gguf(DATA / f"{name}.gguf")
+    path = write_raw_gguf(tmp_path / "m.gguf", keys | {f"{name}.{key}": more[key] for key in more}, tensors)
+    assert describe(path).config == describe(DATA / f"{name}.gguf").config
+
+
 def test_smollm3_without_a_list_skips_rope_in_every_fourth_layer_and_is_one_scan():
     spec = spec_from_hf(hf_config("smollm3", num_hidden_layers=36), "config.json")
     layers = spec.config.layer_specs

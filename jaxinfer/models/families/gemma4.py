@@ -111,6 +111,7 @@ def _from_hf(config: ModelConfig, settings: Settings) -> ModelConfig:
 
 
 def _from_gguf(config: ModelConfig, keys: GgufSettings) -> ModelConfig:
+    keys.ignore(r"(vision|audio)\..*")  # of the encoders in Ollama's files
     head_dim = keys.integer(_WINDOW_HEAD_KEYS[0], maximum=LIMITS["head_dim"])
     for key in _WINDOW_HEAD_KEYS[1:]:
         keys.require(key, head_dim)

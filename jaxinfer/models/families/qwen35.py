@@ -67,6 +67,7 @@ def _from_gguf(config: ModelConfig, keys: Settings) -> ModelConfig:
     keys.require("ssm.v_head_reordered", True)
     keys.refuse_set(["attention.sliding_window"])
     keys.ignore(r"rope\.(dimension_sections|mrope_.*) | mrope_sections")
+    keys.ignore(r"vision\..* | .*_token_id")  # of the image encoder in Ollama's files
     layers = config.layers - keys.integer("nextn_predict_layers", 0, minimum=0, maximum=config.layers - 1)
     usual = all_but_every(keys.integer("full_attention_interval", 4), layers)
     chosen = keys.per_layer("attention.recurrent_layers", layers, usual, minimum=0, maximum=1)

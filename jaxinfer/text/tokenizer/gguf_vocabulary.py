@@ -27,6 +27,8 @@ def read(metadata: dict[str, Any], name: str) -> Vocabulary | None:
         return None
     get = partial(_checked_key, metadata, name)
     model, tokens = get("model", str), get("tokens", list[str])
+    if model == "llama" and f"{_PREFIX}merges" in metadata and "<|turn>" in tokens:  # Ollama's name for Gemma 4's
+        model = "gemma4"
     if model not in ("llama", "gpt2", "gemma4"):
         raise UnsupportedError(f"{name} has a tokenizer of the kind {model!r:.40}, which is not supported; {_REMEDY}")
     if len(tokens) > MAX_TOKENS:

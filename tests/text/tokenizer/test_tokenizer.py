@@ -149,6 +149,14 @@ def test_gemma4_is_the_same_from_a_folder_and_from_either_gguf(tmp_path):
         assert not any(map(tokenizer.is_control, tokenizer.encode('<|"|><|tool_call><channel|>', add_bos=False)))
 
 
+def test_gemma4_gives_its_vectors_from_a_file_that_calls_it_sentencepiece_as_ollama_does(tmp_path):
+    keys = {key: GEMMA4[key] for key in ("tokens", "token_type", "merges")}
+    keys |= {"model": "llama", "scores": [-1000.0] * len(GEMMA4["tokens"]), "bos_token_id": 2, "add_bos_token": False}
+    tokenizer = Tokenizer.load(write_keys(tmp_path / "m.gguf", {f"tokenizer.ggml.{key}": keys[key] for key in keys}))
+    assert_vectors(tokenizer, "gemma-4")
+    assert tokenizer.encode("") == [2]
+
+
 def test_gemma3_keeps_its_added_spaces_and_tags_as_text(tmp_path):
     size, turns = len(GEMMA4["tokens"]), {"<|turn>": "<start_of_turn>", "<turn|>": "<end_of_turn>"}
     added = dict.fromkeys(["<bos>", "<eos>", *turns.values(), "<image_soft_token>"], True)
