@@ -24,7 +24,7 @@ _PARAMETER = re.compile(r"\s*+<parameter=([^<>\n]++)>")
 _PARAMETER_END = re.compile(r"</parameter>(?=\s*+(?:<parameter=|</function>))")
 _CALL_ID = r"[\w-]{0,128}+"
 _DECODER = json.JSONDecoder(strict=False)  # models write line breaks inside strings
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Qwen3.5's template writes them
 
 
 def parse_calls(text: str, form: ToolFormat, tools: Sequence[dict[str, Any]]) -> tuple[str, list[Call]]:
@@ -206,9 +206,7 @@ def _typed(text: str, allowed: set[str], raw: bool) -> Any:
         return text
     bare = text.strip()
     try:
-        value, _ = read_json(
-            bare if not allowed or "string" in allowed else _PYTHON_WORDS.get(bare, bare), 0, whole=True
-        )
+        value, _ = read_json(_PYTHON_WORDS.get(bare, bare) if allowed else bare, 0, whole=True)
     except ValueError:
         return text
     kind = TYPE_NAMES[type(value)]

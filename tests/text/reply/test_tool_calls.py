@@ -235,6 +235,8 @@ def test_what_a_template_writes_is_parsed_and_accepted_back(template, city, days
         ({"type": "array"}, "[1, 2]", [1, 2]),
         ({"type": ["string", "null"]}, "12", "12"),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": ["string", "null"]}, "True", "True"),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"enum": [1, 2]}, "1", 1),
         ({"$ref": "#/$defs/Zip"}, "10115", "10115"),
