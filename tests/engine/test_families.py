@@ -11,6 +11,7 @@ from jax.nn import log_softmax
 
 from jaxinfer import LLM, ModelError, SamplingParams, UnsupportedError, load_model
 from jaxinfer.tools.doctor import portability
+from jaxinfer.tools.quality.measure import measure_quality
 from tests.engine.checks import scheduling
 from tests.models.test_families import DATA
 from tests.ops.backends import needs_kernels, slow
@@ -111,3 +112,10 @@ def test_the_doctor_refuses_to_record_layers_that_depend_on_one_another(tmp_path
 def test_the_doctor_records_the_others(name, tmp_path):
     assert portability.save(str(DATA / name), tmp_path / "recording", backend="xla")["ok"]
     assert portability.compare(None, tmp_path / "recording", backend="cpu")["ok"]
+
+
+@slow
+def test_the_quality_report_counts_only_the_cache_that_grows(tmp_path):
+    (tmp_path / "text").write_text("A short text. " * 8)
+    report = measure_quality(str(DATA / "gemma4"), tmp_path / "text", kv_caches=["f16"], tokens=16, progress=False)
+    assert report["settings"][0]["bytes_per_token"] == 2 * 2 * 64 * 2  # one global layer's keys and values, in f16

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxinfer.config import CACHE_FORMATS, cache_format
+from jaxinfer.cache.pool import freed_pools
+from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, cache_format
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.loaders.assemble import load_model
 from jaxinfer.loaders.open import describe
@@ -109,5 +110,6 @@ def measure_quality(
     with tqdm(total=total, desc="Scoring", unit="token", leave=False, disable=hidden) as bar:
         report = compare(runs, windows, bar.update)
     for setting, (decoder, format) in zip(report["settings"], settings.values(), strict=True):
-        setting["bytes_per_token"] = format.bytes_per_token(decoder.config)
+        freed = sum(slots * format.slot_bytes(geometry) for geometry, slots in freed_pools(decoder.config).items())
+        setting["bytes_per_token"] = format.bytes_per_token(decoder.config) - freed // PAGE_TOKENS
     return {"model": model, "quantize": quantize, REFERENCE: reference, "backend": str(weights.backend), **report}
