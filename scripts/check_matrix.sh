@@ -5,7 +5,7 @@
 #   vnni         the AVX-VNNI and AVX-512 kernels on emulated instructions, under AddressSanitizer and UBSan
 #   neon         the Arm kernels under QEMU (Debian: g++-aarch64-linux-gnu and qemu-user)
 #   no-compiler  an install without a C++ compiler, which must work and say that it is slow
-#   interpret    the whole op suite on the interpreted GPU kernels, and every family through the engine
+#   interpret    the tests with their slow cases: the whole op suite on the interpreted kernels, and every family
 #   cards        the whole step compiled for every card and flagship model (docs/internals/gpu-kernels.md says how to get the compiler)
 #   ptx          the op suite, planted faults and golden logits on the compiled GPU kernels of $CARDS, executed on the CPU
 #   eval         the evaluation back end through the real harness
@@ -82,7 +82,7 @@ model = jaxinfer.load_model('$root/tests/data/golden/qwen2-q4_0.gguf')
 print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       grep -q "kernels were not built" "$work/said"
       ;;
-    interpret) JAXINFER_SLOW_TESTS=1 pytest -q -n 2 -k "interpret or gpu_check or test_families or test_same_answer" "$root/tests" ;;
+    interpret) JAXINFER_SLOW_TESTS=1 pytest -q -n 2 "$root/tests" ;;
     cards)
       python "$root/scripts/gpu_compile_report.py"
       python "$root/scripts/gpu_compile_report.py" --cards rtx5060 --models qwen35-4b gemma4-e4b

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from jaxinfer import InputError, merge_shards
+from tests.ops.backends import slow
 
 PROCESS = """
 import pathlib, sys, jax, jaxinfer
@@ -61,6 +62,7 @@ def test_shards_that_do_not_add_up_are_refused(jobs):
     assert not jobs.output.exists()
 
 
+@slow
 def test_each_process_of_jax_distributed_takes_its_own_shard(jobs, uneven, tiny_folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -9,7 +9,7 @@ import pytest
 from jaxinfer import InputError, load_model, ops
 from jaxinfer.cpu import library
 from tests.models.plain_model import plain_forward
-from tests.ops.backends import needs_kernels
+from tests.ops.backends import needs_kernels, slow
 from tests.tiny_models import GOLDEN, hf_config, hf_weights, write_folder
 
 FAST = "cpu" if library.load() else "xla"
@@ -56,7 +56,10 @@ def test_a_looped_model_equals_its_unrolled_twin(tmp_path):
 
 @pytest.mark.parametrize(
     ("backend", "kv_cache"),
-    [*(pytest.param("cpu", name, marks=needs_kernels) for name in ("f16", "q8", "q4", "q3")), ("xla", "q4")],
+    [
+        *(pytest.param("cpu", name, marks=needs_kernels) for name in ("f16", "q8", "q4", "q3")),
+        pytest.param("xla", "q4", marks=slow),
+    ],
 )
 def test_a_token_depends_only_on_the_tokens_before_it(backend, kv_cache):
     model = load_model(GOLDEN / "nanbeige-q4_k_m.gguf", backend=backend)

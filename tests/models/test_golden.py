@@ -7,7 +7,7 @@ import pytest
 
 from jaxinfer import load_model
 from jaxinfer.cache import codec as kv_codec
-from tests.ops.backends import needs_kernels
+from tests.ops.backends import needs_kernels, slow
 from tests.tiny_models import GOLDEN
 
 NAMES = ["nanbeige-q4_k_m", "llama3-q5_k_m", "llama-narrow-q4_k_m", "qwen2-q4_0", "qwen3-q8_0"]
@@ -18,7 +18,7 @@ def rms_error(model, cache, golden):
     return np.sqrt(np.mean((logits[0] - golden["logits"]) ** 2))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [NAMES[0], *(pytest.param(name, marks=slow) for name in NAMES[1:])])
 def test_reference_in_float32(name, monkeypatch):
     monkeypatch.setattr(kv_codec, "to_f16", lambda x: x)  # llama.cpp's logits come from a float32 cache
     model = load_model(GOLDEN / f"{name}.gguf", backend="xla")

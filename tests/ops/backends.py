@@ -25,13 +25,21 @@ QUICK_INTERPRETED = {
         "and_rope",
         "bit[interpret-f16",
         "transforms",
-        "chunks[interpret-q4",
     ),
     "interpret-mosaic": ("batch[interpret-mosaic-Q4_K", "and_rope", "transforms", "windows[interpret-mosaic-q3"),
     "interpret-tpu": ("lossless", "batch[interpret-tpu-Q4_K", "transforms", "windows[interpret-tpu-q4"),
 }
+# The reference's attention compiles slowly too.
+SLOW_REFERENCE = (
+    "chunks[xla-q8",
+    "chunks[xla-q3",
+    "windows[xla-q8",
+    "windows[xla-q3",
+    "prefill[xla-q4",
+    "merge[xla-q4",
+)
 RUNS_SLOW_TESTS = bool(os.environ.get("JAXINFER_SLOW_TESTS"))
-SLOW_REASON = "slow in the interpreter; set JAXINFER_SLOW_TESTS=1"
+SLOW_REASON = "slow; set JAXINFER_SLOW_TESTS=1"
 slow = pytest.mark.skipif(not RUNS_SLOW_TESTS, reason=SLOW_REASON)
 
 
@@ -47,6 +55,7 @@ def backend(request):
     """A back end's name, with the CPU kernels switched to each instruction set that this processor has."""
     name, _, instruction_set = request.param.partition(":")
     is_quick = name not in QUICK_INTERPRETED or any(part in request.node.name for part in QUICK_INTERPRETED[name])
+    is_quick = is_quick and not any(part in request.node.name for part in SLOW_REFERENCE)
     if not (is_quick or RUNS_SLOW_TESTS or request.config.getoption("backend", None)):
         pytest.skip(SLOW_REASON)
     if name == "interpret-tpu" and RUNS_SLOW_TESTS:

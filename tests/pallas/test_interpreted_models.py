@@ -7,8 +7,9 @@ from tests.ops.backends import slow
 from tests.tiny_models import GOLDEN
 
 
-@pytest.mark.parametrize("name", [NAMES[0], *(pytest.param(name, marks=slow) for name in NAMES[1:])])
-@pytest.mark.parametrize("backend", ["interpret", pytest.param("interpret-mosaic", marks=slow)])
+@slow
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("backend", ["interpret", "interpret-mosaic"])
 def test_golden_logits(name, backend):
     """Activations in f16 have three more bits than llama.cpp's int8."""
     model, golden = load_model(GOLDEN / f"{name}.gguf", backend=backend), np.load(GOLDEN / f"{name}.npz")

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.engine.draft import DraftModel
+from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.scheduling.sequences import Sequence
 from jaxinfer.scheduling.speculation import PromptLookup
 
@@ -55,7 +56,7 @@ def test_drafts_shorten_when_verifying_is_measured_to_be_dear():
 
 
 def test_a_draft_model_that_is_measured_to_be_slow_stops_drafting():
-    sizes = SimpleNamespace(tokens_in=int, table_pages=4, format=CACHE_FORMATS["f16"], pages=4, idle_pages=0)
+    sizes = Sizes(CACHE_FORMATS["f16"], 1, 8, 8, table_pages=4, device_pages=4)
     draft = DraftModel(SimpleNamespace(sizes=sizes), token_cost=0.2, draft_cost=0.25)
     assert draft.worthwhile([[0.8] * 4], 31, draft.draft_cost) != [0]
     draft.timed(1, 0, 1.0)
