@@ -36,6 +36,7 @@ class PeerModel:
         self.handle = lc.llama_model_load_from_file(bytes(path), params)
         if not self.handle:
             sys.exit(f"llama.cpp cannot load {path}")
+        self.is_recurrent = lc.llama_model_is_hybrid(self.handle)
         self.vocab = lc.llama_model_get_vocab(self.handle)
         self.vocab_size = lc.llama_vocab_n_tokens(self.vocab)
         self.bos = lc.llama_vocab_bos(self.vocab) if lc.llama_vocab_get_add_bos(self.vocab) else None
@@ -87,7 +88,11 @@ class PeerContext:
         lc.llama_memory_clear(lc.llama_get_memory(self.handle), False)
 
     def truncate(self, length: int) -> None:
-        lc.llama_memory_seq_rm(lc.llama_get_memory(self.handle), -1, length, -1)
+        """With `model.is_recurrent`, only to nothing."""
+        if length:
+            lc.llama_memory_seq_rm(lc.llama_get_memory(self.handle), -1, length, -1)
+        else:
+            lc.llama_memory_clear(lc.llama_get_memory(self.handle), False)
 
     def forward(self, rows: Sequence[tuple[int, int, int]], outputs: int) -> np.ndarray:
         """Runs (token, position, sequence) rows. The last `outputs` rows' logits are valid until the next call."""

@@ -100,7 +100,10 @@ class PeerRunner:
 
         steps = steps or (TEXT_TOKENS - 1 if prompt else self.steps)
         start = row.depth + self._prompt_length
-        context.truncate(start)
+        if context.model.is_recurrent:
+            self._prepared = None  # its state cannot be cut back, so the next round starts afresh
+        else:
+            context.truncate(start)
         tokens = self._next_tokens
         started = time.perf_counter()
         for position in range(start, start + steps):
