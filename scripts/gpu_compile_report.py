@@ -31,7 +31,7 @@ from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.planner.planning import Options
 from jaxinfer.quant.formats import FORMATS
 from jaxinfer.quant.gpu_layout import STEP
-from jaxinfer.runtime.programs import DECODE, FORWARD, LOGITS, SAMPLE
+from jaxinfer.runtime.programs import DECODE, FORWARD, LOGITS, SAMPLE, STORE
 from jaxinfer.tools.doctor.cases import kernel_names
 from jaxinfer.tools.targets.cards import CARDS, Card, find_card
 from jaxinfer.tools.targets.compiler import Compiled, card_backend, compile_traced
@@ -181,6 +181,8 @@ class Report:
             else:
                 traced = self.programs.trace(FORWARD, tokens)
             yield Program(name, traced, tokens, has_layers=True)
+            if name == "prefill" and self.programs.skips_layers:
+                yield Program("prefill: store", self.programs.trace(STORE, tokens), tokens)
             if name != "prefill":
                 head = SAMPLE if with_sampler else LOGITS
                 yield Program(f"{name}: {head.name}", self.programs.trace(head, tokens), tokens, has_attention=False)

@@ -85,9 +85,12 @@ class Block(struct.PyTreeNode):
                 bound[position] = BoundPart(parts[position], weights, slot)
         return bound
 
-    def run_pass(self, x: jax.Array, run: Executor, count: jax.Array) -> jax.Array:
-        """Every layer once. A pattern is unrolled and its repeats are scanned, so that each part's sizes are static."""
-        for pattern in patterns(self.config.layer_specs):
+    def run_pass(self, x: jax.Array, run: Executor, count: jax.Array, layers: int | None = None) -> jax.Array:
+        """Every layer once, or the first `layers`.
+
+        A pattern is unrolled and its repeats are scanned, so that each part's sizes are static.
+        """
+        for pattern in patterns(self.config.layer_specs[:layers]):
             body = partial(self._run_repeat, pattern, run, count)
             if pattern.repeats == 1:  # outside any loop, so that it can lend its keys to later layers
                 x, run.state = body(np.int32(0), (x, run.state))

@@ -139,9 +139,14 @@ class Decoder(nnx.Module):
         return normed if self.config.norm_between_loops else jnp.where(index == self.config.num_loops - 1, normed, x)
 
     def run_passes(
-        self, x: jax.Array, state: State, batch: RaggedBatch, layer_rows: jax.Array | None = None
+        self,
+        x: jax.Array,
+        state: State,
+        batch: RaggedBatch,
+        layer_rows: jax.Array | None = None,
+        layers: int | None = None,
     ) -> tuple[jax.Array, State]:
-        """Embeddings [T, D] to the stream after each pass, [passes, T, D]."""
+        """Embeddings [T, D] to the stream after each pass, [passes, T, D], through all layers or the first `layers`."""
         config, count = self.config, batch.count
         found, needed = [pool.keys.shape[1] for pool in state.pools], list(config.pools.values())
         if found != needed:
@@ -154,7 +159,7 @@ class Decoder(nnx.Module):
         def run_pass(carry: Carry, loop: jax.Array) -> tuple[Carry, jax.Array]:
             inner = run.carrying(carry[1])
             inner.start_pass(loop)
-            x = self.end_pass(self.block.run_pass(carry[0], inner, count), loop, count)
+            x = self.end_pass(self.block.run_pass(carry[0], inner, count, layers), loop, count)
             return (x, inner.state), x
 
         (_, state), passes = lax.scan(run_pass, (x, state), jnp.arange(config.num_loops, dtype=jnp.int32))

@@ -16,6 +16,7 @@ from jax import lax
 from jaxinfer.backends.storage import allocate_pool
 from jaxinfer.cache.pool import State, Unit, abstract_state
 from jaxinfer.cache.ragged import RaggedBatch, WindowedBatch
+from jaxinfer.config import ModelConfig
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.pallas.tiles import DECODE_TOKENS
 from jaxinfer.planner.memory_plan import Sizes
@@ -31,6 +32,8 @@ TOKEN_LOOP = "tokens"  # its name in a compiled program
 FEW_ROWS = 8  # an accelerator's cheapest decode tile
 # The plan has left room. XLA would keep 5% more back, and recompute values since it counts a scattered cache twice.
 GPU_OPTIONS = {"xla_gpu_memory_limit_slop_factor": 100, "xla_disable_hlo_passes": "rematerialization"}
+# XLA's threads would compete for the cores with the CPU kernels' own, which spin between kernels.
+CPU_KERNEL_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 @jax.jit  # so that it is traced once for all the programs that call it with the same shapes
@@ -39,6 +42,18 @@ def forward(
 ) -> tuple[jax.Array, State]:
     """Tokens [T] to the final stream [T, D]."""
     return model.forward(tokens, state, batch, layer_rows)
+
+
+def storing_layers(config: ModelConfig) -> int:
+    """How many of the first layers a token must pass if its logits are not wanted. Later ones only borrow a cache."""
+    storing = [number for number, spec in enumerate(config.layer_specs) if any(part.geometries() for part in spec)]
+    return storing[-1] + 1 if config.num_loops == 1 and not config.rows else config.layers
+
+
+def store(model: Decoder, state: State, tokens: jax.Array, batch: RaggedBatch, layer_rows: jax.Array | None) -> State:
+    """What `forward` does to the state."""
+    x = model.embed(tokens, batch.count)
+    return model.run_passes(x, state, batch, layer_rows, storing_layers(model.config))[1]
 
 
 def pick(hidden: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -179,6 +194,7 @@ def _writing(unit: Unit) -> Program:
 
 
 FORWARD = Program(forward, _step_arguments, (WHOLE, POOL_HEADS), donates=1)
+STORE = Program(store, _step_arguments, POOL_HEADS, donates=1)
 DECODE = Program(decode, _decode_arguments, (WHOLE, WHOLE, POOL_HEADS), donates=1)
 PICK = Program(pick, lambda of, tokens, rows: (of.hidden(tokens), _ints(rows)))
 SAMPLE = Program(sample, lambda of, rows: (of.model, of.hidden(rows), _ints(), of.packer.abstract(rows)))
@@ -189,15 +205,21 @@ READ, WRITE = ({unit: make(unit) for unit in Unit} for make in (_reading, _writi
 
 
 class Programs:
-    """Kernels skip padding as they run, so a CPU needs one size of batch and two lengths of step."""
+    """Kernels skip padding as they run, so a CPU mostly needs one size of batch and two lengths of step."""
 
     def __init__(self, model: Decoder, sizes: Sizes, device: Any, platform: str | None = None) -> None:
         """`model` may be abstract. With a `platform` in place of a device, programs can be traced but not compiled."""
         self.sizes, self.device, self.config = sizes, device, model.config
-        smaller = () if (platform or device.platform) == "cpu" else (FEW_ROWS, DECODE_TOKENS)
+        platform = platform or device.platform
+        # After an output norm XLA adds to the stream, padding and all, so one sequence gets a size of its own.
+        adds_in_xla = any(getattr(part, "output_norm", False) for part in model.config.parts)
+        smaller = (FEW_ROWS, DECODE_TOKENS) if platform != "cpu" else (1,) if adds_in_xla else ()
         self.row_counts = [*(rows for rows in smaller if rows < sizes.logit_rows), sizes.logit_rows]
         self.lengths = sorted({*self.row_counts, sizes.chunk})
-        self._options = GPU_OPTIONS if (platform or device.platform) == "gpu" else None
+        self.skips_layers = storing_layers(model.config) < model.config.layers and not sizes.offloads
+        self._options = (
+            GPU_OPTIONS if platform == "gpu" else CPU_KERNEL_OPTIONS if model.backend.name == "cpu" else None
+        )
         self.packer = SamplingPacker(model.config.vocab_size, sizes.tokens_in(sizes.table_pages), device)
         self.model = self._placed(model)
         state = abstract_state(model.config, sizes.format, sizes.device_pages, sizes.tails, sizes.window_pages)
@@ -221,6 +243,8 @@ class Programs:
         """All that generating text can need."""
         keys: list[Key] = [(program, rows) for program in (DECODE, SAMPLE) for rows in self.row_counts]
         keys += [(FORWARD, length) for length in self.lengths]
+        if self.skips_layers:
+            keys += [(STORE, self.lengths[-1]), *((PICK, rows, self.lengths[-1]) for rows in self.row_counts)]
         if self.sizes.recurrent:
             keys.append((COPY_ROW,))
         return keys + [(PICK, length, rows) for length in self.lengths for rows in self.row_counts]

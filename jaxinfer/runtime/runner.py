@@ -26,6 +26,7 @@ from jaxinfer.runtime.programs import (
     READ,
     SAMPLE,
     SCORE,
+    STORE,
     WRITE,
     Programs,
 )
@@ -65,9 +66,26 @@ class Runner:
         _trim_heap()
 
     def forward(self, spans: list[Span]) -> jax.Array:
-        """Starts a step, and returns its final hidden states [T, D] without waiting for it."""
-        length = self.programs.padded_length(sum(len(span.tokens) for span in spans))
+        """Starts a step, and returns its final hidden states [T, D] without waiting for it.
+
+        Unless a span has a draft or reports logits, only each span's last row is specified.
+        """
+        tokens = sum(len(span.tokens) for span in spans)
+        length = self.programs.padded_length(tokens)
+        is_mostly_prompts = length > self.programs.row_counts[-1] and tokens >= 4 * len(spans)
+        reads_every_row = any(span.drafted or span.sequence.wanted for span in spans)
+        if self.programs.skips_layers and is_mostly_prompts and not reads_every_row:
+            return self._store_then_finish(spans, length)
         return self.run_forward(*self._layout(spans, length))
+
+    def _store_then_finish(self, spans: list[Span], length: int) -> jax.Array:
+        """All tokens pass the layers that store. Each span's last is then taken back, and passes every layer."""
+        tokens, batch = self._layout(spans, length)
+        self.state = self.programs[STORE, length](self.model, self.state, tokens, batch, self.layer_rows(tokens, batch))
+        ends = [Span(span.sequence, span.end - 1, span.tokens[-1:]) for span in spans]
+        hidden = self.run_forward(*self._layout(ends, self.programs.padded_rows(len(ends))))
+        owners = [row for row, span in enumerate(spans) for _ in span.tokens]
+        return self.programs[PICK, len(hidden), length](hidden, _padded(owners, length))[0]
 
     def run_forward(self, tokens: np.ndarray, batch: RaggedBatch) -> jax.Array:
         """`forward` on padded NumPy arrays with the scheduler's page ids."""

@@ -71,6 +71,20 @@ def test_layers_that_share_a_quantized_cache_give_the_same_bits_in_any_chunks(op
 
 
 @slow
+@pytest.mark.parametrize("kv_cache", ["f16", "q4"])
+def test_prompts_skip_the_layers_that_store_nothing_and_get_the_same_bits(kv_cache):
+    tokens = np.load(DATA / "gemma4.npz")["tokens"].tolist()
+    prompts = [tokens[:length] for length in (63, 64, 65, 128, 129)]  # the last token is taken back at page edges
+    params = SamplingParams(max_tokens=3, seed=0, logprobs=2, ignore_eos=True)
+    with LLM(DATA / "gemma4.gguf", kv_cache=kv_cache, max_batch=8, prefix_cache=False, progress=False) as llm:
+        programs = llm.engine.runner.programs
+        assert programs.skips_layers
+        skipping = [result.choices for result in llm.generate(prompts, params)]
+        programs.skips_layers = False
+        assert skipping == [result.choices for result in llm.generate(prompts, params)]
+
+
+@slow
 @pytest.mark.parametrize("name", RECURRENT)
 def test_the_functional_layer_gives_a_padded_row_the_bits_that_it_has_alone(name):
     model, tokens = load_model(DATA / f"{name}.gguf"), np.load(DATA / f"{name}.npz")["tokens"][:40]
