@@ -60,6 +60,12 @@ class ModelConfig:
         return tuple(dict.fromkeys(part for spec in self.layer_specs for part in spec))
 
     @cached_property
+    def storing_layers(self) -> int:
+        """How many of the first layers a token passes if its logits are not wanted. Later ones only borrow a cache."""
+        storing = [number for number, spec in enumerate(self.layer_specs) if any(part.geometries() for part in spec)]
+        return storing[-1] + 1 if self.num_loops == 1 and not self.rows else self.layers
+
+    @cached_property
     def slots_per_pass(self) -> Counter[Geometry]:
         """A slot is the state of one part in one pass."""
         return Counter(geometry for spec in self.layer_specs for part in spec for geometry in part.geometries())

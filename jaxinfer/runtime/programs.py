@@ -16,7 +16,6 @@ from jax import lax
 from jaxinfer.backends.storage import allocate_pool
 from jaxinfer.cache.pool import State, Unit, abstract_state
 from jaxinfer.cache.ragged import RaggedBatch, WindowedBatch
-from jaxinfer.config import ModelConfig
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.pallas.tiles import DECODE_TOKENS
 from jaxinfer.planner.memory_plan import Sizes
@@ -44,16 +43,10 @@ def forward(
     return model.forward(tokens, state, batch, layer_rows)
 
 
-def storing_layers(config: ModelConfig) -> int:
-    """How many of the first layers a token must pass if its logits are not wanted. Later ones only borrow a cache."""
-    storing = [number for number, spec in enumerate(config.layer_specs) if any(part.geometries() for part in spec)]
-    return storing[-1] + 1 if config.num_loops == 1 and not config.rows else config.layers
-
-
 def store(model: Decoder, state: State, tokens: jax.Array, batch: RaggedBatch, layer_rows: jax.Array | None) -> State:
     """What `forward` does to the state."""
     x = model.embed(tokens, batch.count)
-    return model.run_passes(x, state, batch, layer_rows, storing_layers(model.config))[1]
+    return model.run_passes(x, state, batch, layer_rows, model.config.storing_layers)[1]
 
 
 def pick(hidden: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -216,7 +209,7 @@ class Programs:
         smaller = (FEW_ROWS, DECODE_TOKENS) if platform != "cpu" else (1,) if adds_in_xla else ()
         self.row_counts = [*(rows for rows in smaller if rows < sizes.logit_rows), sizes.logit_rows]
         self.lengths = sorted({*self.row_counts, sizes.chunk})
-        self.skips_layers = storing_layers(model.config) < model.config.layers and not sizes.offloads
+        self.skips_layers = model.config.storing_layers < model.config.layers and not sizes.offloads
         self._options = (
             GPU_OPTIONS if platform == "gpu" else CPU_KERNEL_OPTIONS if model.backend.name == "cpu" else None
         )

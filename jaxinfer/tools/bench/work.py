@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from jaxinfer.config import ModelConfig, cache_format
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.models.parts.attention import Attention
+from jaxinfer.planner.footprint import layer_of
 from jaxinfer.tools.bench.rows import Row
 
 
@@ -13,14 +14,15 @@ def work_per_token(row: Row, config: ModelConfig, tensors: Mapping[str, TensorIn
     """The least bytes and multiply-adds per token of a prefill, decode or depth row; None for other rows."""
     if row.kind not in ("prefill", "decode", "depth"):
         return None
-    layers = [info for name, info in tensors.items() if name.startswith("blk.") and len(info.shape) == 2]
+    prefill = row.kind == "prefill"
+    passed = range(config.storing_layers if prefill else config.layers)
+    layers = [info for name, info in tensors.items() if layer_of(name) in passed and len(info.shape) == 2]
     head = tensors.get("output.weight") or tensors["token_embd.weight"]
     step_bytes = config.num_loops * sum(info.nbytes for info in layers) + head.nbytes
     layer_macs = config.num_loops * sum(math.prod(info.shape) for info in layers)
 
-    prefill = row.kind == "prefill"
     seen = row.depth + (row.prompt / 2 if prefill else row.prompt)  # by the average query
-    attending = [part for spec in config.layer_specs for part in spec if isinstance(part, Attention)]
+    attending = [part for spec in config.layer_specs[: len(passed)] for part in spec if isinstance(part, Attention)]
     attention_macs = 2 * config.num_loops * sum(a.heads * a.head_dim * min(seen, a.window or seen) for a in attending)
     cache_bytes = cache_format(row.kv_cache).bytes_seen(config, seen)
     if prefill:
