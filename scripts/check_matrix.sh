@@ -84,9 +84,9 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       ;;
     interpret) JAXINFER_SLOW_TESTS=1 pytest -q -n 2 "$root/tests" ;;
     cards)
-      python "$root/scripts/gpu_compile_report.py"
-      python "$root/scripts/gpu_compile_report.py" --cards rtx5060 --models qwen35-4b gemma4-e4b
       python "$root/scripts/gpu_types_report.py"
+      python "$root/scripts/gpu_compile_report.py" --cards rtx5060 --models qwen35-4b gemma4-e4b
+      python "$root/scripts/gpu_compile_report.py"
       ;;
     ptx)
       for card in ${CARDS:-rtx5060 rtx3060 h100 t4}; do
