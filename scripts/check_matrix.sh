@@ -13,7 +13,7 @@
 #   fuzz         damaged files and replies through every parser, under caps on time and memory
 #   tokenizers   llama.cpp's test vectors on their full vocabularies, from $LLAMA_CPP (a checkout of llama.cpp) or its sdist
 #   install      a wheel, an sdist and a git URL of the last commit on each interpreter in $PYTHONS (needs uv)
-#   versions     a fresh install, the tests and the GPU compile report with each allowed pair of jax and flax, on Python 3.11 to 3.13
+#   versions     a fresh install, the tests and the GPU compile report with each allowed pair of jax and flax, one for each of $PYTHONS
 #   newer        the same with $TRY, by default the latest jax and flax, before a bound is raised (only when named)
 set -euo pipefail
 unset PYTHONDONTWRITEBYTECODE  # many tests start a new process, which would compile JAX's source again
@@ -108,9 +108,13 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       ;;
     install) python "$root/scripts/check/install.py" --pythons $pythons ;;
     versions)
-      test_with python3.11 jax==0.10.2 flax==0.12.8
-      test_with python3.12 jax==0.11.2 flax==0.12.12
-      test_with python3.13 jax==0.12.1 flax==0.12.12
+      for python in $pythons; do
+        case $python in
+          *3.11*) test_with "$python" jax==0.10.2 flax==0.12.8 ;;
+          *3.12*) test_with "$python" jax==0.11.2 flax==0.12.12 ;;
+          *) test_with "$python" jax==0.12.1 flax==0.12.12 ;;
+        esac
+      done
       ;;
     newer) PYTHONWARNINGS="ignore:jaxinfer has not been tested" test_with "${pythons##* }" ${TRY:-jax flax} ;;
     *) echo "unknown step: $step" >&2 && exit 2 ;;
