@@ -76,7 +76,7 @@ for step in "$@"; do
     no-compiler)
       python3 -m venv "$work/plain"
       CXX=/no/compiler "$work/plain/bin/pip" install --quiet --no-compile "$root"
-      (cd "$work" && plain/bin/python -c "
+      (cd "$work" && env -u PYTHONPATH -u JAXINFER_CPU_LIBRARY plain/bin/python -c "
 import jaxinfer
 model = jaxinfer.load_model('$root/tests/data/golden/qwen2-q4_0.gguf')
 print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
