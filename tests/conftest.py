@@ -23,7 +23,7 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--backend {choice}: name one back end; only cpu and ptx take a suffix")
     os.environ["JAXINFER_BACKEND"] = name
     if name == "cpu":
-        os.environ["JAX_PLATFORMS"] = "cpu"  # or a test's own arrays would go to an accelerator
+        _keep_jax_on_the_cpu()  # or a test's own arrays would go to an accelerator
     if instruction_set:
         os.environ["JAXINFER_CPU_ISA"] = instruction_set
     from jaxinfer.backends.dispatch import choose_backend
@@ -35,9 +35,17 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--backend {choice}: {error}") from None
 
 
+def _keep_jax_on_the_cpu():
+    """JAX reads the variable on import, and a folder's own conftest.py may have imported it already."""
+    import jax
+
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    jax.config.update("jax_platforms", "cpu")
+
+
 def _execute_ptx(config, card):
     """The tests see the name of the interpreted back end that the executor takes over."""
-    os.environ["JAX_PLATFORMS"] = "cpu"
+    _keep_jax_on_the_cpu()
     from jaxinfer.errors import JaxinferError
     from tools.ptx import hook
 
