@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.backends.reference import attention as attention_reference
+from jaxinfer.backends.reference import experts as experts_reference
 from jaxinfer.backends.reference import matmul as matmul_reference
 from jaxinfer.backends.reference import recurrent as recurrent_reference
 from jaxinfer.backends.reference import rowwise as rowwise_reference
 from jaxinfer.config import CacheFormat
+from jaxinfer.formulas import Routing
 from jaxinfer.quant.formats import FORMATS, Format
 from jaxinfer.quant.plain_blocks import plain_rows
 
@@ -51,6 +53,8 @@ class Kernels(NamedTuple):
     soft_cap: Callable[..., jax.Array] = rowwise_reference.soft_cap
     causal_conv: Callable[..., tuple[jax.Array, jax.Array]] = recurrent_reference.causal_conv
     gated_delta: Callable[..., tuple[jax.Array, jax.Array]] = recurrent_reference.gated_delta
+    route: Callable[..., Routing] = experts_reference.route
+    experts: Callable[..., jax.Array] = experts_reference.experts
     # Works out what all layers' attention has in common: (batch, tokens, group, pool, window) to its `schedule`.
     schedule: Callable[..., Any] | None = None
     # `first_use.guarded` reads the rest. It gives other calls to the reference, with a warning.

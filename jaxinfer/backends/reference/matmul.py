@@ -42,11 +42,15 @@ def _bank_matmul(bank: QuantArray, index_in_bank: jax.Array, x: jax.Array, count
     return parts.transpose(1, 2, 0, 3).reshape(len(token_tiles) * TILE_TOKENS, -1)[:tokens, : bank.rows]
 
 
+def in_own_bank(work: Callable[..., jax.Array], weight: StackedWeight, layer: jax.Array, *rest: jax.Array) -> jax.Array:
+    """`work(bank, index_in_bank, *rest)` for the bank that holds this layer."""
+    indices = jnp.asarray(weight.indices)[:, layer]
+    return lax.switch(jnp.argmax(indices), [partial(work, bank) for bank in weight.banks], indices.max(), *rest)
+
+
 def matmul(x: jax.Array, weight: StackedWeight, layer: jax.Array, count: jax.Array) -> jax.Array:
     """Float32 x [T, K] times one layer's matrix, transposed: float32 [T, N]. No bias is added."""
-    indices = jnp.asarray(weight.indices)[:, layer]
-    branches = [partial(_bank_matmul, bank) for bank in weight.banks]
-    return lax.switch(jnp.argmax(indices), branches, indices.max(), x, count)
+    return in_own_bank(_bank_matmul, weight, layer, x, count)
 
 
 def linear(
@@ -67,8 +71,6 @@ def linear(
     for weight in weights:
         product = matmul(x, weight, layer, count)
         outputs.append(product if weight.bias is None else product + weight.bias[layer])
-    if gated == Gate.GELU:
-        outputs = [rowwise_reference.gelu_gate(outputs[1], outputs[0], count)]
-    elif gated:
-        outputs = [jax.nn.silu(outputs[0]) * outputs[1]]
+    if gated:
+        outputs = [rowwise_reference.gated(gated, outputs[0], outputs[1], count)]
     return tuple(outputs) if residual is None else (residual + outputs[0],)

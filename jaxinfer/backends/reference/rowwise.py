@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxinfer.formulas import GELU_CUBIC, GELU_LINEAR
+from jaxinfer.formulas import CLAMP_LIMIT, CLAMP_SLOPE, GELU_CUBIC, GELU_LINEAR, Gate
 from jaxinfer.quant.array import Norm, QuantArray
 
 
@@ -41,6 +41,16 @@ def gelu_gate(x: jax.Array, gate: jax.Array, count: jax.Array) -> jax.Array:
     gate = _rounded(gate)
     slope = GELU_LINEAR + rounded_product(rounded_product(gate, gate), jnp.float32(GELU_CUBIC))
     return rounded_product(_rounded(x), sigmoid_gate(gate, gate * slope, count))
+
+
+def gated(kind: Gate, gate: jax.Array, up: jax.Array, count: jax.Array) -> jax.Array:
+    """What a feed-forward network makes of its first two products."""
+    if kind == Gate.GELU:
+        return gelu_gate(up, gate, count)
+    if kind == Gate.CLAMPED:
+        gate, up = jnp.minimum(gate, CLAMP_LIMIT), up.clip(-CLAMP_LIMIT, CLAMP_LIMIT)
+        return sigmoid_gate(gate, CLAMP_SLOPE * gate, count) * (up + 1)
+    return jax.nn.silu(gate) * up
 
 
 def soft_cap(x: jax.Array, cap: float, count: jax.Array) -> jax.Array:
