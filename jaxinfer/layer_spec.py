@@ -15,7 +15,7 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     split: int | None = None  # the axis that devices divide; for a bias, its matrix's. None: each has all of it
     rope_head: int | None = None  # the head size, if its rows are queries or keys, which some GGUFs reorder
-    file_shape: tuple[int, int] | None = None  # of a convolution's filters, which are held as one float32 vector
+    file_shape: tuple[int, ...] | None = None  # where a GGUF has other axes, as for filters and experts
 
 
 def vector(role: str, hf_name: str, size: int) -> dict[str, Tensor]:
@@ -32,7 +32,7 @@ def filters(role: str, hf_name: str, channels: int, taps: int) -> dict[str, Tens
 
 
 def matrix(
-    role: str, hf_name: str, shape: tuple[int, int], split: int, bias: bool = False, rope_head: int | None = None
+    role: str, hf_name: str, shape: tuple[int, int], split: int | None, bias: bool = False, rope_head: int | None = None
 ) -> dict[str, Tensor]:
     shapes = {"weight": shape, "bias": shape[:1]} if bias else {"weight": shape}
     return {f"{role}.{kind}": Tensor(f"{hf_name}.{kind}", size, split, rope_head) for kind, size in shapes.items()}
@@ -78,7 +78,7 @@ class Part(ABC):
         return self
 
     @abstractmethod
-    def activations(self) -> int:
+    def activations(self, width: int) -> int:
         """The most floats that it holds for one token, beside the stream."""
 
     def prepare(self, run: Any) -> None:  # noqa: B027 (most parts have nothing to prepare)

@@ -61,6 +61,7 @@ class LLM:
         memory: int | str | None = None,
         kv_placement: str = "auto",
         device_layers: int | None = None,
+        expert_placement: str = "auto",
         max_batch: int | None = None,
         prefix_cache: bool = True,
         speculate: bool | PathLike | None = "auto",
@@ -80,7 +81,7 @@ class LLM:
         files = FileWatch(description.source)
         check_count(description.config, shares)
         claim_device_memory(memory, shares, copies)
-        options = Options(context, kv_cache, memory, kv_placement, device_layers, max_batch)
+        options = Options(context, kv_cache, memory, kv_placement, device_layers, max_batch, expert_placement)
         chosen = choose_backend(backend, threads)
         groups = choose_devices(devices, replicas, chosen.platform)
         target, draft = startup.plan_models(

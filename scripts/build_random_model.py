@@ -67,11 +67,14 @@ SHAPES = {
 }
 _TIED = {"tie_word_embeddings": True}
 _E4B = {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 18, "final_logit_softcapping": 30.0}
+_A3B = {"num_experts": 256, "num_experts_per_tok": 8}
+_A3B |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 # Models whose layers differ from one another.
 MIXED_SHAPES = {
     "qwen35-4b": Shape("Qwen3.5-4B", "qwen3_5_text", 32, 2560, 9216, 16, 248320, 262144, 1e7, 4, 256, settings=_TIED),
     "qwen35-9b": Shape("Qwen3.5-9B", "qwen3_5_text", 32, 4096, 12288, 16, 248320, 262144, 1e7, 4, 256),
     "gemma4-e4b": Shape("Gemma 4 E4B", "gemma4_text", 42, 2560, 10240, 8, 262144, 131072, None, 2, 256, settings=_E4B),
+    "qwen36-35b": Shape("Qwen3.6-35B-A3B", "qwen3_5_moe_text", 40, 2048, 512, 16, 248320, 262144, 1e7, 2, 256, 1, _A3B),
 }
 
 
@@ -89,10 +92,10 @@ def tensor_bytes(dims: tuple[int, ...], kind: gguf.GGMLQuantizationType) -> int:
 
 def random_tensor(dims: tuple[int, ...], kind: gguf.GGMLQuantizationType, rng: np.random.Generator) -> np.ndarray:
     """Packed blocks as uint8 [blocks, bytes], whose values have zero mean; norm weights are ones."""
-    if kind == F32:
+    if len(dims) == 1:
         return np.ones(dims, np.float32)
-    if kind == F16:
-        return (0.02 * rng.standard_normal(dims, np.float32)).astype(np.float16)
+    if kind in (F16, F32):
+        return (0.02 * rng.standard_normal(dims, np.float32)).astype(np.float16 if kind == F16 else np.float32)
     size = tensor_bytes(dims, kind)
     noise = rng.bit_generator.random_raw(-(-size // 8)).view(np.uint8)
     blocks = noise[:size].reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])

@@ -186,6 +186,8 @@ def _kernels(llm: LLM) -> str:
         f"packed {own}" if own == held else f"{own} as {held}" for own, held in sorted(pairs) if own not in _ALWAYS_KEPT
     ]
     weights = f", with {', '.join(types)}" if types else ""
+    if layers := llm.plan.host_expert_layers:
+        weights += f", with the experts of {layers} layers in RAM"
     return f"jaxinfer {version} on {backend}".replace(", 1 threads", "") + weights
 
 

@@ -77,6 +77,7 @@ class ModelFlags(WeightFlags):
     memory: Annotated[str | None, _memory(help="Budget per device, such as 8GiB. Default: what is free.")] = None
     kv_placement: Annotated[str | None, _memory(help="Where the cache lives: auto, device or host.")] = None
     device_layers: Annotated[int | None, _memory(help="How many layers' weights stay on the device.")] = None
+    expert_placement: Annotated[str | None, _memory(help="Where experts live: auto, device or host.")] = None
     devices: Annotated[int | None, _hardware(help="Split the model over this many devices. Default: 1.")] = None
     replicas: Annotated[int | None, _hardware(help="Copies of the model that share the prompts. Default: 1.")] = None
     max_batch: Annotated[int | None, _memory(help="Most sequences that run at once.")] = None

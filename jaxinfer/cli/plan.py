@@ -83,6 +83,12 @@ def plan(
     print(f"{model} on {backend.name}: {chosen}\n{_speeds(own)}")
     if advice:
         print(advice)
+    if footprint.mixture:
+        on_device, on_host = map(format_bytes, footprint.read_per_token(chosen.sizes))
+        print(
+            f"A token uses {footprint.mixture.used} of each layer's {footprint.mixture.experts} experts, and reads "
+            + (f"{on_device} on the device and {on_host} in RAM." if chosen.host_expert_layers else f"{on_device}.")
+        )
     if chosen.state_bytes:
         print(
             f"Each sequence holds {format_bytes(chosen.state_bytes)} of recurrent state or windows, whatever its "

@@ -13,7 +13,7 @@ from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.cpu import library
 from jaxinfer.errors import UnsupportedError
-from jaxinfer.formulas import DeltaWeights, Gate
+from jaxinfer.formulas import DeltaWeights, ExpertWeights, Gate, Routing
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
 from jaxinfer.quant.blocks import grid_words
 from jaxinfer.quant.formats import FORMATS, Format
@@ -22,7 +22,7 @@ from jaxinfer.quant.plain_blocks import plain_rows
 TILE_ROWS = 16
 OPS = (  # of `Kernels`
     *("linear", "attention", "rms_norm", "rope", "embed"),
-    *("sigmoid_gate", "gelu_gate", "soft_cap", "causal_conv", "gated_delta"),
+    *("sigmoid_gate", "gelu_gate", "soft_cap", "causal_conv", "gated_delta", "route", "experts"),
 )
 
 
@@ -48,6 +48,20 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
+def _described(weights: Sequence[StackedWeight]) -> tuple[list[int], list[jax.Array]]:
+    """The numbers and the operands that `src/recipe.h` reads."""
+    recipe: list[int] = []
+    operands: list[jax.Array] = []
+    for weight in weights:
+        recipe += [weight.rows, len(weight.banks), weight.bias is not None]
+        for bank, indices in zip(weight.banks, weight.indices, strict=True):
+            recipe += [bank.format.ggml_type, *indices]
+            operands += bank.planes
+        if weight.bias is not None:
+            operands.append(weight.bias)
+    return recipe, operands
+
+
 def linear(
     x: jax.Array,
     weights: tuple[StackedWeight, ...],
@@ -60,21 +74,36 @@ def linear(
     *,
     threads: int,
 ) -> tuple[jax.Array, ...]:
-    operands = [array for array in (norm and norm.weight, residual) if array is not None]
-    recipe = [norm is not None, residual is not None, gated, weights[0].layers]
-    for weight in weights:
-        recipe += [weight.rows, len(weight.banks), weight.bias is not None]
-        for bank, indices in zip(weight.banks, weight.indices, strict=True):
-            recipe += [bank.format.ggml_type, *indices]
-            operands += bank.planes
-        if weight.bias is not None:
-            operands.append(weight.bias)
+    recipe, arrays = _described(weights)
+    recipe = [norm is not None, residual is not None, gated, weights[0].layers, *recipe]
+    operands = [array for array in (norm and norm.weight, residual, *arrays) if array is not None]
     results = [_floats(len(x), weight.rows) for weight in weights[: 1 if gated else None]]
     eps = np.float32(norm.eps if norm else 0)
     call = _call("linear", results)
     return tuple(
         call(x, layer, count, *operands, recipe=np.array(recipe, np.int32), eps=eps, threads=np.int32(threads))
     )
+
+
+def route(logits: jax.Array, used: int, count: jax.Array, *, threads: int) -> Routing:
+    results = jax.ShapeDtypeStruct((len(logits), used), jnp.int32), _floats(len(logits), used)
+    return Routing(*_call("route", results)(logits, jnp.int32(count), threads=np.int32(threads)))
+
+
+def experts(
+    x: jax.Array,
+    routing: Routing,
+    weights: ExpertWeights,
+    layer: jax.Array,
+    count: jax.Array,
+    gate: Gate,
+    *,
+    threads: int,
+) -> jax.Array:
+    recipe, arrays = _described(weights)
+    numbers = np.array([gate, weights.gate.layers, weights.ffn_width, *recipe], np.int32)
+    call = _call("experts", _floats(*x.shape))
+    return call(x, *routing, layer, jnp.int32(count), *arrays, recipe=numbers, threads=np.int32(threads))
 
 
 def attention(

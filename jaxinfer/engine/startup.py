@@ -20,6 +20,7 @@ from jaxinfer.loaders.assemble import abstract_model, assemble
 from jaxinfer.loaders.layer_table import open_layer_table
 from jaxinfer.loaders.open import Description, describe, open_checkpoint
 from jaxinfer.loaders.shares import Split
+from jaxinfer.models.parts.experts import Experts
 from jaxinfer.models.spec import LAYER_TABLE
 from jaxinfer.planner.memory_plan import Plan
 from jaxinfer.planner.options import probe
@@ -171,12 +172,14 @@ def _start_speculators(
     mode: str, target: PlannedModel, draft: PlannedModel | None, progress: bool | None
 ) -> list[Speculator | None]:
     plan, token_cost = target.plan, 0.2 if target.backend.platform == "cpu" else 0.05
+    if any(isinstance(part, Experts) for part in target.description.config.parts):
+        token_cost = 0.5  # each drafted token reads further experts
     if draft is not None:
         relative_size = draft.plan.device["weights"] / (plan.device["weights"] + plan.host["weights"])
         return [DraftModel(runner, token_cost, min(relative_size, 0.25)) for runner in draft.start(progress)]
     # Verifying a draft saves nothing on the reference kernels, and with offloading it would round differently.
     slow = target.backend.name == "xla" or target.backend.interpreted
-    pays = not (slow or plan.sizes.host_pages or plan.sizes.host_layers)
+    pays = not (slow or plan.sizes.host_pages or plan.sizes.host_layers or plan.sizes.host_experts)
     return [PromptLookup(token_cost) if mode == "lookup" or (mode == "auto" and pays) else None for _ in target.groups]
 
 

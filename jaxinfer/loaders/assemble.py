@@ -1,6 +1,6 @@
 """From a checkpoint to a model."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -25,32 +25,70 @@ from jaxinfer.process import refuse_if_forked
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight, abstract_array
 
 
-def _build(
-    config: ModelConfig,
-    tensors: Mapping[str, TensorInfo],
-    backend: Backend,
-    shares: int,
-    bank: Callable[[QuantArray, Sequence[str]], QuantArray],
-    vectors: Callable[[Sequence[str]], Any],
-) -> Decoder:
-    """`bank` fills an abstract bank with the named matrices, and `vectors` stacks the named vectors.
+class _Shapes:
+    """Makes a model's weights with shapes for leaves."""
 
-    The model holds the parts whose tensors are among `tensors`.
-    """
-    tensors = held_tensors(tensors, backend)
+    def __init__(self, tensors: Mapping[str, TensorInfo], backend: Backend) -> None:
+        self.tensors, self.backend = held_tensors(tensors, backend), backend
 
-    def role(stems: list[str]) -> Any:
-        names = [f"{stem}.weight" for stem in stems]
-        shape = tensors[names[0]].shape
-        if len(shape) == 1:
-            return Norm(vectors(names), config.norm_eps) if stems[0].endswith("_norm") else vectors(names)
+    def bank(self, shapes: QuantArray, names: Sequence[str]) -> QuantArray:
+        return shapes
+
+    def vectors(self, names: Sequence[str]) -> Any:
+        return jax.ShapeDtypeStruct((len(names), *self.tensors[names[0]].shape), np.float32)
+
+    def matrices(self, stems: list[str]) -> StackedWeight:
+        tensors, names = self.tensors, [f"{stem}.weight" for stem in stems]
         banks, indices = [], []
         for format in dict.fromkeys(tensors[name].format for name in names):
             members = [name for name in names if tensors[name].format == format]
-            banks.append(bank(abstract_array(format, backend.kernels.layout, len(members), *shape), members))
+            shapes = abstract_array(format, self.backend.kernels.layout, len(members), *tensors[names[0]].shape)
+            banks.append(self.bank(shapes, members))
             indices.append(tuple(members.index(name) if name in members else -1 for name in names))
         biases = [f"{stem}.bias" for stem in stems]
-        return StackedWeight(tuple(banks), tuple(indices), vectors(biases) if biases[0] in tensors else None)
+        return StackedWeight(tuple(banks), tuple(indices), self.vectors(biases) if biases[0] in tensors else None)
+
+
+class _Reader(_Shapes):
+    """Makes them from a checkpoint's tensors, and reports the bytes that it reads."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        names: Iterable[str],
+        backend: Backend,
+        device: jax.Device,
+        advance: Callable[[int], object] = lambda count: None,
+    ) -> None:
+        super().__init__({name: checkpoint.tensors[name] for name in names}, backend)
+        self.checkpoint, self.device, self.advance = checkpoint, device, advance
+
+    def _chunks(self, name: str) -> Iterator[np.ndarray]:
+        for chunk in self.checkpoint.read(name):
+            yield chunk
+            self.advance(chunk.nbytes)
+
+    def _held_chunks(self, name: str) -> Iterator[np.ndarray]:
+        format = self.checkpoint.tensors[name].format
+        return (widen(chunk, format, self.backend.kernels.formats) for chunk in self._chunks(name))
+
+    def bank(self, shapes: QuantArray, names: Sequence[str]) -> QuantArray:
+        return fill_bank(shapes, map(self._held_chunks, names), self.backend, self.device)
+
+    def vectors(self, names: Sequence[str]) -> Any:
+        rows = [chunk.view(np.float32).copy() for name in names for chunk in self._chunks(name)]
+        return jax.device_put(np.concatenate(rows), self.device)
+
+
+def _build(config: ModelConfig, maker: _Shapes, shares: int) -> Decoder:
+    """The model holds the parts whose tensors the maker has."""
+    tensors = maker.tensors
+
+    def role(stems: list[str]) -> Any:
+        if len(tensors[f"{stems[0]}.weight"].shape) == 2:
+            return maker.matrices(stems)
+        vectors = maker.vectors([f"{stem}.weight" for stem in stems])
+        return Norm(vectors, config.norm_eps) if stems[0].endswith("_norm") else vectors
 
     # Parts that declare the same tensors share a stack, whatever their other settings.
     layers_of: dict[tuple[Any, ...], list[int]] = {}
@@ -69,7 +107,7 @@ def _build(
         for kind, layers in layers_of.items()
     )
     outer = {stem: role([stem]) for stem in _stems(tensors) if not stem.startswith("blk.")}
-    return Decoder(block=Block(stacks, places, config, backend, shares), **outer)
+    return Decoder(block=Block(stacks, places, config, maker.backend, shares), **outer)
 
 
 def _stems(names: Collection[str]) -> list[str]:
@@ -80,11 +118,7 @@ def abstract_model(
     config: ModelConfig, tensors: Mapping[str, TensorInfo], backend: Backend, shares: int = 1
 ) -> Decoder:
     """The model with shapes for leaves, to plan memory and to compile before any weight is read."""
-
-    def vectors(names: Sequence[str]) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((len(names), *tensors[names[0]].shape), np.float32)
-
-    return _build(config, tensors, backend, shares, lambda bank, _: bank, vectors)
+    return _build(config, _Shapes(tensors, backend), shares)
 
 
 def assemble(
@@ -96,36 +130,28 @@ def assemble(
     device: jax.Device | None = None,
     shares: int = 1,
     only: Collection[str] | None = None,
+    config: ModelConfig | None = None,
 ) -> Decoder:
     """Reads every tensor straight into its place, one bank at a time. `progress=None` shows a bar on a terminal.
 
-    With `shares` above 1, the checkpoint is one of that many `Share`s. `only` names the tensors to load, if not all.
+    With `shares` above 1, the checkpoint is one of that many `Share`s. `only` names the tensors to load, if not all,
+    and `config` stands in for the checkpoint's.
     """
-    config = checkpoint.config
-    tensors = {name: info for name, info in checkpoint.tensors.items() if only is None or name in only}
+    config = config or checkpoint.config
+    names = [name for name in checkpoint.tensors if only is None or name in only]
     if num_loops is not None:
         config = replace(config, num_loops=whole_number("num_loops", num_loops, 1, MAX_LOOPS))
     target = device or default_device(backend)
-    total = sum(info.nbytes for info in tensors.values())
+    total = sum(checkpoint.tensors[name].nbytes for name in names)
     hidden = None if progress is None else not progress
     with tqdm(total=total, desc="Loading", unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
+        return _build(config, _Reader(checkpoint, names, backend, target, bar.update), shares)
 
-        def chunks(name: str) -> Iterator[np.ndarray]:
-            for chunk in checkpoint.read(name):
-                yield chunk
-                bar.update(chunk.nbytes)
 
-        def held_chunks(name: str) -> Iterator[np.ndarray]:
-            return (widen(chunk, tensors[name].format, backend.kernels.formats) for chunk in chunks(name))
-
-        def bank(shapes: QuantArray, names: Sequence[str]) -> QuantArray:
-            return fill_bank(shapes, map(held_chunks, names), backend, target)
-
-        def vectors(names: Sequence[str]) -> jax.Array:
-            rows = [chunk.view(np.float32).copy() for name in names for chunk in chunks(name)]
-            return jax.device_put(np.concatenate(rows), target)
-
-        return _build(config, tensors, backend, shares, bank, vectors)
+def load_weight(checkpoint: Checkpoint, stem: str, backend: Backend, device: jax.Device) -> StackedWeight:
+    """One matrix, such as `blk.0.ffn_up`, with any bias."""
+    names = {f"{stem}.weight", f"{stem}.bias"} & checkpoint.tensors.keys()
+    return _Reader(checkpoint, names, backend, device).matrices([stem])
 
 
 def load_model(

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxinfer.errors import ModelError, UnsupportedError
+from jaxinfer.loaders.experts import gather_experts
 from jaxinfer.loaders.stored import Located, StoredModel, announce_text_only, stored_model
 from jaxinfer.models.gguf_config import spec_from_gguf
 from jaxinfer.models.spec import LIMITS
@@ -38,7 +39,8 @@ def open_gguf(source: Source) -> StoredModel:
         announce_text_only(source.name)
     spare = *_ENCODERS, *_draft_blocks(tensors, spec.config.layers)
     tensors = {_usual_name(name): located for name, located in tensors.items() if not name.startswith(spare)}
-    stored = stored_model(source.name, spec, _unfused(tensors, spec.shapes(), source.name), is_gguf=True)
+    tensors = gather_experts(_unfused(tensors, spec.shapes(), source.name), spec, True, source.name)
+    stored = stored_model(source.name, spec, tensors, is_gguf=True)
     tokens = source.metadata.get("tokenizer.ggml.tokens")
     if isinstance(tokens, list) and len(tokens) > spec.config.vocab_size:
         raise ModelError(f"{source.name} has {len(tokens)} tokens, but embeddings for only {spec.config.vocab_size}")

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from jaxinfer.config import ModelConfig
 from jaxinfer.errors import InputError
 from jaxinfer.loaders.checkpoint import TensorInfo
-from jaxinfer.models.spec import LAYER_TABLE
-from jaxinfer.quant.formats import F16, IQ4_NL, IQ4_XS, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
+from jaxinfer.models.parts.experts import ROUTER_ROLES
+from jaxinfer.models.spec import LAYER_TABLE, role_of
+from jaxinfer.quant.formats import F16, F32, IQ4_NL, IQ4_XS, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
 
 # What a format becomes in rows that are no multiple of 256.
 _NARROW_ROWS = {Q3_K: Q4_0, IQ4_XS: IQ4_NL, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
@@ -29,9 +30,11 @@ class Recipe:
             chosen = self.output
         elif name == "per_layer_model_proj.weight":
             chosen = F16
+        elif role_of(name) in ROUTER_ROLES:  # a small error there would choose other experts
+            return F32
         elif name.startswith("blk."):
             _, layer, role, _ = name.replace("attn_qkv", "attn_v").split(".")  # a DeltaNet's values are in that one
-            chosen = self.upgrade(role, int(layer), config) or chosen
+            chosen = self.upgrade(role.removesuffix("_exps").removesuffix("_shexp"), int(layer), config) or chosen
         return next(f for f in (chosen, self.narrow_rows.get(chosen, F16), F16) if columns % f.block_values == 0)
 
     def applied(self, config: ModelConfig, tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:

@@ -9,13 +9,17 @@ import numpy as np
 
 from jaxinfer.backends.widening import to_float32
 from jaxinfer.errors import ModelError, warn_once
+from jaxinfer.loaders.experts import gather_experts
 from jaxinfer.loaders.stored import Located, StoredModel, announce_text_only, stored_model
-from jaxinfer.models.hf_config import is_multimodal, spec_from_hf
+from jaxinfer.models.hf_config import has_mxfp4_experts, is_multimodal, spec_from_hf
+from jaxinfer.models.parts.experts import EXPERT_ROLES
+from jaxinfer.models.spec import role_of
+from jaxinfer.quant.formats import MXFP4
 from jaxinfer.sources import layout
 from jaxinfer.sources.files import read_json
 from jaxinfer.sources.ggml_types import GGML_TYPES_BY_NAME
 from jaxinfer.sources.gguf_header import StoredTensor
-from jaxinfer.sources.safetensors_header import read_safetensors_header
+from jaxinfer.sources.safetensors_header import BYTES, read_safetensors_header
 
 _DTYPES = {"float32": "F32", "float16": "F16"}
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -32,7 +36,11 @@ def open_folder(name: str, folder: Path, shards: Sequence[Path]) -> StoredModel:
         announce_text_only(name)
     if not shards:
         kind = GGML_TYPES_BY_NAME[_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "BF16")]
-        implied = {key: Located(None, StoredTensor(kind, shape, 0)) for key, shape in spec.shapes().items()}
+        packed = EXPERT_ROLES if has_mxfp4_experts(config) else ()
+        implied = {
+            key: Located(None, StoredTensor(MXFP4 if role_of(key) in packed and len(shape) == 2 else kind, shape, 0))
+            for key, shape in spec.shapes().items()
+        }
         return StoredModel(name, spec, implied, is_gguf=False)
 
     found: dict[str, Located] = {}
@@ -58,7 +66,7 @@ def open_folder(name: str, folder: Path, shards: Sequence[Path]) -> StoredModel:
             spec = replace(spec, tied=False)
     # Older checkpoints store RoPE's frequencies.
     found = {key: located for key, located in found.items() if not key.endswith(".rotary_emb.inv_freq")}
-    return stored_model(name, spec, found, is_gguf=False)
+    return stored_model(name, spec, gather_experts(found, spec, False, name), is_gguf=False)
 
 
 def _text_tensors(found: Mapping[str, Located]) -> dict[str, Located]:
@@ -74,7 +82,7 @@ def _text_name(key: str) -> str:
 
 def _equal(first: Located, second: Located, shape: tuple[int, ...]) -> bool:
     """Every row counts: fine-tuning may have changed only those of a few added tokens."""
-    if not first.tensor.shape == second.tensor.shape == shape:
+    if not first.tensor.shape == second.tensor.shape == shape or BYTES in (first.tensor.type, second.tensor.type):
         return False
     for rows, others in zip(first.read_rows(_COMPARED_ROWS), second.read_rows(_COMPARED_ROWS), strict=True):
         if first.tensor.type != second.tensor.type:

@@ -46,8 +46,6 @@ def stored_model(where: str, spec: ModelSpec, found: Mapping[str, Located], is_g
     for name, tensor in spec.tensors.items():
         key = spec.gguf_name(name) if is_gguf else tensor.hf_name
         names[key], shapes[key] = name, tensor.file_shape or tensor.shape
-        if tensor.file_shape and not is_gguf:
-            shapes[key] = tensor.file_shape[0], 1, tensor.file_shape[1]  # PyTorch's axis of input channels
     found = {key: located for key, located in found.items() if not spec.is_unused(key)}
     _check_tensors(found, shapes, where)
     tensors = {
@@ -70,10 +68,15 @@ def _check_tensors(found: Mapping[str, Located], expected: Mapping[str, tuple[in
     if missing := [name for name in expected if name not in found]:
         raise ModelError(f"{where} lacks {_some(missing)}; it is incomplete, or its settings belong to another model")
     for name, shape in expected.items():
-        if found[name].tensor.shape != shape:
+        if without_unit_axes(found[name].tensor.shape) != without_unit_axes(shape):
             raise ModelError(
                 f"{where}: the tensor {name} has the shape {found[name].tensor.shape}, but the settings imply {shape}"
             )
+
+
+def without_unit_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Formats differ in these, which move no value."""
+    return tuple(size for size in shape if size != 1)
 
 
 def _some(names: list[str]) -> str:

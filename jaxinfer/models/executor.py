@@ -16,6 +16,8 @@ from jaxinfer.backends.reference.rowwise import rounded_product
 from jaxinfer.cache.pool import PagePool, State
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import ModelConfig
+from jaxinfer.cpu import host_experts
+from jaxinfer.formulas import Routing
 from jaxinfer.layer_spec import Geometry, PageGeometry, RowGeometry
 from jaxinfer.ops.linear import linear
 from jaxinfer.ops.paged_attention import partial_attention, scheduled
@@ -58,9 +60,12 @@ class Weights(struct.PyTreeNode):
         if norm is None and scale == 1 and self.shares == 1:
             return self.linear(x, role, residual=stream)[0]
         (output,) = self.linear(x, role)
-        if self.shares > 1:
-            output = sharding.add_up(output)
+        output = self.added_up(output)
         return stream + scaled(self.norm(output, norm) if norm else output, scale)
+
+    def added_up(self, part: jax.Array) -> jax.Array:
+        """The sum over the devices, if several share the model."""
+        return sharding.add_up(part) if self.shares > 1 else part
 
 
 def scaled(x: jax.Array, scale: float) -> jax.Array:
@@ -164,15 +169,22 @@ class Executor:
     @jax.named_scope("attend")
     def attend(
         self, how: Attending, q: jax.Array, new: KeysAndValues, slot: jax.Array, feeds: StackedWeight | None
-    ) -> Any:
-        """Turns q and k, stores k and v, and attends: float32 [T, H, head], or the operand for the weight it feeds."""
+    ) -> tuple[Any, jax.Array]:
+        """Turns q and k, stores k and v, and attends.
+
+        Returns float32 [T, H, head] or the operand for the weight it feeds, and the log of the softmax's sum [T, H].
+        """
         geometry, group, rope, scale = how
         number, batch = self.pool_number(geometry), self._scheduled[geometry, group]
         pool, terms = self.state.pools[number], (self._first_slots[geometry], slot)
         options: dict[str, Any] = {"angles": self.angles[rope], "scale": scale, "feeds": feeds}
-        attended, _, pool = partial_attention(q, new, pool, batch, terms, geometry.window, self.backend, **options)
+        out, log_total, pool = partial_attention(q, new, pool, batch, terms, geometry.window, self.backend, **options)
         self.state = self.state.with_pool(number, pool)
-        return attended
+        return out, log_total
+
+    def mix_on_host(self, shelf: int, layer: jax.Array, x: jax.Array, routing: Routing) -> jax.Array:
+        """The output of a layer's experts that are in RAM."""
+        return host_experts.mix(shelf, layer, x, routing, self.batch.count)
 
     def lend(self, geometry: PageGeometry, new: KeysAndValues, slot: jax.Array) -> None:
         """Call it before `attend`."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxinfer.errors import ModelError, UnsupportedError
+from jaxinfer.models.parts.experts import Experts
 from jaxinfer.models.registry import family_of_architecture
 from jaxinfer.models.rope_scaling import STILL, rope_to_gguf
 from jaxinfer.models.settings import GgufSettings, Settings
@@ -32,14 +33,13 @@ def spec_from_gguf(
     family = family_of_architecture(metadata.get("general.architecture"), where)
     keys = GgufSettings(metadata, shapes, where, f"{family.architecture}.")
     Settings(metadata, where, "prism.").refuse_unread()  # rotated weights
-    if keys.get("expert_count"):
-        raise keys.unsupported("expert_count", "mixtures of experts are not implemented")
     keys.require("attention.causal", True)
     keys.require("hidden_activation", *family.activations)
     if "token_embd.weight" not in shapes:
         raise ModelError(f"{where} lacks the tensor token_embd.weight, so it holds no complete model")
 
-    sizes = {field: _size(family, keys, key, field) for field, key in _SIZE_KEYS.items()}
+    defaults = {"ffn_width": keys.get("expert_feed_forward_length")}  # some mixtures state no other
+    sizes = {field: _size(family, keys, key, field, defaults.get(field)) for field, key in _SIZE_KEYS.items()}
     head_dim = keys.integer(_HEAD_KEYS[0], sizes["width"] // sizes["heads"], maximum=LIMITS["head_dim"])
     vocab_size = keys.integer("vocab_size", shapes["token_embd.weight"][0], maximum=LIMITS["vocab_size"])
     context = keys.integer("context_length")
@@ -65,6 +65,8 @@ def spec_from_gguf(
         **sizes,
     )
     config = family.from_gguf(config, keys)
+    if keys.get("expert_count") and not any(isinstance(part, Experts) for part in config.parts):
+        raise keys.unsupported("expert_count", f"mixtures of experts are not implemented for {family.architecture}")
     keys.ignore(_HARMLESS)
     keys.refuse_unread()
     return ModelSpec(family, config, rope, tied="output.weight" not in shapes)

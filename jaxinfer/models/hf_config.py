@@ -29,11 +29,17 @@ MULTIMODAL = {
     "lfm2_vl": "lfm2",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 
 
 def is_multimodal(values: Mapping[str, Any]) -> bool:
     return str(values.get("model_type")) in MULTIMODAL
+
+
+def has_mxfp4_experts(values: Mapping[str, Any]) -> bool:
+    settings = values.get("quantization_config")
+    return isinstance(settings, dict) and settings.get("quant_method") == "mxfp4"
 
 
 def spec_from_hf(values: Mapping[str, Any], where: str) -> ModelSpec:
@@ -77,13 +83,13 @@ def _text_config(values: Mapping[str, Any], where: str) -> dict[str, Any]:
 
 
 def _refuse_other_maths(family: Family, config: Settings) -> None:
-    _refuse_other_weights(config, "ForCausalLM")
+    _refuse_other_weights(config, "ForCausalLM", takes_mxfp4=family.interleaves_experts)
     for key in ("hidden_act", "hidden_activation"):
         config.require(key, *family.activations)
     config.require("is_causal", True)
 
 
-def _refuse_other_weights(config: Settings, task: str) -> None:
+def _refuse_other_weights(config: Settings, task: str, takes_mxfp4: bool = False) -> None:
     """A class is named after its model type and its task, as Qwen3_5ForCausalLM is after qwen3_5_text."""
 
     def letters(name: object) -> str:
@@ -93,7 +99,7 @@ def _refuse_other_weights(config: Settings, task: str) -> None:
     if not isinstance(classes, list) or any(letters(name) != expected for name in classes):
         raise config.unsupported("architectures", f"only a family's plain {task} class is implemented")
     for key in ("quantization_config", "quantization"):
-        if config.get(key):
+        if config.get(key) and not (takes_mxfp4 and has_mxfp4_experts({key: config.get(key)})):
             raise config.unsupported(key, "use the unquantized model with quantize= (--quantize), or a GGUF of it")
 
 

@@ -3,19 +3,23 @@
 from jaxinfer.errors import UnsupportedError
 from jaxinfer.models.families.gemma3 import GEMMA3
 from jaxinfer.models.families.gemma4 import GEMMA4
-from jaxinfer.models.families.granite import GRANITE
+from jaxinfer.models.families.gpt_oss import GPT_OSS
+from jaxinfer.models.families.granite import GRANITE, GRANITE_MOE
 from jaxinfer.models.families.lfm2 import LFM2
 from jaxinfer.models.families.llama import LLAMA
 from jaxinfer.models.families.mistral3 import MISTRAL3
 from jaxinfer.models.families.nanbeige import NANBEIGE
 from jaxinfer.models.families.ouro import OURO
 from jaxinfer.models.families.qwen2 import QWEN2
-from jaxinfer.models.families.qwen3 import QWEN3
-from jaxinfer.models.families.qwen35 import QWEN35
+from jaxinfer.models.families.qwen3 import QWEN3, QWEN3_MOE
+from jaxinfer.models.families.qwen35 import QWEN35, QWEN35_MOE
 from jaxinfer.models.families.smollm3 import SMOLLM3
 from jaxinfer.models.spec import Family
 
-FAMILIES = (GEMMA3, GEMMA4, GRANITE, LFM2, LLAMA, MISTRAL3, NANBEIGE, OURO, QWEN2, QWEN3, QWEN35, SMOLLM3)
+FAMILIES = (
+    *(GEMMA3, GEMMA4, GPT_OSS, GRANITE, GRANITE_MOE, LFM2, LLAMA, MISTRAL3, NANBEIGE, OURO),
+    *(QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE, SMOLLM3),
+)
 
 
 def family_of_architecture(architecture: object, where: str) -> Family:

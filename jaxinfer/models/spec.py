@@ -22,7 +22,7 @@ MAX_LOOPS = 64
 
 ATTENTION_BIAS = {"attention_bias": (*QKV, "attn_output")}
 LLAMA_BIASES = {**ATTENTION_BIAS, "mlp_bias": ("ffn_gate", "ffn_up", "ffn_down")}
-# Far above any dense model, and low enough that no index in a kernel overflows.
+# Far above any model, and low enough that no index in a kernel overflows.
 LIMITS = {
     "vocab_size": 1 << 21,
     "width": 1 << 16,
@@ -57,6 +57,8 @@ class Family:
     # By role, a tensor's name after the layer's number, where it is not the part's own or the role's.
     hf_names: Mapping[str, str] = field(default_factory=dict)
     gguf_names: Mapping[str, str] = field(default_factory=dict)
+    # Its folders fuse the experts' gate and up row by row, and hold them transposed or as MXFP4.
+    interleaves_experts: bool = False
     # A pattern for the names of tensors that are known not to matter, in either format.
     unused_tensors: Callable[[ModelConfig], str] = lambda config: ""
     # For a role, what llama.cpp's converter does to the whole of a folder's tensor, if anything.
@@ -122,6 +124,8 @@ def role_of(name: str) -> str:
 
 def _renamed(name: str, names: Mapping[str, str], layer_prefix: str) -> str | None:
     own = names.get(role_of(name))
+    if own and name.endswith(".bias"):
+        own = own.replace(".weight", ".bias")
     return f"{layer_prefix}{name.split('.')[1]}.{own}" if own and name.startswith("blk.") else own
 
 

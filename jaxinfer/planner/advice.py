@@ -133,7 +133,8 @@ class Refusal:
         room = format_bytes(machine.device_bytes) + (" of RAM" if machine.on_cpu else " on the device")
         if (count := machine.devices * machine.replicas) > 1:
             room += f" (each of {count})"
-        if machine.host_bytes and options.kv_placement != "device" and (options.context or not machine.on_cpu):
+        spills = options.kv_placement != "device" and (options.context or not machine.on_cpu)
+        if machine.host_bytes and (spills or (footprint.mixture and not machine.on_cpu)):
             room += f" and {format_bytes(machine.host_bytes)} on the host"
         remedies = "".join(f"\n  {remedy}" for remedy in self._remedies(footprint))
         return f"this does not fit in {room}: {', '.join(needs)}, and a step needs room too. What would fit:{remedies}"
@@ -156,6 +157,8 @@ class Refusal:
             yield "kv_placement='auto', which puts the overflow in host memory"
         elif not format and self._fits(footprint, kv_cache="q4", kv_placement="auto"):
             yield "kv_cache='q4' with kv_placement='auto', which puts the overflow in host memory"
+        if footprint.mixture and self._fits(footprint, expert_placement="auto"):
+            yield "expert_placement='auto', which divides the experts between the device and RAM"
         yield from self._smaller_weights(footprint)
         if not machine.on_cpu or machine.host_bytes:
             counts = reversed(range(self.config.layers + 1))
@@ -178,7 +181,10 @@ class Refusal:
         return f"memory='{short + 1}MiB', where that much is free" if short < most else "more free RAM on the host"
 
     def _smaller_weights(self, footprint: Footprint) -> Iterator[str]:
-        """The most accurate recipe that fits; failing that, the usual one and what else it takes."""
+        """The most accurate recipe that fits; failing that, the usual one and what else it takes.
+
+        For a mixture of experts all that fit are listed, since its files are long downloads.
+        """
 
         @cache
         def quantized(recipe: str) -> Footprint:
@@ -191,8 +197,9 @@ class Refusal:
             return f"quantize={recipe!r} ({size} of weights)"
 
         smaller = [recipe for recipe in SUGGESTED_RECIPES if quantized(recipe).weights < footprint.weights]
-        if recipe := next((recipe for recipe in smaller if self._fits(quantized(recipe))), None):
-            yield described(recipe)
+        fitting = (recipe for recipe in smaller if self._fits(quantized(recipe)))
+        if recipes := list(islice(fitting, None if footprint.mixture else 1)):
+            yield from map(described, recipes)
         elif USUAL_RECIPE in smaller:
             plan = longest_plan(quantized(USUAL_RECIPE), self.options, self.machine)
             change = f"context={plan.max_context}" if plan else self._more_memory(quantized(USUAL_RECIPE))

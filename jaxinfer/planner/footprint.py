@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from functools import cache
+from typing import NamedTuple
 
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.cache.pool import abstract_state, freed_pools
@@ -12,7 +13,8 @@ from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.shares import Split
 from jaxinfer.models.parts.attention import Attention
-from jaxinfer.models.spec import LAYER_TABLE
+from jaxinfer.models.parts.experts import EXPERT_ROLES, Experts
+from jaxinfer.models.spec import LAYER_TABLE, role_of
 from jaxinfer.pallas.tiles import DECODE_TOKENS
 from jaxinfer.planner.budget import reserve_for
 from jaxinfer.planner.memory_plan import Sizes
@@ -22,6 +24,7 @@ from jaxinfer.sharding import SHORT_STEP
 
 EMBEDDING = "token_embd.weight"
 STREAM_PAGES = 256  # host pages of one slot that cross to the device together in prefill
+STREAM_EXPERT_BYTES = 128 << 20  # of experts that do
 # These follow the compiler's figures, and scripts/check/memory.py holds them to those.
 LOGIT_COPIES, CPU_LOGIT_COPIES = 6, 2  # arrays of the logits' size that sampling needs at once
 DECODE_SPLITS = 33  # the partial attention results that a GPU keeps in a decode step
@@ -29,6 +32,21 @@ DECODE_SPLITS = 33  # the partial attention results that a GPU keeps in a decode
 
 def layer_of(name: str) -> int | None:
     return int(name.split(".")[1]) if name.startswith("blk.") else None
+
+
+def is_expert(name: str) -> bool:
+    return role_of(name) in EXPERT_ROLES
+
+
+def streams_experts(backend: Backend) -> bool:
+    """A TPU has other weight types than the CPU, and a host with the cores to compute a prefill."""
+    return backend.kernels.layout != "tpu"
+
+
+def experts_per_piece(experts: int, layer_bytes: int) -> int:
+    """How many of a layer's experts cross to the device together. All pieces have one shape."""
+    fitting = max(1, experts * STREAM_EXPERT_BYTES // layer_bytes)
+    return max(count for count in range(1, min(fitting, experts) + 1) if experts % count == 0)
 
 
 @cache
@@ -39,14 +57,23 @@ def tensor_bytes(info: TensorInfo, layout: str) -> int:
     return sum(math.prod(plane.shape) * plane.dtype.itemsize for plane in planes)
 
 
-def _held_bytes(config: ModelConfig, tensors: Mapping[str, TensorInfo], backend: Backend) -> tuple[int, list[int], int]:
-    """Of all weights, of each layer, and of an embedding that can leave the device."""
+class _Held(NamedTuple):
+    """Bytes of weights."""
+
+    total: int
+    layers: list[int]  # without their experts
+    experts: list[int]  # by layer
+    embedding: int  # if it can leave the device
+
+
+def _held_bytes(config: ModelConfig, tensors: Mapping[str, TensorInfo], backend: Backend) -> _Held:
     sizes = {name: tensor_bytes(info, backend.kernels.layout) for name, info in held_tensors(tensors, backend).items()}
-    by_layer: Counter[int | None] = Counter()
+    counts: Counter[tuple[int | None, bool]] = Counter()
     for name, size in sizes.items():
-        by_layer[layer_of(name)] += size
+        counts[layer_of(name), is_expert(name)] += size
+    layers, experts = ([counts[layer, kind] for layer in range(config.layers)] for kind in (False, True))
     embedding = sizes[EMBEDDING] if "output.weight" in sizes else 0  # a tied table is also the output matrix
-    return by_layer.total(), [by_layer[layer] for layer in range(config.layers)], embedding
+    return _Held(counts.total(), layers, experts, embedding)
 
 
 class Footprint:
@@ -67,16 +94,19 @@ class Footprint:
         widest = max((geometry.window or 1 for geometry in self._freed), default=1)
         self.window_reach = math.ceil((widest - 1) / PAGE_TOKENS)  # the pages before its own that a query can see
         layout = self._layout = backend.kernels.layout
-        self.weights, self.layers, self.embedding = _held_bytes(config, tensors, backend)
-        self.head = self.weights - sum(self.layers)
+        self.weights, self.layers, self.experts, self.embedding = _held_bytes(config, tensors, backend)
+        self.head = self.weights - sum(self.layers) - sum(self.experts)
+        self.mixture = next((part for part in config.parts if isinstance(part, Experts)), None)
+        self.streams_experts = streams_experts(backend)
         # The host computes with its own types and layout. Unless the device reads those, it keeps a copy to stream.
         self._streams_a_copy = layout not in ("cpu", "gguf")
         host = backend if on_cpu and not self._streams_a_copy else Backend("cpu")
-        _, self._host_layers, self._host_embedding = _held_bytes(config, tensors, host)
+        self._on_host = _held_bytes(config, tensors, host)
 
     def device(self, sizes: Sizes) -> dict[str, int]:
+        moved = sum(self.layers[: sizes.host_layers]) + sum(self.experts[: sizes.host_experts])
         return {
-            "weights": self.weights - sum(self.layers[: sizes.host_layers]) - self.embedding * sizes.host_embedding,
+            "weights": self.weights - moved - self.embedding * sizes.host_embedding,
             "cache": self._cache(sizes.format, sizes.device_pages, sizes.tails, sizes.window_pages or 0),
             "scratch": self._scratch(sizes),
             "logits": self._logits(sizes),
@@ -110,26 +140,32 @@ class Footprint:
         return total
 
     def host(self, sizes: Sizes) -> dict[str, int]:
-        own, copies = (sum(layers[: sizes.host_layers]) for layers in (self._host_layers, self.layers))
+        own, copies = (sum(layers[: sizes.host_layers]) for layers in (self._on_host.layers, self.layers))
+        own += sum(self._on_host.experts[: sizes.host_experts])
         return {
-            "weights": own + copies * self._streams_a_copy + self._host_embedding * sizes.host_embedding,
+            "weights": own + copies * self._streams_a_copy + self._on_host.embedding * sizes.host_embedding,
             "cache": sizes.host_pages * self.page_bytes(sizes.format),
         }
 
     def read_per_token(self, sizes: Sizes) -> tuple[int, int]:
         """Bytes of weights and recurrent state that one decode step moves on the device, and on the host."""
-        on_device = sum(self.layers[sizes.host_layers :]) * self.config.num_loops + self.head - self.embedding
-        return on_device + 2 * self.row_bytes, sum(self._host_layers[: sizes.host_layers]) * self.config.num_loops
+        active = self.mixture.used / self.mixture.experts if self.mixture else 0
+        on_device = sum(self.layers[sizes.host_layers :]) + round(active * sum(self.experts[sizes.host_experts :]))
+        on_host = sum(self._on_host.layers[: sizes.host_layers])
+        on_host += round(active * sum(self._on_host.experts[: sizes.host_experts]))
+        loops = self.config.num_loops
+        return on_device * loops + self.head - self.embedding + 2 * self.row_bytes, on_host * loops
 
     def _activations(self, sizes: Sizes, tokens: int) -> int:
         """The stream's copies, and what the largest part holds."""
         config = self.config
-        largest = max(part.activations() for part in config.parts)
+        largest = max(part.activations(config.width) for part in config.parts)
         if not self.on_cpu:  # attention keeps two partial results as well
-            largest = max(largest, *(part.activations() + 2 * part.heads * part.head_dim for part in self._attention))
+            attending = (part.activations(config.width) + 2 * part.heads * part.head_dim for part in self._attention)
+            largest = max(largest, *attending)
         floats = (3 + config.num_loops) * config.width + largest
         floats += 3 * config.layers * config.layer_input_width  # the table's rows, the projection and their sum
-        if sizes.host_pages or sizes.host_layers:  # separate programs cannot reuse the buffers of q, k and v
+        if sizes.host_pages or sizes.host_layers or sizes.host_experts:  # separate programs cannot reuse q, k and v
             floats += max((part.heads + 2 * part.kv_heads) * part.head_dim for part in self._attention)
         if self.devices > 1:  # the partial sums that `add_up` gathers
             floats += config.width * (2 if tokens > SHORT_STEP and tokens % self.devices == 0 else self.devices)
@@ -153,7 +189,14 @@ class Footprint:
         tail = CACHE_FORMATS["f16"].slot_bytes if pages and format.quantized else lambda geometry: 0
         spilling = self.config.pools.keys() - self._freed.keys()
         block = max(pages * format.slot_bytes(geometry) + tail(geometry) for geometry in spilling)
-        return 2 * (block + max(self.layers[: sizes.host_layers], default=0))
+        return 2 * (block + max(self.layers[: sizes.host_layers], default=0)) + self._expert_staging(sizes)
+
+    def _expert_staging(self, sizes: Sizes) -> int:
+        """Two pieces as they arrive, and one in the device's layout."""
+        if not (self.mixture and sizes.host_experts and self.streams_experts):
+            return 0
+        experts, layers = self.mixture.experts, set(self._on_host.experts[: sizes.host_experts])
+        return 3 * max(size // experts * experts_per_piece(experts, size) for size in layers)
 
     def _logits(self, sizes: Sizes) -> int:
         return 4 * sizes.logit_rows * self.config.vocab_size * (CPU_LOGIT_COPIES if self.on_cpu else LOGIT_COPIES)

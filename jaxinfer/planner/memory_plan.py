@@ -26,6 +26,7 @@ class Sizes:
     pages_stay_on_host: bool = False  # the device has only the pages that are being written
     host_layers: int = 0  # the first layers
     host_embedding: bool = False
+    host_experts: int = 0  # the first layers, whose experts are in RAM; at least the `host_layers`
     recurrent: Room | None = None  # rows of recurrent state, each with a tail
     window: Room | None = None  # pages of the pools that free them behind their window. They never leave the device
     window_reach: int = 0  # the pages before its own that a query sees in those pools
@@ -55,7 +56,7 @@ class Sizes:
 
     @property
     def offloads(self) -> bool:
-        return self.always_uses_host or self.host_pages > 0
+        return self.always_uses_host or self.host_pages > 0 or self.host_experts > 0
 
     def tokens_in(self, pages: int) -> int:
         return max(0, pages - self.format.sink_pages) * PAGE_TOKENS
@@ -91,6 +92,7 @@ class Plan:
     state_bytes: int = 0  # what a sequence holds whatever its length: recurrent state, and full windows
     snapshots: int = 0  # how many more of those the cache has room for beside a full batch
     left_in_file: int = 0  # bytes of per-layer embeddings, whose rows are read as tokens need them
+    host_expert_layers: int = 0  # the first layers, whose experts are in RAM
 
     @property
     def device_bytes(self) -> int:
@@ -117,9 +119,11 @@ class Plan:
                 f"{count} {name}" for name, count in counts.items() if count > 1
             )
         beyond = f" beyond {self.device_context:,} tokens" if self.device_context else ""
+        layers = sizes.host_layers + self.device_layers
         moved = (
             ["the embedding"] * sizes.host_embedding
-            + [f"{sizes.host_layers} of {sizes.host_layers + self.device_layers} layers"] * bool(sizes.host_layers)
+            + [f"{sizes.host_layers} of {layers} layers"] * bool(sizes.host_layers)
+            + [f"the experts of {sizes.host_experts} of {layers} layers"] * (sizes.host_experts > sizes.host_layers)
             + [f"the cache{beyond}"] * bool(sizes.host_pages)
         )
         return f"{text}; on the host, at most {format_bytes(self.host_bytes)}: {', '.join(moved)}" if moved else text

@@ -25,21 +25,26 @@ class Options:
     kv_placement: str = "auto"
     device_layers: int | None = None
     max_batch: int | None = None
+    expert_placement: str = "auto"
 
     def checked(self, config: ModelConfig) -> "Options":
         """The same options in canonical form."""
-        placement = str(self.kv_placement).strip().lower()
-        if placement not in PLACEMENTS:
-            raise InputError(f"kv_placement={self.kv_placement!r} is not known; choose one of {', '.join(PLACEMENTS)}")
         layers = _whole("device_layers", self.device_layers, 0)
         return Options(
             context=_whole("context", self.context, 1, config.context, ", this model's limit"),
             kv_cache="auto" if str(self.kv_cache).strip().lower() == "auto" else cache_format(self.kv_cache).name,
             memory=None if self.memory is None else budget.parse_bytes(self.memory),
-            kv_placement=placement,
+            kv_placement=_placement("kv_placement", self.kv_placement),
             device_layers=layers and min(layers, config.layers),
             max_batch=_whole("max_batch", self.max_batch, 1, MAX_BATCH),
+            expert_placement=_placement("expert_placement", self.expert_placement),
         )
+
+
+def _placement(name: str, value: str) -> str:
+    if (placement := str(value).strip().lower()) not in PLACEMENTS:
+        raise InputError(f"{name}={value!r} is not known; choose one of {', '.join(PLACEMENTS)}")
+    return placement
 
 
 def _whole(name: str, value: int | None, least: int, most: int | None = None, why: str = "") -> int | None:

@@ -28,10 +28,13 @@ def make_plan(
     machine = machine or probe(backend, options.memory)
     warn_of_widening(config, tensors, backend)
     footprint = Footprint(config, tensors, backend, machine.on_cpu, machine.devices)
-    if machine.devices > 1 and (options.kv_placement == "host" or options.device_layers not in (None, config.layers)):
+    if options.expert_placement == "host" and not footprint.mixture:
+        warn_once(f"expert_placement='host' is ignored: this {config.architecture} model has no experts")
+    asks_for_host = options.kv_placement == "host" or (options.expert_placement == "host" and footprint.mixture)
+    if machine.devices > 1 and (asks_for_host or options.device_layers not in (None, config.layers)):
         raise UnsupportedError(
-            "a model that is split over several devices keeps nothing on the host; leave out device_layers and "
-            "kv_placement='host', or use them with devices=1"
+            "a model that is split over several devices keeps nothing on the host; leave out device_layers, "
+            "kv_placement='host' and expert_placement='host', or use them with devices=1"
         )
     plan = Planner(footprint, options, machine).plan()
     if plan is None:

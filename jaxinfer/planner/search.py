@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
+from itertools import islice, product
 
 from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, CacheFormat
 from jaxinfer.planner.budget import GIB, MIB
@@ -16,6 +16,8 @@ AUTO_FORMATS = ("f16", "q8", "q4")
 AUTO_CONTEXT = 32_768  # what a smaller step makes room for, when no context was asked for
 F16_BATCH, QUANTIZED_BATCH = 32, 16  # each sequence in a quantized cache takes an f16 page too
 CHUNK, MIN_CHUNK = 512, 128
+# Experts in RAM cross the bus once a step, so a step gives each this many tokens, up to a limit.
+TOKENS_PER_EXPERT, MAX_CHUNK = 128, 2048
 MIN_LOGIT_ROWS = 8
 MIN_IDLE_PAGES = 256
 MIN_SNAPSHOTS = 4  # one conversation's: at its question, its latest tool result, its answer and before a draft
@@ -61,6 +63,7 @@ class Planner:
             state_bytes=self.footprint.snapshot_bytes(sizes),
             snapshots=sizes.snapshots,
             left_in_file=self.footprint.left_in_file,
+            host_expert_layers=sizes.host_experts,
         )
 
     def _candidates(self) -> Iterator[Sizes]:
@@ -69,19 +72,39 @@ class Planner:
         formats = [CACHE_FORMATS[name] for name in names]
         may_move = self.footprint.embedding and not self.machine.on_cpu and self.machine.devices == 1
         places = (False, True) if may_move else (False,)
-        for format, host_embedding in product(formats, places):
-            # Every series of shapes ends in the same one, so max_batch has no say in the format.
-            tokens = self.target if format == formats[-1] else self.tokens_for_precision
-            yield from (sizes for sizes in self._shapes(format, host_embedding) if self._holds(sizes, tokens))
+        for host_experts, format, host_embedding in product(self._expert_choices(), formats, places):
+            shapes = self._shapes(format, host_embedding, host_experts)
+            if format == formats[-1]:
+                yield from (sizes for sizes in shapes if self._holds(sizes, self.target))
+                continue
+            # Every series of shapes ends in the same one, so max_batch has no say in the format. But with experts in
+            # RAM a smaller step is far slower, which no precision is worth.
+            tried = islice(shapes, 1 if host_experts > self.host_layers else None)
+            yield from (sizes for sizes in tried if self._holds(sizes, self.tokens_for_precision))
         # The target does not fit. The step may take half of what the weights leave, and pages get the rest.
-        for host_embedding in reversed(places):
-            rooms = {sizes: self._device_room(sizes) for sizes in self._shapes(formats[-1], host_embedding)}
+        for host_experts, host_embedding in product(reversed(self._expert_choices()), reversed(places)):
+            shapes = self._shapes(formats[-1], host_embedding, host_experts)
+            rooms = {sizes: self._device_room(sizes) for sizes in shapes}
             half = max(rooms.values()) / 2
             yield from (sizes for sizes, room in rooms.items() if room >= max(half, self._working_pages(sizes)))
 
-    def _shapes(self, format: CacheFormat, host_embedding: bool) -> Iterator[Sizes]:
+    def _expert_choices(self) -> list[int]:
+        """The numbers of layers with experts in RAM to start from: as few as may be, or all."""
+        if not self.footprint.mixture:
+            return [0]
+        if self.options.expert_placement == "host":
+            return [self.config.layers]
+        may_move = self.options.expert_placement == "auto" and not self.machine.on_cpu and self.machine.devices == 1
+        return [self.host_layers, self.config.layers] if may_move else [self.host_layers]
+
+    def _shapes(self, format: CacheFormat, host_embedding: bool, host_experts: int) -> Iterator[Sizes]:
         """From the fastest step to the smallest."""
-        rows, chunk = self.options.max_batch or (QUANTIZED_BATCH if format.quantized else F16_BATCH), CHUNK
+        rows = self.options.max_batch or (QUANTIZED_BATCH if format.quantized or host_experts else F16_BATCH)
+        chunk, mixture = CHUNK, self.footprint.mixture
+        if mixture and host_experts and self.footprint.streams_experts:
+            wanted = 2 ** math.ceil(math.log2(TOKENS_PER_EXPERT * mixture.experts / mixture.used))
+            chunk = min(max(wanted, CHUNK), MAX_CHUNK)
+        tokens_per_row = chunk // 8  # the step shrinks once the batch is down to 8, and then they take turns
         while True:
             sizes = Sizes(
                 format,
@@ -93,11 +116,12 @@ class Planner:
                 pages_stay_on_host=self.pages_stay_on_host,
                 host_layers=self.host_layers,
                 host_embedding=host_embedding,
+                host_experts=host_experts,
             )
             yield self._with_snapshots(sizes, MIN_SNAPSHOTS)
             if rows == 1 and chunk == MIN_CHUNK:
                 return
-            if chunk > MIN_CHUNK and rows <= chunk // 64:
+            if chunk > MIN_CHUNK and rows <= max(1, chunk // tokens_per_row):
                 chunk //= 2
             else:
                 rows = 2 ** int(math.log2(rows - 1))  # the next power of two below
@@ -133,6 +157,22 @@ class Planner:
         left = (self._device_room(sizes) - needed) * self.footprint.device_page_bytes(sizes.format)
         more = min(left // 2 // each, SNAPSHOTS_PER_ROW * sizes.rows)
         return self._with_snapshots(sizes, sizes.snapshots + max(0, more))
+
+    def _more_experts(self, sizes: Sizes) -> Sizes:
+        """Brings layers' experts to the device while it keeps room for one long sequence, or a batch of short ones."""
+        if self.options.expert_placement != "auto":
+            return sizes
+        if self.pages_stay_on_host:
+            wanted = needed = self._working_pages(sizes)
+        else:
+            batch = min(sizes.rows * sizes.table_pages, sizes.format.pages_for(AUTO_CONTEXT))
+            wanted, needed = max(sizes.table_pages, batch), sizes.format.pages_for(self.target)
+        while sizes.host_experts > self.host_layers:
+            fewer = replace(sizes, host_experts=sizes.host_experts - 1)
+            if self._device_room(fewer) < (needed if self._host_room(sizes) < 0 else wanted):  # RAM may be short
+                break
+            sizes = fewer
+        return sizes
 
     def _holds(self, sizes: Sizes, tokens: int) -> bool:
         needed = sizes.format.pages_for(tokens)
@@ -172,7 +212,7 @@ class Planner:
 
     def _fill(self, sizes: Sizes) -> Sizes:
         """Sizes both pools."""
-        sizes = self._more_snapshots(sizes)
+        sizes = self._more_snapshots(self._more_experts(sizes))
         useful = sizes.rows * sizes.table_pages
         if self.pages_stay_on_host:
             sizes = replace(sizes, device_pages=self._working_pages(sizes), host_pages=useful)

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from jaxinfer.errors import ModelError, UnsupportedError
+from jaxinfer.quant.formats import Format
 from jaxinfer.sources.files import open_file, parse_json, read_at, refuse_placeholder
 from jaxinfer.sources.ggml_types import GGML_TYPES_BY_NAME
 from jaxinfer.sources.gguf_header import Header, StoredTensor, check_extents
 
 MAX_HEADER_BYTES = 16 << 20
 MAX_DIMENSIONS = 5  # a video encoder's filters have that many
-_DTYPES = ("F32", "F16", "BF16")
+BYTES = Format("U8", -1, 1, 1)  # MXFP4's blocks and scales. GGUF has no such type
+_DTYPES = {name: GGML_TYPES_BY_NAME[name] for name in ("F32", "F16", "BF16")} | {BYTES.name: BYTES}
 
 
 def read_safetensors_header(path: Path) -> Header:
@@ -40,14 +42,14 @@ def read_safetensors_header(path: Path) -> Header:
 
 def _stored(name: str, entry: Any, data_start: int, path: Path) -> StoredTensor:
     match entry:
-        case {"dtype": dtype} if dtype not in _DTYPES:
+        case {"dtype": dtype} if str(dtype) not in _DTYPES:
             raise UnsupportedError(
                 f"{path}: the tensor {name!r:.100} has the type {dtype!r:.20}; only {', '.join(_DTYPES)} are supported"
             )
         case {"dtype": dtype, "shape": [*shape], "data_offsets": [int(start), int(end)]} if len(
             shape
         ) <= MAX_DIMENSIONS and all(type(n) is int and 0 <= n < 1 << 48 for n in (*shape, start, end)):
-            tensor = StoredTensor(GGML_TYPES_BY_NAME[dtype], tuple(shape), data_start + start)
+            tensor = StoredTensor(_DTYPES[dtype], tuple(shape), data_start + start)
             if tensor.nbytes == end - start:
                 return tensor
     raise ModelError(f"{path} is damaged: its header describes {name!r:.100} as {entry!r:.200}; download it again")

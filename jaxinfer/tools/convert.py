@@ -37,7 +37,8 @@ def convert(
     source = description.source
     if path.exists() and any(path.samefile(file) for file in source.files):
         raise InputError(f"{path} is the model being converted; choose another output")
-    if find_recipe(quantize) and any(info.format.quantized for info in description.tensors.values()):
+    is_quantized = source.folder is None and any(info.format.quantized for info in description.tensors.values())
+    if find_recipe(quantize) and is_quantized:
         raise InputError(
             f"{source.name} is quantized already, and quantizing twice adds both errors; "
             "convert the model's safetensors or its F16 GGUF instead"
@@ -74,7 +75,7 @@ def _carried_metadata(source: Source, vocab_size: int) -> dict[str, Any]:
 
 def _file_type(checkpoint: StreamingCheckpoint) -> dict[str, int]:
     """A source that is quantized already keeps its own label."""
-    usual = checkpoint.tensors["blk.0.ffn_up.weight"].format.name
+    usual = next(info.format.name for name, info in checkpoint.tensors.items() if name.startswith("blk.0.ffn_up"))
     label = checkpoint.recipe.file_type if checkpoint.recipe else _FLOAT_FILE_TYPES.get(usual)
     return {} if label is None else {"general.file_type": label}
 

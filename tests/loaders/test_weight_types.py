@@ -20,7 +20,8 @@ from jaxinfer.planner.footprint import Footprint
 from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.quant.array import abstract_array
 from jaxinfer.quant.formats import FORMATS
-from jaxinfer.runtime.offload.weights import Bus, host_tensors, load_split
+from jaxinfer.runtime.offload.bus import Bus
+from jaxinfer.runtime.offload.weights import host_tensors, load_split
 from jaxinfer.sources.ggml_types import GGML_TYPES, GGML_TYPES_BY_NAME
 from jaxinfer.tools.convert import convert
 from tests.ops.backends import needs_kernels, slow

@@ -31,7 +31,7 @@ class Shift(Part):
     def state(self):
         return RowGeometry((64,))
 
-    def activations(self):
+    def activations(self, width):
         return 128
 
     def __call__(self, x, weights, slot, run):

@@ -29,6 +29,8 @@ DATA = Path(__file__).parents[1] / "data" / "families"
 TENSORS = json.loads((DATA / "tensors.json").read_text(encoding="utf-8"))
 TEXT_ONLY = ["smollm3", "granite", "qwen35", "gemma3", "gemma4", "lfm2", "mistral3"]
 NAMES = [*TEXT_ONLY, *(f"{name}-multimodal" for name in TEXT_ONLY[2:])]
+MIXTURES = ["granitemoe", "qwen3moe", "qwen35moe", "gemma4moe", "gpt-oss"]
+NAMES += MIXTURES
 SOURCES = [("", "folder_logits"), (".gguf", "logits")]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is multimodal")
@@ -96,12 +98,12 @@ def test_a_multimodal_checkpoint_says_that_only_its_text_model_is_loaded(suffix,
         assert describe(path).config.architecture == "qwen35"
 
 
-@pytest.mark.parametrize("name", TEXT_ONLY)
+@pytest.mark.parametrize("name", TEXT_ONLY + MIXTURES)
 def test_a_conversion_has_the_keys_and_tensors_of_llama_cpps(name, tmp_path):
     ours = convert(DATA / name, tmp_path / "m.gguf", quantize="q8_0")
     theirs, our_model = (open_checkpoint(path) for path in (DATA / f"{name}.gguf", ours))
     (keys, _), (our_keys, _) = read_raw_gguf(DATA / f"{name}.gguf"), read_raw_gguf(ours)
-    for key in (key for key in keys.keys() & our_keys.keys() if key.startswith(name)):
+    for key in (key for key in keys.keys() & our_keys.keys() if key.startswith(f"{keys['general.architecture']}.")):
         np.testing.assert_array_equal(our_keys[key], keys[key], key)
     assert our_model.tensors.keys() == theirs.tensors.keys()
     for tensor in theirs.tensors:  # the same order of rows and columns, within two steps

@@ -50,7 +50,7 @@ else()
   set_target_properties(jaxinfer PROPERTIES PREFIX lib SUFFIX .so)
   target_include_directories(jaxinfer SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 endif()
-target_link_libraries(jaxinfer PRIVATE Threads::Threads)
+target_link_libraries(jaxinfer PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 include(CheckCXXCompilerFlag)
 function(add_instruction_set name)

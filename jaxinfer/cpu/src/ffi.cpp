@@ -5,76 +5,43 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <optional>
 
 #include "attention.h"
 #include "ffi_checks.h"
 #include "formats.h"
 #include "linear.h"
+#include "recipe.h"
 #include "threads.h"
 #include "tiles.h"
 
 namespace jaxinfer {
 namespace {
 
-int64_t live_tokens(Scalar count, int64_t tokens) { return within(count, tokens + 1, "more live tokens than rows"); }
-
-// The start of item `index` in a buffer of items of `bytes` bytes.
-template <class T>
-T* item(const ffi::AnyBuffer& buffer, int64_t index, int64_t bytes) {
-  require(bytes > 0 && index >= 0 && index < int64_t(buffer.size_bytes()) / bytes,
-          "a buffer is smaller than its description");
-  return reinterpret_cast<T*>(static_cast<uint8_t*>(buffer.untyped_data()) + index * bytes);
-}
-
-ffi::AnyBuffer operand(ffi::RemainingArgs operands, size_t index) {
-  auto buffer = operands.get<ffi::AnyBuffer>(index);
-  require(buffer.has_value(), "an operand is missing");
-  return *buffer;
-}
-
-ffi::AnyBuffer result(ffi::RemainingRets results, size_t index) {
-  auto buffer = results.get<ffi::AnyBuffer>(index);
-  require(buffer.has_value(), "a result is missing");
-  return **buffer;
-}
-
-// The recipe is: norm?, residual?, the gate, layers, then for each weight: rows, banks, bias?, and for each bank its
-// format and each layer's index in it. The operands come in the same order.
+// The recipe is: norm?, residual?, the gate, layers, and then the weights. The operands come in the same order.
 ffi::Error linear(ffi::BufferR2<ffi::F32> x, Scalar layer_index, Scalar count, ffi::RemainingArgs operands,
-                  ffi::RemainingRets results, ffi::Span<const int32_t> recipe, float eps, int32_t threads) {
+                  ffi::RemainingRets results, ffi::Span<const int32_t> numbers, float eps, int32_t threads) {
   return guarded([&] {
-    size_t step = 0, used = 0;
-    auto read = [&] { return require(step < recipe.size(), "the recipe is cut short"), recipe[step++]; };
+    Recipe recipe(numbers, operands);
     const int64_t tokens = x.dimensions()[0], columns = x.dimensions()[1];
-    const bool has_norm = read(), has_residual = read();
-    const Gate gate = Gate(read());
+    const bool has_norm = recipe.number(), has_residual = recipe.number();
+    const Gate gate = Gate(recipe.number());
     require(gate >= Gate::kNone && gate <= Gate::kGelu, "the gate's activation is not known");
-    const int64_t layers = read(), layer = within(layer_index, layers, "the layer is outside the weight");
+    const int64_t layers = recipe.number(), layer = within(layer_index, layers, "the layer is outside the weight");
     LinearCall call{x.typed_data(), live_tokens(count, tokens), columns, nullptr, eps, {}};
-    if (has_norm) call.norm_weight = item<float>(operand(operands, used++), layer, 4 * columns);
-    const size_t residual = has_residual ? used++ : 0;
-    while (step < recipe.size()) {
+    if (has_norm) call.norm_weight = item<float>(recipe.buffer(), layer, 4 * columns);
+    const auto residual = has_residual ? std::optional(recipe.buffer()) : std::nullopt;
+    while (recipe.has_more()) {
       Projection projection{};
-      Matrix& matrix = projection.matrix;
-      const int64_t rows = projection.rows = read();
-      const int banks = read(), has_bias = read();
-      for (int bank = 0; bank < banks; ++bank, ++used, step += layers) {
-        const int format = read();
-        require(step + layers <= recipe.size(), "the recipe is cut short");
-        if (recipe[step + layer] < 0) continue;
-        matrix.format = format, matrix.tile_stride = tile_bytes(format, columns);
-        const int64_t bytes = (rows + kTileRows - 1) / kTileRows * matrix.tile_stride;
-        matrix.tiles = item<uint8_t>(operand(operands, used), recipe[step + layer], bytes);
-      }
-      require(matrix.tiles, "no bank holds this layer");
-      if (has_bias) matrix.bias = item<float>(operand(operands, used++), layer, 4 * rows);
+      projection.matrix = recipe.matrix(layer, layers, columns, projection.rows);
+      const int64_t rows = projection.rows;
       if (gate != Gate::kNone && !call.projections.empty()) {
         require(call.projections.back().rows == rows, "the gate's size differs from the weight's");
         projection.gate = call.projections.back().matrix, projection.activation = gate;
         call.projections.pop_back();
       }
       projection.out = item<float>(result(results, call.projections.size()), 0, 4 * tokens * rows);
-      if (has_residual) projection.residual = item<float>(operand(operands, residual), 0, 4 * tokens * rows);
+      if (residual) projection.residual = item<float>(*residual, 0, 4 * tokens * rows);
       call.projections.push_back(projection);
     }
     run_linear(call, threads);

@@ -9,7 +9,7 @@
 
 namespace jaxinfer {
 
-constexpr int kInterfaceVersion = 3;
+constexpr int kInterfaceVersion = 4;
 constexpr int kPanel = 256;       // activations are handled this many at a time
 constexpr int kStreams = 4;       // weight tiles that are read side by side when memory is the limit
 constexpr int kBlockTokens = 64;  // their activations stay in cache while the tiles pass
@@ -58,7 +58,7 @@ struct Matrix {
   const float* bias;  // or null
 };
 
-enum class Gate : int32_t { kNone, kSilu, kGelu };  // as in backends/reference/rowwise.py
+enum class Gate : int32_t { kNone, kSilu, kGelu, kClamped };  // as in formulas.py
 
 // out = matrix * x, times activation(gate * x) if `gate.tiles` is set, plus `residual` if that is set.
 struct Projection {

@@ -15,6 +15,14 @@ struct LinearCall {
   std::vector<Projection> projections;
 };
 
+// Few tokens want long unbroken streams of weights; many want a run's weights to stay in cache, and tiles in pairs.
+struct Runs {
+  int64_t unit;     // tiles that go together
+  int64_t longest;  // in units
+
+  explicit Runs(int64_t tokens) : unit(tokens <= 8 ? kStreams : 2), longest((tokens <= 16 ? 64 : 16) / unit) {}
+};
+
 void run_linear(const LinearCall& call, int threads);
 
 }  // namespace jaxinfer

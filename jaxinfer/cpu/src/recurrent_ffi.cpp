@@ -5,7 +5,6 @@
 namespace jaxinfer {
 namespace {
 
-using FloatMatrix = ffi::BufferR2<ffi::F32>;
 
 template <class Buffer>
 bool has_shape(const Buffer& buffer, std::initializer_list<int64_t> shape) {

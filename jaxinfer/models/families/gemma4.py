@@ -1,4 +1,4 @@
-"""Gemma 4: Gemma 3 with larger heads in its global layers, layers that share a cache, and per-layer embeddings."""
+"""Gemma 4: Gemma 3 with larger heads in its global layers, shared caches, per-layer embeddings or experts."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jaxinfer.config import ModelConfig
 from jaxinfer.errors import ModelError
 from jaxinfer.models.executor import Rotation
+from jaxinfer.models.expert_settings import Sizes, experts_to_gguf, sizes_from_gguf, sizes_from_hf
 from jaxinfer.models.families.gemma3 import (
     GEMMA3,
     global_rope_settings,
@@ -14,6 +15,7 @@ from jaxinfer.models.families.gemma3 import (
     windows_to_gguf,
 )
 from jaxinfer.models.parts.closing import Closing
+from jaxinfer.models.parts.experts import ExpertsBesideDense
 from jaxinfer.models.rope_scaling import STILL, Rope
 from jaxinfer.models.settings import GgufSettings, Settings
 from jaxinfer.models.spec import LIMITS, check_heads
@@ -31,6 +33,7 @@ class _Sizes(NamedTuple):
     keys_as_values: list[bool]
     borrowing_layers: int  # the last ones
     input_width: int
+    experts: Sizes | None
 
 
 def _with_sizes(config: ModelConfig, sizes: _Sizes, where: str) -> ModelConfig:
@@ -41,7 +44,8 @@ def _with_sizes(config: ModelConfig, sizes: _Sizes, where: str) -> ModelConfig:
         mixer |= {"kv_heads": sizes.kv_heads[i], "keys_as_values": sizes.keys_as_values[i]}
         spec = spec.changed(mixer, {"ffn_width": sizes.ffn_widths[i]})
         check_heads(config.heads, spec.mixer.kv_heads, spec.mixer.head_dim, where)
-        layers.append(replace(spec, closing=Closing(sizes.input_width)))
+        ffn = ExpertsBesideDense(*sizes.experts, sizes.ffn_widths[i], spec.ffn.gate) if sizes.experts else spec.ffn
+        layers.append(replace(spec, ffn=ffn, closing=Closing(sizes.input_width)))
 
     owners = config.layers - sizes.borrowing_layers
     lenders = {spec.mixer.geometry: i for i, spec in enumerate(layers[:owners])}  # the last of each kind
@@ -82,8 +86,7 @@ def _rope_from_hf(settings: Settings, head_dim: int, context: int) -> Rope:
 
 
 def _from_hf(config: ModelConfig, settings: Settings) -> ModelConfig:
-    if settings.flag("enable_moe_block"):
-        raise settings.unsupported("enable_moe_block", "mixtures of experts are not implemented")
+    experts = sizes_from_hf(config, settings, "top_k_experts") if settings.flag("enable_moe_block") else None
     settings.ignore("num_experts | top_k_experts | (moe|expert)_intermediate_size")
     config = windows_from_hf(config, settings)
     is_global = [not spec.mixer.window for spec in config.layer_specs]
@@ -106,6 +109,7 @@ def _from_hf(config: ModelConfig, settings: Settings) -> ModelConfig:
         [keys_as_values and layer for layer in is_global],
         borrowing,
         input_width,
+        experts,
     )
     return _with_sizes(config, sizes, settings.where)
 
@@ -122,17 +126,21 @@ def _from_gguf(config: ModelConfig, keys: GgufSettings) -> ModelConfig:
         [f"blk.{layer}.attn_v.weight" not in keys.tensors for layer in range(config.layers)],
         keys.integer("attention.shared_kv_layers", 0, minimum=0, maximum=config.layers - 1),
         keys.integer("embedding_length_per_layer_input", 0, minimum=0, maximum=_MAX_INPUT_WIDTH),
+        sizes_from_gguf(config, keys) if keys.get("expert_count") else None,
     )
     return _with_sizes(windows_from_gguf(config, keys), sizes, keys.where)
 
 
 def _to_gguf(config: ModelConfig) -> dict[str, Any]:
     mixers = [spec.mixer for spec in config.layer_specs]
+    has_experts = isinstance(config.layer_specs[0].ffn, ExpertsBesideDense)
+    dense_widths = [spec.ffn.shared_width if has_experts else spec.ffn.ffn_width for spec in config.layer_specs]
     return {
         **windows_to_gguf(config),
+        **(experts_to_gguf(config) if has_experts else {}),
         **dict.fromkeys(_WINDOW_HEAD_KEYS, next((mixer.head_dim for mixer in mixers if mixer.window), config.head_dim)),
         "attention.head_count_kv": [mixer.kv_heads for mixer in mixers],
-        "feed_forward_length": [spec.ffn.ffn_width for spec in config.layer_specs],
+        "feed_forward_length": dense_widths,
         "attention.shared_kv_layers": sum(mixer.sharing == "borrows" for mixer in mixers),
         "embedding_length_per_layer_input": config.layer_input_width,
     }
@@ -149,6 +157,18 @@ GEMMA4 = replace(
     architecture="gemma4",
     model_types=("gemma4_text", "gemma4_unified_text"),
     attention={**GEMMA3.attention, "scale": 1.0, "value_norm": True},
+    hf_names={
+        **GEMMA3.hf_names,
+        "ffn_gate_up_exps": "experts.gate_up_proj",
+        "ffn_down_exps": "experts.down_proj",
+    },
+    gguf_names={
+        "post_dense_norm": "post_ffw_norm_1.weight",
+        "router_norm": "ffn_gate_inp.scale",
+        "expert_scales": "ffn_down_exps.scale",
+        "experts_norm": "pre_ffw_norm_2.weight",
+        "post_experts_norm": "post_ffw_norm_2.weight",
+    },
     unused_tensors=_unused_tensors,
     rewrite=lambda config, role: None,  # its norms are plain
     hf_defaults={

@@ -1,4 +1,7 @@
-"""Qwen3.5 and its successors: three gated DeltaNet layers to each layer of gated attention, with partial RoPE."""
+"""Qwen3.5 and its successors: three gated DeltaNet layers to each layer of gated attention, with partial RoPE.
+
+The mixtures add a shared expert to the routed ones.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -7,7 +10,9 @@ import numpy as np
 
 from jaxinfer.config import ModelConfig
 from jaxinfer.errors import ModelError
+from jaxinfer.models.expert_settings import experts_to_gguf, sizes_from_gguf, sizes_from_hf, with_experts
 from jaxinfer.models.parts.delta_net import DeltaNet
+from jaxinfer.models.parts.experts import Experts
 from jaxinfer.models.rope_scaling import Rope, rope_from_gguf, rope_from_hf
 from jaxinfer.models.settings import Settings, all_but_every
 from jaxinfer.models.spec import LIMITS, Family, Rewrite
@@ -17,6 +22,7 @@ from jaxinfer.ops.recurrent import MAX_TAPS
 _HF_KEYS = ("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_conv_kernel_dim")
 _GGUF_KEYS = ("ssm.group_count", "ssm.time_step_rank", "ssm.state_size", "ssm.conv_kernel")
 _MAX_HEAD_DIM = 256
+_SHARED_WIDTH_KEY = "expert_shared_feed_forward_length"
 
 
 def _delta_net(settings: Settings, keys: tuple[str, ...]) -> DeltaNet:
@@ -124,4 +130,31 @@ QWEN35 = Family(
     from_hf=_from_hf,
     from_gguf=_from_gguf,
     to_gguf=_to_gguf,
+)
+
+
+def _experts_from_hf(config: ModelConfig, settings: Settings) -> ModelConfig:
+    settings.require("norm_topk_prob", True)
+    shared_width = settings.integer("shared_expert_intermediate_size", maximum=LIMITS["ffn_width"])
+    return with_experts(_from_hf(config, settings), Experts(*sizes_from_hf(config, settings), shared_width))
+
+
+def _experts_from_gguf(config: ModelConfig, keys: Settings) -> ModelConfig:
+    shared_width = keys.integer(_SHARED_WIDTH_KEY, config.ffn_width, maximum=LIMITS["ffn_width"])
+    return with_experts(_from_gguf(config, keys), Experts(*sizes_from_gguf(config, keys), shared_width))
+
+
+def _experts_to_gguf(config: ModelConfig) -> dict[str, Any]:
+    return _to_gguf(config) | experts_to_gguf(config) | {_SHARED_WIDTH_KEY: config.layer_specs[0].ffn.shared_width}
+
+
+QWEN35_MOE = replace(
+    QWEN35,
+    architecture="qwen35moe",
+    model_types=("qwen3_5_moe_text",),
+    # No layer is dense, so real configs leave `intermediate_size` out.
+    hf_defaults={**QWEN35.hf_defaults, "num_key_value_heads": 2, "intermediate_size": 512},
+    from_hf=_experts_from_hf,
+    from_gguf=_experts_from_gguf,
+    to_gguf=_experts_to_gguf,
 )

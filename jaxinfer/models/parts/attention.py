@@ -41,6 +41,7 @@ class Attention(Part):
     output_norm: bool = False
     residual_scale: float = 1.0
     gated: bool = False  # `attn_q` follows each head's query with a gate for its result
+    sinks: bool = False  # each head has a logit that joins the softmax and has no value
     temperature: Temperature | None = None
     value_norm: bool = False  # without a weight
     keys_as_values: bool = False  # there is no `attn_v`: values start from `attn_k`'s result
@@ -63,6 +64,8 @@ class Attention(Part):
         if self.qk_norm:
             for role in self.projections[:2]:
                 tensors |= norm(f"{role}_norm", f"self_attn.{role[-1]}_norm", dim)
+        if self.sinks:
+            tensors["attn_sinks.weight"] = Tensor("self_attn.sinks", (self.heads,), ROWS)
         if self.output_norm:
             tensors |= norm("post_attention_norm", "input_layernorm_2", width)
         return tensors
@@ -77,8 +80,8 @@ class Attention(Part):
     def share(self, devices: int, block: int) -> Self:
         return replace(self, heads=self.heads // devices, kv_heads=self.kv_heads // devices)
 
-    def activations(self) -> int:
-        return ((3 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_dim
+    def activations(self, width: int) -> int:
+        return ((3 + self.gated + 2 * self.sinks) * self.heads + 2 * self.kv_heads) * self.head_dim
 
     @property
     def attending(self) -> Attending:
@@ -96,8 +99,10 @@ class Attention(Part):
         elif self.sharing == "borrows":
             new, slot = run.borrow(self.geometry)
         output = weights.roles["attn_output"]
-        feeds = output if output.columns == q.shape[1] * self.head_dim and not self.gated else None
-        attended = run.attend(self.attending, q, new, slot, feeds)
+        feeds = output if output.columns == q.shape[1] * self.head_dim and not (self.gated or self.sinks) else None
+        attended, log_total = run.attend(self.attending, q, new, slot, feeds)
+        if self.sinks:
+            gate = [run.compute(self.sink_gate, weights, log_total)]
         return run.compute(self.add_output, weights, x, attended, *gate)
 
     @jax.named_scope("project")
@@ -117,6 +122,11 @@ class Attention(Part):
         if self.value_norm:
             v = weights.plain_norm(v, weights.roles["attn_norm"].eps)
         return for_rope(q, "attn_q_norm"), (for_rope(k, "attn_k_norm"), v), gate
+
+    def sink_gate(self, weights: Weights, log_total: jax.Array) -> jax.Array:
+        """A sink leaves total / (total + exp(sink)) of the result, which is the sigmoid of this."""
+        logits = log_total - weights.roles["attn_sinks"][weights.index]
+        return jnp.broadcast_to(logits[..., None], (*logits.shape, self.head_dim))
 
     @jax.named_scope("attention_output")
     def add_output(self, weights: Weights, x: jax.Array, attended: Any, gate: jax.Array | None = None) -> jax.Array:

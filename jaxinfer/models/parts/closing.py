@@ -22,7 +22,7 @@ class Closing(Part):
             tensors |= norm("post_norm", "post_per_layer_input_norm", width)
         return tensors
 
-    def activations(self) -> int:
+    def activations(self, width: int) -> int:
         return 3 * self.input_width
 
     def __call__(self, x: jax.Array, weights: Weights, slot: jax.Array, run: Executor) -> jax.Array:

@@ -42,7 +42,7 @@ class DeltaNet(Part):
         history = RowGeometry((self.taps - 1, self.channels), "delta_history")
         return history, RowGeometry((self.value_heads, self.head_dim, self.head_dim), "delta_state")
 
-    def activations(self) -> int:
+    def activations(self, width: int) -> int:
         return 2 * self.channels + 2 * self.value_heads * (self.head_dim + 1)
 
     def __call__(self, x: jax.Array, weights: Weights, slot: jax.Array, run: Executor) -> jax.Array:

@@ -33,7 +33,7 @@ class Dense(Part):
     def share(self, devices: int, block: int) -> Self:
         return replace(self, ffn_width=math.ceil(self.ffn_width / (devices * block)) * block)
 
-    def activations(self) -> int:
+    def activations(self, width: int) -> int:
         return 2 * self.ffn_width
 
     def __call__(self, x: jax.Array, weights: Weights, slot: jax.Array, run: Executor) -> jax.Array:

@@ -29,7 +29,7 @@ class ShortConv(Part):
     def state(self) -> RowGeometry:
         return RowGeometry((self.taps - 1, self.channels), "convolution")
 
-    def activations(self) -> int:
+    def activations(self, width: int) -> int:
         return 6 * self.channels
 
     def __call__(self, x: jax.Array, weights: Weights, slot: jax.Array, run: Executor) -> jax.Array:

@@ -13,6 +13,7 @@ from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.reference.rowwise import turned
 from jaxinfer.cache.pool import PagePool, State
 from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.formulas import Routing
 from jaxinfer.layer_spec import Part, RowGeometry
 from jaxinfer.models.block import run_layer
 from jaxinfer.models.decoder import Decoder
@@ -28,11 +29,10 @@ from jaxinfer.models.executor import (
 )
 from jaxinfer.ops.paged_attention import partial_attention
 from jaxinfer.quant.array import StackedWeight
+from jaxinfer.runtime.offload.bus import HOST_TOKENS, Bus, wait_for_room
 from jaxinfer.runtime.offload.pages import ABSENT, TieredPages
-from jaxinfer.runtime.offload.weights import Bus, SplitModel
+from jaxinfer.runtime.offload.weights import SplitModel
 
-# Up to this many tokens, the host's arithmetic costs less than moving its weights or pages would.
-HOST_TOKENS = 16
 Partial = tuple[jax.Array, jax.Array]  # attention over some pages: the result [T, H, D] and its log softmax sum [T, H]
 
 embed = jax.jit(Decoder.embed)
@@ -115,7 +115,7 @@ def forward(
     else:
         x = bus.to_device(embed(model.embedding, tokens, count))
     host_table = pages.host_table(batch)
-    if not model.layers and (host_table == ABSENT).all():
+    if not model.layers and model.suits_compiled_step(int(count)) and (host_table == ABSENT).all():
         return run_resident(resident, x, state, on_device, layer_rows)
     run = _TieredExecutor(
         model, pages, bus, state, on_device, batch.through(None).replace(pages=host_table), len(tokens)
@@ -166,7 +166,7 @@ class _TieredExecutor(Executor):
         parts, hosted = self.model.resident.block.bind(number, self.count), self.model.layers.get(number)
         streams = self.count > HOST_TOKENS
         if hosted and streams:
-            _wait_for_room(self.layers_in_flight)
+            wait_for_room(self.layers_in_flight)
             parts |= self.bus.to_device(hosted.for_device).bind(number, self.count)
         elif hosted:
             parts |= hosted.for_host.bind(number, self.count)
@@ -183,6 +183,10 @@ class _TieredExecutor(Executor):
         (device,) = jax.tree.leaves(weights.roles)[0].devices()
         return run_stage(stage.__func__, stage.__self__, weights, *(self.bus.bring(x, device) for x in inputs))
 
+    def mix_on_host(self, shelf: int, layer: jax.Array, x: jax.Array, routing: Routing) -> jax.Array:
+        assert self.model.experts is not None
+        return self.model.experts.mix(int(layer), x, routing, self.count)
+
     def at_positions(self, change: Callable[[jax.Array, RaggedBatch], jax.Array], x: jax.Array) -> jax.Array:
         return run_at_positions(change, self.bus.bring(x, self.bus.device), self.batch)
 
@@ -194,7 +198,7 @@ class _TieredExecutor(Executor):
         compiled = partial(run_recurrence, stage.__func__, stage.__self__)
         return super().recur(compiled, weights.replace(roles=vectors, backend=bus.backend), geometry, slot, *inputs)
 
-    def attend(self, how: Attending, q: jax.Array, new: KeysAndValues, slot: jax.Array, feeds: Any) -> jax.Array:
+    def attend(self, how: Attending, q: jax.Array, new: KeysAndValues, slot: jax.Array, feeds: Any) -> Partial:
         bus, number = self.bus, self.pool_number(how.geometry)
         slot, pool = self._first_slots[how.geometry] + slot, self.state.pools[number]
         q, k, v = (bus.bring(heads, bus.device) for heads in (q, *new))
@@ -202,7 +206,7 @@ class _TieredExecutor(Executor):
         q, result, pool = attend(q, (k, v), self.angles[how.rope], pool, batch, slot, how, bus.backend)
         self.state = self.state.with_pool(number, pool)
         if number in self.state.window_pools:  # none of their pages is on the host
-            return result[0]
+            return result
         if self.in_place is not None:
             pools, batch = self.in_place
             older = attend_to_older(bus.to_host(q), pools[number], batch, slot, how, bus.host_backend)
@@ -210,14 +214,8 @@ class _TieredExecutor(Executor):
             result = merge(result, bus.to_device(older))
         for frames, batch in self.blocks:
             block = self.pages.gather(frames, number, int(slot))
-            _wait_for_room(self.blocks_in_flight)
+            wait_for_room(self.blocks_in_flight)
             older = attend_to_older(q, bus.to_device(block), batch, np.int32(0), how, bus.backend)
             self.blocks_in_flight.append(older[1])
             result = merge(result, older)
-        return result[0]
-
-
-def _wait_for_room(in_flight: deque[jax.Array]) -> None:
-    """The plan has room for two streamed pieces: one that is being used and one that is arriving."""
-    while len(in_flight) > 1:
-        in_flight.popleft().block_until_ready()
+        return result

@@ -11,7 +11,7 @@ from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.errors import CapacityError
 from jaxinfer.planner.footprint import STREAM_PAGES
-from jaxinfer.runtime.offload.weights import Bus
+from jaxinfer.runtime.offload.bus import Bus
 from jaxinfer.runtime.programs import READ, WRITE, Programs
 
 ABSENT = -1

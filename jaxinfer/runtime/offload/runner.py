@@ -1,4 +1,4 @@
-"""The runner for plans that keep the embedding, pages or layers on the host."""
+"""The runner for plans that keep the embedding, pages, experts or layers on the host."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,16 +16,17 @@ from jaxinfer.loaders.layer_table import open_layer_table
 from jaxinfer.loaders.streaming import StreamingCheckpoint
 from jaxinfer.planner.memory_plan import Plan
 from jaxinfer.runtime.compile_cache import persistent_cache
+from jaxinfer.runtime.offload.bus import Bus
 from jaxinfer.runtime.offload.forward import forward
 from jaxinfer.runtime.offload.pages import Page, TieredPages
-from jaxinfer.runtime.offload.weights import Bus, host_tensors, load_split
+from jaxinfer.runtime.offload.weights import host_tensors, load_split
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.sequences import Span
 
 
 class OffloadRunner(Runner):
-    """A step that needs nothing from the host runs the same programs as in `Runner`."""
+    """A step that needs nothing from the host but its experts' results runs the same programs as in `Runner`."""
 
     def __init__(
         self,
@@ -37,7 +38,9 @@ class OffloadRunner(Runner):
     ) -> None:
         sizes = plan.sizes
         self.bus = Bus(device or default_device(backend), backend)
-        self.split = load_split(checkpoint, host_tensors(checkpoint.tensors, sizes), self.bus, progress)
+        self.split = load_split(
+            checkpoint, host_tensors(checkpoint.tensors, sizes), self.bus, progress, sizes.host_experts
+        )
         resident = self.split.resident
         super().__init__(Programs(resident, sizes, self.bus.device), resident, open_layer_table(checkpoint))
         self.pages = TieredPages(self.programs, self.bus)
@@ -47,7 +50,7 @@ class OffloadRunner(Runner):
     def run_forward(self, tokens: np.ndarray, batch: RaggedBatch) -> jax.Array:
         batch = jax.tree.map(np.asarray, batch)
         end = int((batch.past + np.diff(batch.starts)).max())
-        if self._stays_on_device(end):
+        if self._is_one_program(end, int(batch.starts[-1])):
             return super().run_forward(tokens, batch)
         length = len(tokens)
         if batch.starts[-1] == 1:  # padding would cross the bus at every slot
@@ -66,7 +69,7 @@ class OffloadRunner(Runner):
         return batch.replace(pages=self.pages.device_frame[table])
 
     def can_decode(self, spans: list[Span], steps: int) -> bool:
-        return self._stays_on_device(max(span.past for span in spans) + steps)
+        return self._is_one_program(max(span.past for span in spans) + steps, len(spans))
 
     def read(self, unit: Unit, place: int) -> Page:
         return self.pages.read(self.state, place) if unit is Unit.PAGE else super().read(unit, place)
@@ -84,11 +87,14 @@ class OffloadRunner(Runner):
         return False
 
     def close(self) -> None:
+        if self.split.experts:
+            self.split.experts.shelf.close()
         del self.split, self.pages  # first, so that the collection at the end of `Runner.close` frees them too
         super().close()
 
-    def _stays_on_device(self, end: int) -> bool:
-        return not self.sizes.always_uses_host and not self._outgrows_device(end)
+    def _is_one_program(self, end: int, tokens: int) -> bool:
+        needs_python = self.sizes.always_uses_host or self._outgrows_device(end)
+        return not needs_python and self.split.suits_compiled_step(tokens)
 
     def _outgrows_device(self, end: int) -> bool:
         return self.sizes.format.pages_for(end) > self.sizes.device_pages

@@ -1,63 +1,21 @@
-"""The link between a device and its host, and a model's weights loaded straight onto the side that the plan names."""
+"""A model's weights, loaded straight onto the side that the plan names."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import jax
 from tqdm import tqdm
 
-from jaxinfer.backends.dispatch import Backend, choose_backend
-from jaxinfer.errors import UnsupportedError, warn_once
+from jaxinfer.config import ModelConfig
 from jaxinfer.loaders.assemble import assemble
 from jaxinfer.loaders.checkpoint import Checkpoint
 from jaxinfer.models.block import Block
 from jaxinfer.models.decoder import Decoder
-from jaxinfer.planner.footprint import EMBEDDING, layer_of
+from jaxinfer.planner.footprint import EMBEDDING, is_expert, layer_of
 from jaxinfer.planner.memory_plan import Sizes
-
-Tree = TypeVar("Tree")
-
-
-class Bus:
-    """Everything that an offloading plan moves between the two goes through here, and is counted."""
-
-    def __init__(self, device: jax.Device, backend: Backend) -> None:
-        try:
-            self.host = jax.local_devices(backend="cpu")[-1]
-        except RuntimeError as error:
-            raise UnsupportedError(
-                "this plan uses host memory, and JAX was started without its CPU platform; add 'cpu' to "
-                "JAX_PLATFORMS, or set kv_placement='device' and a shorter context"
-            ) from error
-        self.device, self.backend = device, backend
-        self.host_backend = _host_backend(backend)
-        self.bytes_moved = 0
-
-    def to_device(self, tree: Tree) -> Tree:
-        return jax.device_put(self._counted(tree), self.device)
-
-    def to_host(self, tree: Tree) -> Tree:
-        return jax.device_put(self._counted(tree), self.host)
-
-    def bring(self, array: jax.Array, place: jax.Device) -> jax.Array:
-        """Moves an array to the device or the host, unless it is there."""
-        return array if array.devices() == {place} else jax.device_put(self._counted(array), place)
-
-    def _counted(self, tree: Tree) -> Tree:
-        self.bytes_moved += sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-        return tree
-
-
-def _host_backend(backend: Backend) -> Backend:
-    if backend.platform == "cpu" and not backend.interpreted:
-        return backend
-    try:
-        return choose_backend("cpu")
-    except UnsupportedError as error:
-        warn_once(f"The host's share of the work uses the XLA reference, which is many times slower: {error}")
-        return Backend("xla")
+from jaxinfer.runtime.offload.bus import Bus
+from jaxinfer.runtime.offload.experts import HostExperts
 
 
 class HostLayer(NamedTuple):
@@ -72,6 +30,11 @@ class SplitModel:
     resident: Decoder  # all that is on the device
     layers: dict[int, HostLayer]
     embedding: Decoder | None  # it holds only the table. None: the table is in `resident`
+    experts: HostExperts | None = None
+
+    def suits_compiled_step(self, tokens: int) -> bool:
+        """Whether one program can reach any experts in RAM for a step of this many tokens."""
+        return self.experts is None or self.experts.suits_compiled_step(tokens)
 
 
 def host_tensors(names: Collection[str], sizes: Sizes) -> set[str]:
@@ -80,8 +43,25 @@ def host_tensors(names: Collection[str], sizes: Sizes) -> set[str]:
     return layers | {EMBEDDING} if sizes.host_embedding else layers
 
 
-def load_split(checkpoint: Checkpoint, hosted: set[str], bus: Bus, progress: bool | None) -> SplitModel:
-    on_host = partial(assemble, checkpoint, progress=False, device=bus.host)
+def without_experts(
+    config: ModelConfig, names: Collection[str], layers: int, shelf: int
+) -> tuple[ModelConfig, set[str]]:
+    """The config and the tensors' names of a model whose first `layers` have their experts on a shelf."""
+    specs = config.layer_specs
+    shelved = (spec.changed(ffn={"shelf": shelf}) for spec in specs[:layers])
+    kept = {name for name in names if not (is_expert(name) and layer_of(name) in range(layers))}
+    return replace(config, layer_specs=(*shelved, *specs[layers:])), kept
+
+
+def load_split(
+    checkpoint: Checkpoint, hosted: set[str], bus: Bus, progress: bool | None, host_experts: int = 0
+) -> SplitModel:
+    """The first `host_experts` layers have their experts in RAM, wherever their other tensors are."""
+    experts = HostExperts(checkpoint.config.layer_specs[0].ffn, bus) if host_experts else None
+    shelf = experts.shelf.number if experts else 0
+    config, names = without_experts(checkpoint.config, checkpoint.tensors, host_experts, shelf)
+    hosted, load = hosted & names, partial(assemble, checkpoint, config=config)
+    on_host = partial(load, progress=False, device=bus.host)
 
     def host_layer(layer: int) -> HostLayer:
         names = {name for name in hosted if layer_of(name) == layer}
@@ -91,8 +71,9 @@ def load_split(checkpoint: Checkpoint, hosted: set[str], bus: Bus, progress: boo
         return HostLayer(block, on_host(bus.backend, only=names).block)
 
     embedding = on_host(bus.host_backend, only={EMBEDDING}) if EMBEDDING in hosted else None
-    others = checkpoint.tensors.keys() - hosted
-    resident = assemble(checkpoint, bus.backend, progress=progress, device=bus.device, only=others)
+    resident = load(bus.backend, progress=progress, device=bus.device, only=names - hosted)
+    if experts:  # after the device's weights, which pass through RAM on their way
+        experts.load(checkpoint, host_experts, progress)
     numbers = sorted({layer for layer in map(layer_of, hosted) if layer is not None})
     bar = tqdm(numbers, desc="Loading host layers", leave=False, disable=None if progress is None else not progress)
-    return SplitModel(resident, {layer: host_layer(layer) for layer in bar}, embedding)
+    return SplitModel(resident, {layer: host_layer(layer) for layer in bar}, embedding, experts)

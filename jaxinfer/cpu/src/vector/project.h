@@ -49,6 +49,14 @@ void multiply(const Matrix& matrix, const Activations& x, const Piece& piece, Ti
   });
 }
 
+INLINE Floats gated(Gate kind, Floats gate, Floats up) {
+  if (kind != Gate::kClamped) return up * (kind == Gate::kGelu ? gelu(gate) : silu(gate));
+  const Floats limit = all(7);  // a NaN fails each comparison, and so stays
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return times_sigmoid(gate, gate * 1.702f) * (up + 1);
+}
+
 void project_piece(const Projection& p, const Activations& x, const Piece& piece) {
   TileRow totals[kCrossedTokens], gates[kCrossedTokens];
   if (p.gate.tiles) multiply(p.gate, x, piece, gates);
@@ -60,10 +68,7 @@ void project_piece(const Projection& p, const Activations& x, const Piece& piece
         const int64_t at = token * p.rows + row, left = p.rows - row;
         auto biased = [&](Floats sum, const float* bias) { return bias ? sum + load_some(bias + row, left) : sum; };
         Floats value = biased(totals[i][v], p.matrix.bias);
-        if (p.gate.tiles) {
-          const Floats gate = biased(gates[i][v], p.gate.bias);
-          value *= p.activation == Gate::kGelu ? gelu(gate) : silu(gate);
-        }
+        if (p.gate.tiles) value = gated(p.activation, biased(gates[i][v], p.gate.bias), value);
         if (p.residual) value += load_some(p.residual + at, left);
         store_some(p.out + at, left, value);
       }
