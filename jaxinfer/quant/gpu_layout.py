@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxinfer.errors import warn_once
-from jaxinfer.quant.blocks import FLOAT_TYPES, grid_codes, levels, scales_and_minimums, split_blocks
+from jaxinfer.quant.blocks import FLOAT_TYPES, Blocks, grid_codes, levels, scales_and_minimums, split_blocks
 from jaxinfer.quant.formats import Format
 from jaxinfer.quant.plain_blocks import plain_rows
 
@@ -183,7 +183,7 @@ def _unpack(words: jax.Array, plane: Plane) -> jax.Array:
     return (words[..., None] >> plane.shifts & (1 << plane.bits) - 1).reshape(len(words), -1)
 
 
-def _pack(entries: np.ndarray, plane: Plane) -> np.ndarray:
+def _pack(entries: Any, plane: Plane) -> Any:
     """Entries as bytes, uint8 [R, n], to the bytes of their words. Whole bytes are left as they are."""
     if plane.bits >= 8:
         return entries
@@ -198,9 +198,10 @@ def _pack(entries: np.ndarray, plane: Plane) -> np.ndarray:
     return packed
 
 
-def _warn_of_large_weights(format: Format, factors: np.ndarray, scales: Any, minimums: Any) -> None:
+def _warn_of_large_weights(format: Format, blocks: Blocks) -> None:
     """From the largest of each part of some blocks, which need not all be in one block."""
-    magnitudes = np.ascontiguousarray(factors).view(np.uint16) & 0x7FFF
+    scales, minimums = scales_and_minimums(format, blocks.scales) if format.scales else (1, 1)
+    magnitudes = np.ascontiguousarray(blocks.factors).view(np.uint16) & 0x7FFF
     sizes = magnitudes.max((0, 1)).view(jnp.dtype(format.factor_type)).astype(np.float64)
     scale = sizes[0] * max(int(np.max(scales)), -int(np.min(scales)))
     largest = scale * format.unit * format.largest_level + (sizes[1] * np.max(minimums) if format.has_minimums else 0)
@@ -216,38 +217,49 @@ def _warn_of_large_weights(format: Format, factors: np.ndarray, scales: Any, min
         )
 
 
-def _row_planes(format: Format, rows: np.ndarray) -> list[np.ndarray]:
-    """GGUF rows to each plane's share of them, [R, n], without padding."""
-    blocks = split_blocks(format, plain_rows(format, rows).reshape(len(rows), -1, format.plain_bytes))
+def _row_bytes(part: Any) -> Any:
+    """A JAX or NumPy array of bytes [R, ...] as uint8 [R, n], which can be viewed as words."""
+    part = np.ascontiguousarray(part, np.uint8) if isinstance(part, np.ndarray) else part.astype(np.uint8)
+    return part.reshape(len(part), -1)
+
+
+def row_planes(format: Format, blocks: Blocks) -> list[Any]:
+    """Blocks [R, blocks, ...] to each plane's share of the rows, uint8 [R, n], without padding."""
     planes = planes_of(format)
-    scales, minimums = scales_and_minimums(format, blocks.scales) if format.scales else (1, 1)
-    _warn_of_large_weights(format, blocks.factors, scales, minimums)
     codes = blocks.codes ^ code_bias(format) if code_bias(format) else blocks.codes
     parts = {"codes": codes, "signs": blocks.signs, "scales": blocks.scales, "factors": blocks.factors}
     if "high codes" in planes:
         parts |= {"codes": codes & (1 << planes["codes"].bits) - 1, "high codes": codes >> planes["codes"].bits}
     if format.scales and format.has_minimums:
+        scales, minimums = scales_and_minimums(format, blocks.scales)
         bits, low_bits = _pair_bits(format)
         parts |= {"scales": scales | minimums >> low_bits << bits, "minimums": minimums & (1 << low_bits) - 1}
-    return [
-        _pack(np.ascontiguousarray(parts[name], np.uint8).reshape(len(rows), -1), plane)
-        for name, plane in planes.items()
-    ]
+    return [_pack(_row_bytes(parts[name]), plane) for name, plane in planes.items()]
+
+
+def as_tile(format: Format, part: Any, tile: jax.ShapeDtypeStruct) -> Any:
+    """One plane's share of up to 128 rows, a JAX or NumPy array [R, ...], as a tile of integers, with padding."""
+    count, _, run_length = tile.shape
+    is_on_host = isinstance(part, np.ndarray)
+    data = (np.ascontiguousarray(part) if is_on_host else part).reshape(len(part), -1).view(np.uint8)
+    padding = (0, TILE_ROWS - len(data)), (0, count * run_length * tile.dtype.itemsize - data.shape[1])
+    # Floats move as integers, since XLA may change the bits of a NaN.
+    values = (np if is_on_host else jnp).pad(data, padding).view(f"i{tile.dtype.itemsize}")
+    ordered = values if format.quantized else in_dot_order(values.reshape(-1, STEP))
+    return ordered.reshape(TILE_ROWS, count, run_length).swapaxes(0, 1)
 
 
 def repack(format: Format, rows: np.ndarray, planes: Sequence[np.ndarray]) -> None:
     """Fills planes [tiles, ...] from GGUF rows, uint8 [rows, row bytes]."""
 
     def fill(tile: int) -> None:
-        some = rows[tile * TILE_ROWS : (tile + 1) * TILE_ROWS]
-        for plane, part in zip(planes, _row_planes(format, some) if format.quantized else [some], strict=True):
-            count, _, run_length = plane.shape[1:]
-            data = np.ascontiguousarray(part).reshape(len(some), -1).view(np.uint8)
-            padded = np.zeros((TILE_ROWS, count * run_length * plane.itemsize), np.uint8)
-            padded[: len(some), : data.shape[1]] = data
-            values = padded.view(plane.dtype)
-            ordered = values if format.quantized else in_dot_order(values.reshape(-1, STEP))  # type: ignore[arg-type]
-            plane[tile] = ordered.reshape(TILE_ROWS, count, run_length).swapaxes(0, 1)
+        parts = [some := rows[tile * TILE_ROWS : (tile + 1) * TILE_ROWS]]
+        if format.quantized:
+            blocks = split_blocks(format, plain_rows(format, some).reshape(len(some), -1, format.plain_bytes))
+            _warn_of_large_weights(format, blocks)
+            parts = row_planes(format, blocks)
+        for plane, part in zip(planes, parts, strict=True):
+            plane[tile] = as_tile(format, part, jax.ShapeDtypeStruct(plane.shape[1:], plane.dtype)).view(plane.dtype)
 
     with ThreadPoolExecutor(_REPACK_THREADS) as pool:  # NumPy releases the GIL, and a tile stays in the cache
         list(pool.map(fill, range(len(planes[0]))))

@@ -61,12 +61,12 @@ class CpuTiles:
         (tiles,) = planes
         blocks = tiles.reshape(len(tiles), -1, self.tile_rows * format.held_bytes)
         if format.quantized:
-            values = block_values(format, self._split(format, blocks))
+            values = block_values(format, self.split(format, blocks))
         else:
             values = floats_from_bytes(blocks, FLOAT_TYPES[format])
         return values.swapaxes(1, 2).reshape(len(tiles) * self.tile_rows, -1)
 
-    def _split(self, format: Format, blocks: jax.Array) -> Blocks:
+    def split(self, format: Format, blocks: jax.Array) -> Blocks:
         """uint8 [tiles, blocks, bytes] to parts shaped [tiles, blocks, 16, ...]."""
         lead = blocks.shape[:2]
         factors, rest = jnp.split(blocks, [format.factor_count * 2 * self.tile_rows], -1)
