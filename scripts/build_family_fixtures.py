@@ -1,10 +1,11 @@
-"""Builds the multimodal fixtures in tests/data/families: tiny random models with the real models' head sizes.
+"""Builds the fixtures in tests/data/families that have the real models' head sizes, wrappers or packing.
 
 It needs transformers, torch and llama-cpp-python, and none of jaxinfer: the fixtures are its outside reference.
 """
 
 import argparse
 import ctypes
+import json
 import runpy
 import shutil
 import sys
@@ -25,6 +26,7 @@ TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "pad_token_id": 0, 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 2}
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 32}
+MXFP4_NAME = "gpt-oss-mxfp4"
 # By fixture: the model type, and the settings of its text model and of its image encoder.
 MODELS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "qwen35-multimodal": (
@@ -36,6 +38,20 @@ MODELS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
             "linear_num_key_heads": 2,
             "linear_num_value_heads": 4,
             "mtp_num_hidden_layers": 1,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10]},
+        },
+        {"depth": 1, "num_heads": 1, "out_hidden_size": 32, "num_position_embeddings": 4},
+    ),
+    "qwen35moe-multimodal": (
+        "qwen3_5_moe",
+        {
+            "num_hidden_layers": 2,
+            "layer_types": ["linear_attention", GLOBAL],
+            "head_dim": 256,
+            **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 1),
+            **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 32),
+            "num_experts": 5,
+            "num_experts_per_tok": 3,
             "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10]},
         },
         {"depth": 1, "num_heads": 1, "out_hidden_size": 32, "num_position_embeddings": 4},
@@ -108,13 +124,33 @@ def build_folder(name: str, tokens: np.ndarray) -> np.ndarray:
             values.normal_(std=values.shape[-1] ** -0.5)
         if model_type == "gemma4" and key.endswith(("q_norm.weight", "k_norm.weight")):
             values *= len(values) ** -0.25  # its scores have no scale of their own
-    model.to(torch.bfloat16).save_pretrained(DATA / name)
+    # Qwen3.5's checkpoints have their experts fused, as transformers holds them.
+    model.to(torch.bfloat16).save_pretrained(DATA / name, save_original_format=model_type != "qwen3_5_moe")
     (DATA / name / "generation_config.json").unlink()
     model = transformers.AutoModelForImageTextToText.from_pretrained(DATA / name, dtype=torch.float32)
     if model_type == "qwen3_5":
         _add_draft_block(DATA / name / "model.safetensors")
     with torch.no_grad():
         return model.eval()(input_ids=torch.tensor(tokens)[None].long()).logits[0].numpy()
+
+
+def build_mxfp4_folder(name: str, tokens: np.ndarray) -> np.ndarray:
+    """The gpt-oss fixture with random MXFP4 experts, in the real checkpoint's form. Returns transformers' logits."""
+    folder, source = DATA / name, DATA / "gpt-oss"
+    folder.mkdir(exist_ok=True)
+    torch.manual_seed(0)
+    tensors = load_file(source / "model.safetensors")
+    for key in [key for key in tensors if key.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, columns, rows = tensors.pop(key).shape
+        tensors[f"{key}_blocks"] = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+        tensors[f"{key}_scales"] = torch.randint(121, 124, (experts, rows, columns // 32), dtype=torch.uint8)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((source / "config.json").read_bytes()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    expanded = transformers.Mxfp4Config(dequantize=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=expanded)
+    with torch.no_grad():
+        return torch.nn.Module.float(model).eval()(input_ids=torch.tensor(tokens)[None].long()).logits[0].numpy()
 
 
 def _add_draft_block(path: Path) -> None:
@@ -130,13 +166,13 @@ def _add_draft_block(path: Path) -> None:
 def convert(name: str, checkout: Path, scratch: Path) -> None:
     """Without a vocabulary, since the fixtures take token ids."""
     sys.path[:0] = str(checkout), str(checkout / "gguf-py")
-    from conversion import base, gemma, llama
+    from conversion import base, gemma, gpt_oss, llama
 
     def no_vocabulary(model: Any) -> None:
         model.gguf_writer.add_tokenizer_model("none")
         model.gguf_writer.add_vocab_size(VOCABULARY)
 
-    for model in (base.TextModel, gemma.Gemma3Model, gemma.Gemma4Model, llama.LlamaModel):
+    for model in (base.TextModel, gemma.Gemma3Model, gemma.Gemma4Model, gpt_oss.GptOssModel, llama.LlamaModel):
         model.set_vocab = no_vocabulary
     folder = shutil.copytree(DATA / name, scratch / name)
     shutil.copy(DATA / "gemma3" / "tokenizer.json", folder)  # Gemma 3's embedding is cut to this file's size
@@ -164,12 +200,12 @@ def exact_logits(path: Path, tokens: np.ndarray, scratch: Path) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, help="of llama.cpp, for its converter")
-    parser.add_argument("names", nargs="*", default=list(MODELS))
+    parser.add_argument("names", nargs="*", default=[*MODELS, MXFP4_NAME])
     args = parser.parse_args()
     tokens = np.random.default_rng(0).integers(3, VOCABULARY, TOKENS, np.int32)
     for name in args.names:
         with tempfile.TemporaryDirectory() as scratch:
-            folder_logits = build_folder(name, tokens)
+            folder_logits = (build_mxfp4_folder if name == MXFP4_NAME else build_folder)(name, tokens)
             convert(name, args.checkout, Path(scratch))
             logits = exact_logits(DATA / f"{name}.gguf", tokens, Path(scratch))
         errors = np.sqrt(np.mean((peer_logits(DATA / f"{name}.gguf", tokens) - logits) ** 2, -1))

@@ -37,7 +37,14 @@ from jaxinfer.tools.targets.cards import CARDS, Card, find_card
 from jaxinfer.tools.targets.compiler import Compiled, card_backend, compile_traced
 from tools.compile_report import hlo, machine_code
 from tools.compile_report.machine_code import Kernel
-from tools.compile_report.plan import attention_program, card_plan, offload_programs, plan_programs, tree_bytes
+from tools.compile_report.plan import (
+    attention_program,
+    card_plan,
+    offload_programs,
+    plan_programs,
+    streaming_programs,
+    tree_bytes,
+)
 
 
 class Limits(NamedTuple):
@@ -62,6 +69,7 @@ STEPS = {
     "batch": "the widest",
     "prefill": "a whole chunk",
     "spilled": "the programs for pages on the host, if the plan has any",
+    "streamed": "those for experts that a prefill brings from RAM, if it has any",
     "formats": "attention in the other cache formats",
     "heads": "attention with wide heads",
 }
@@ -70,7 +78,7 @@ STEP_COLUMNS = (
     "Card,Model,Step,Launches a layer,Attention blocks launched / with work,Q4_K instructions a weight,"
     "Attention's shared KiB,Spills,Most registers,Scratch MiB"
 )
-_NOT_ATTENTION = ("matmul", "scale_rows", "rms_norm")
+_NOT_ATTENTION = ("matmul", "experts", "route", "scale_rows", "rms_norm")
 _DECODE_TILE = 16  # tokens that share the unpacking of a weight
 
 
@@ -134,7 +142,7 @@ class Report:
         self.card, self.shape, self.args, self.workshop = card, shape, args, workshop
         self.model, self.tuning = describe(shape), card_backend(card, args.backend).tuning
         self.limits = LIMITS[self.tuning.lowering]
-        self.plan = card_plan(card, self.model, Options(kv_cache=args.kv_cache), args.backend)
+        self.plan = card_plan(card, self.model, Options(args.context, args.kv_cache), args.backend)
         self.programs = plan_programs(card, self.model, self.plan, args.backend)
         self.steps: list[tuple] = []
         self.kernels: list[tuple] = []
@@ -166,6 +174,9 @@ class Report:
         config, sizes, tokens = self.model.config, self.plan.sizes, self._tokens(name)
         if name == "spilled":
             yield from self._spilled_programs()
+        elif name == "streamed":
+            for label, traced in streaming_programs(self.programs, self.model):
+                yield Program(f"streamed prefill: {label}", traced, sizes.chunk, has_attention=False)
         elif name == "formats":
             others = [other for other in CACHE_FORMATS if other != sizes.format.name]
             for geometry, slots in config.pools.items():
@@ -280,6 +291,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", default=list(SHAPES), choices=SHAPES | MIXED_SHAPES)
     meanings = "; ".join(f"{name}: {meaning}" for name, meaning in STEPS.items())
     parser.add_argument("--steps", nargs="+", default=list(STEPS), choices=STEPS, help=meanings)
+    parser.add_argument("--context", type=int)
     parser.add_argument("--kv-cache", default="auto", choices=["auto", *CACHE_FORMATS])
     parser.add_argument(
         "--wide-caches", nargs="+", default=list(CACHE_FORMATS), choices=CACHE_FORMATS, help="for heads"

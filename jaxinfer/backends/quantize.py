@@ -10,7 +10,7 @@ from jaxinfer.cpu import library
 from jaxinfer.cpu.bindings import quantize_into
 from jaxinfer.cpu.threads import available_threads
 from jaxinfer.errors import warn_once
-from jaxinfer.quant.formats import F16, FORMATS, Format
+from jaxinfer.quant.formats import FORMATS, Format
 
 FLOAT_DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
 
@@ -19,7 +19,7 @@ _LARGEST = float(np.finfo(np.float16).max)
 
 
 def quantize(values: np.ndarray, target: Format, threads: int | None = None) -> np.ndarray:
-    """[N, K] of one of FLOAT_DTYPES to GGUF rows, uint8 [N, row bytes], of F16 or a format in QUANTIZERS.
+    """[N, K] of one of FLOAT_DTYPES to GGUF rows, uint8 [N, row bytes], of F16, F32 or a format in QUANTIZERS.
 
     The bytes are the same on every machine. Raises OverflowError for a value that float16 cannot hold.
     """
@@ -45,5 +45,9 @@ def _in_numpy(out: np.ndarray, values: np.ndarray, target: Format) -> bool:
     values = values.astype(np.float32)
     if not (np.abs(values) <= _LARGEST).all():
         return False
-    out[:] = values.astype(np.float16).view(np.uint8) if target == F16 else quantize_reference(values.ravel(), target)
+    out[:] = (
+        quantize_reference(values.ravel(), target)
+        if target.quantized
+        else values.astype(FLOAT_DTYPES[target.name]).view(np.uint8)
+    )
     return True

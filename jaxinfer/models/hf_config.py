@@ -53,9 +53,10 @@ def spec_from_hf(values: Mapping[str, Any], where: str) -> ModelSpec:
     width = config.integer("hidden_size", maximum=LIMITS["width"])
     heads = config.integer("num_attention_heads", maximum=LIMITS["heads"])
     layers = config.integer("num_hidden_layers", maximum=LIMITS["layers"])
+    expert_width = values.get("moe_intermediate_size")  # some mixtures state no other
     fields: dict[str, Any] = {
         "vocab_size": config.integer("vocab_size", maximum=LIMITS["vocab_size"]),
-        "ffn_width": config.integer("intermediate_size", maximum=LIMITS["ffn_width"]),
+        "ffn_width": config.integer("intermediate_size", expert_width, maximum=LIMITS["ffn_width"]),
         "kv_heads": config.integer("num_key_value_heads", heads, maximum=LIMITS["kv_heads"]),
         "head_dim": config.integer("head_dim", width // heads, maximum=LIMITS["head_dim"]),
         "context": config.integer("max_position_embeddings", 2048),

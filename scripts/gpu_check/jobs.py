@@ -70,6 +70,9 @@ class JobList:
         if "spill" in wanted and is_first:
             model, needs = self._random_model("tiny" if self.interpreted else "small")
             yield self._job("spill", "memory:spill", variant, 1.5, (*needs, *self._cpu_library()), model=model)
+        if "experts" in wanted and is_first:
+            model, needs = self._random_model("tiny-experts" if self.interpreted else "experts")
+            yield self._job("experts", "experts:placement", variant, 6, (*needs, *self._cpu_library()), model=model)
         if "heads" in wanted:
             for dim in (256,) if variant == "mosaic" else (256, 512):
                 yield self._job(f"heads-{dim}", "kernels:heads", variant, 1, dim=dim, caches=options.caches)

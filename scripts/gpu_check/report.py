@@ -15,6 +15,7 @@ TITLES = {
     "heads": "Attention with large heads: the share of the allowed error",
     "plan": "The plan for 8 GiB",
     "spill": "A cache that is mostly on the host",
+    "experts": "Experts in RAM, against the same on the card",
     "memory": "With the whole card",
     "speed": "Tokens a second",
     "llama.cpp": "Tokens a second, in turn with llama.cpp at its fastest setting",

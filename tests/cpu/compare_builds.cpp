@@ -11,6 +11,7 @@
 #include "attention.h"
 #include "formats.h"
 #include "half.h"
+#include "experts.h"
 #include "linear.h"
 #include "recurrent.h"
 
@@ -69,6 +70,31 @@ static Values linear(int step, int threads) {
     run_linear({&x[t * columns], std::min<int64_t>(step, tokens - t), columns, gains.data(), 1e-5f, {projection}},
                threads);
   }
+  return out;
+}
+
+// One expert is everyone's, so that its group is cut for the threads and fills a crossed block.
+template <class W>
+static Values mixture(int step, int threads) {
+  constexpr int experts = 4, used = 2, tokens = 70;
+  constexpr int64_t width = W::values == kPanel ? 256 : 96, ffn_width = W::values == kPanel ? 256 : 32;
+  const auto tiles = random_tiles<W>(experts * ffn_width / kTileRows * width / W::values);
+  const Values x = normal(tokens * width, 2), bias = normal(experts * width, 3);
+  Values logits = normal(tokens * experts, 4), shares(tokens * used), out(tokens * width);
+  std::vector<int32_t> chosen(tokens * used);
+  for (int t = 0; t < tokens; ++t) {
+    logits[t * experts + 1] += 9;
+    route_token(&logits[t * experts], experts, used, &chosen[t * used], &shares[t * used]);
+  }
+  auto matrix = [&](int64_t columns) {
+    return Matrix{tiles.data(), columns / W::values * W::tile_bytes, W::type, bias.data()};
+  };
+  const ExpertWeights weights{matrix(width), matrix(width), matrix(ffn_width), experts,
+                              width,         ffn_width,     Gate::kClamped};
+  for (int t = 0; t < tokens; t += step)
+    run_experts({weights, std::min(step, tokens - t), used, &x[t * width], &chosen[t * used], &shares[t * used],
+                 &out[t * width]},
+                threads);
   return out;
 }
 
@@ -132,8 +158,9 @@ static Values convolution(int channels, int tap_count, int step, int threads) {
 
 static Values delta_rule(int dim, int step, int threads) {
   const int tokens = 70, key_heads = 1, heads = 2, inputs = (2 * key_heads + heads) * dim, outputs = heads * dim;
-  const Values qkv = normal(tokens * inputs, 11), gate = normal(tokens * outputs, 12), beta = normal(tokens * heads, 13),
-               alpha = normal(tokens * heads, 14), decay(heads, -0.1f), bias = normal(heads, 15), gains = normal(dim, 16);
+  const Values qkv = normal(tokens * inputs, 11), gate = normal(tokens * outputs, 12),
+               beta = normal(tokens * heads, 13), alpha = normal(tokens * heads, 14), decay(heads, -0.1f),
+               bias = normal(heads, 15), gains = normal(dim, 16);
   Values out(gate.size());
   recur(tokens, step, heads * dim * dim, [&](const RowBatch& batch, int t) {
     run_gated_delta({batch, key_heads, heads, dim, &qkv[t * inputs], &gate[t * outputs], &beta[t * heads],
@@ -180,6 +207,9 @@ int main() {
   for (int type = 0; type < 256; ++type)
     with_format(type,
                 [&](auto w) { check("linear " + std::to_string(type), w.packed ? 1e-3 : 1e-5, linear<decltype(w)>); });
+  check("experts Q4_K", 1e-3, mixture<Q4_K>);
+  check("experts MXFP4", 1e-3, mixture<MXFP4>);
+  check("experts F16", 1e-5, mixture<F16>);
   const struct {
     CacheShape shape;
     int group, window;
@@ -193,7 +223,8 @@ int main() {
     check("convolution " + std::to_string(taps), 1e-5,
           [&](int step, int threads) { return convolution(kConvChannels + 37, taps, step, threads); });
   for (int dim : {16, 48, 128})
-    check("delta rule " + std::to_string(dim), 1e-5, [&](int step, int threads) { return delta_rule(dim, step, threads); });
+    check("delta rule " + std::to_string(dim), 1e-5,
+          [&](int step, int threads) { return delta_rule(dim, step, threads); });
   check("gates", 1e-5, gates);
   std::printf("%s: %d passed, %d failed\n", jaxinfer_instruction_sets(), passes, failures);
   return failures > 0;

@@ -13,7 +13,7 @@ from jaxinfer import LLM, ModelError, SamplingParams, UnsupportedError, load_mod
 from jaxinfer.tools.doctor import portability
 from jaxinfer.tools.quality.measure import measure_quality
 from tests.engine.checks import scheduling
-from tests.models.test_families import DATA
+from tests.models.test_families import DATA, MIXTURES
 from tests.ops.backends import needs_kernels, slow
 
 with contextlib.suppress(RuntimeError):  # JAX is running already
@@ -24,16 +24,18 @@ PLACEMENTS = {
     "resident": {},
     "host layers": {"device_layers": 1},
     "host pages": {"kv_placement": "host", "kv_cache": "f16"},
+    "host experts": {"expert_placement": "host"},
     "two devices": {"devices": 2},
 }
-QUICK = [("qwen35", "host layers"), ("gemma4", "resident")]
+QUICK = [("qwen35", "host layers"), ("gemma4", "resident"), ("gpt-oss", "two devices")]
 RECURRENT = ("qwen35", "lfm2")
+UNSPLIT = (*RECURRENT, "qwen35moe", "granitemoe", "gemma4moe")  # recurrent, or with one key head
 
 
 def cases():
-    for name in (*RECURRENT, "gemma3", "gemma4", "mistral3"):
+    for name in (*RECURRENT, "gemma3", "gemma4", "mistral3", *MIXTURES):
         for placement in PLACEMENTS:
-            if not (name in RECURRENT and placement == "two devices"):
+            if {"two devices": name not in UNSPLIT, "host experts": name in MIXTURES}.get(placement, True):
                 yield pytest.param(name, placement, marks=() if (name, placement) in QUICK else slow)
 
 

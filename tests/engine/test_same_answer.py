@@ -35,12 +35,12 @@ def answers(results):
     return [(result.choices, result.prompt_logprobs) for result in results]
 
 
-FAMILIES = ["qwen35", "lfm2", "gemma4"]
+FAMILIES = ["qwen35", "lfm2", "gemma4", "qwen35moe", "gemma4moe", "gpt-oss"]
+QUICK_FAMILY = "gpt-oss"  # experts, attention sinks and windows
+SLOW = [pytest.param(name, marks=slow) for name in FAMILIES if name != QUICK_FAMILY]
 
 
-@pytest.fixture(
-    scope="module", params=["f16", "q8", "q4", "q3", "mixed", *(pytest.param(name, marks=slow) for name in FAMILIES)]
-)
+@pytest.fixture(scope="module", params=["f16", "q8", "q4", "q3", "mixed", QUICK_FAMILY, *SLOW])
 def llm(request, tiny_folder):
     if request.param == "f16":
         yield request.getfixturevalue("tiny_llm")

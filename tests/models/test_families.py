@@ -30,7 +30,7 @@ TENSORS = json.loads((DATA / "tensors.json").read_text(encoding="utf-8"))
 TEXT_ONLY = ["smollm3", "granite", "qwen35", "gemma3", "gemma4", "lfm2", "mistral3"]
 NAMES = [*TEXT_ONLY, *(f"{name}-multimodal" for name in TEXT_ONLY[2:])]
 MIXTURES = ["granitemoe", "qwen3moe", "qwen35moe", "gemma4moe", "gpt-oss"]
-NAMES += MIXTURES
+NAMES += [*MIXTURES, "qwen35moe-multimodal", "gpt-oss-mxfp4"]
 SOURCES = [("", "folder_logits"), (".gguf", "logits")]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is multimodal")
@@ -48,6 +48,9 @@ def peer_error(name):
 
 @pytest.mark.parametrize("model_type", [name for family in FAMILIES for name in family.model_types])
 def test_a_family_declares_the_tensors_that_its_checkpoints_have(model_type):
+    if model_type not in TENSORS:  # experts are stored in other shapes, so only a folder can show it
+        assert model_type in {json.loads((DATA / name / "config.json").read_bytes())["model_type"] for name in MIXTURES}
+        return
     spec = spec_from_hf(TENSORS[model_type]["config"], "config.json")
     theirs = {k: tuple(v) for k, v in TENSORS[model_type]["tensors"].items() if not spec.is_unused(k)}
     assert {
@@ -108,7 +111,8 @@ def test_a_conversion_has_the_keys_and_tensors_of_llama_cpps(name, tmp_path):
     assert our_model.tensors.keys() == theirs.tensors.keys()
     for tensor in theirs.tensors:  # the same order of rows and columns, within two steps
         got, want = (values(model, tensor) for model in (our_model, theirs))
-        np.testing.assert_allclose(got, want, atol=abs(want).max() / 64, err_msg=tensor)
+        step = abs(want).max() / (6 if theirs.tensors[tensor].format.name == "MXFP4" else 128)
+        np.testing.assert_allclose(got, want, atol=2 * step, err_msg=tensor)
     assert our_model.config == describe(DATA / name).config
 
 
@@ -125,10 +129,10 @@ def with_odd_values(settings):
 
 
 @pytest.mark.filterwarnings("ignore::jaxinfer.JaxinferWarning")
-@pytest.mark.parametrize("name", TEXT_ONLY[2:])
-def test_gguf_keys_carry_the_whole_spec_and_any_value_gives_a_model_or_our_error(name):
-    settings = json.loads((DATA / f"{name}-multimodal" / "config.json").read_text(encoding="utf-8"))
-    settings.pop("vision_config")
+@pytest.mark.parametrize("folder", [*(f"{name}-multimodal" for name in TEXT_ONLY[2:]), *MIXTURES])
+def test_gguf_keys_carry_the_whole_spec_and_any_value_gives_a_model_or_our_error(folder):
+    settings = json.loads((DATA / folder / "config.json").read_text(encoding="utf-8"))
+    settings.pop("vision_config", None)
     spec = spec_from_hf(settings, "config.json")
     from_gguf = partial(spec_from_gguf, shapes=spec.shapes(), rope_divisors=spec.rope.divisors, where="m.gguf")
     assert from_gguf(spec_to_gguf(spec)).config == spec.config

@@ -8,16 +8,20 @@ import numpy as np
 
 from jaxinfer.cache.pool import PagePool, abstract_pool, freed_pools
 from jaxinfer.cache.ragged import RaggedBatch
+from jaxinfer.formulas import ExpertWeights, Routing
 from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.loaders.assemble import abstract_model
 from jaxinfer.models.parts.attention import Attention
+from jaxinfer.models.parts.experts import EXPERT_ROLES, Experts
 from jaxinfer.models.spec import LAYER_TABLE
 from jaxinfer.planner.budget import GIB, MAX_BYTES, parse_bytes
-from jaxinfer.planner.footprint import STREAM_PAGES, layer_of
+from jaxinfer.planner.footprint import STREAM_PAGES, experts_per_piece, layer_of
 from jaxinfer.planner.memory_plan import Plan, Sizes
 from jaxinfer.planner.planning import Machine, Options, make_plan
+from jaxinfer.quant.array import StackedWeight, abstract_array
 from jaxinfer.runtime.offload import forward as offload_forward
-from jaxinfer.runtime.offload.weights import host_tensors
+from jaxinfer.runtime.offload.experts import add_piece
+from jaxinfer.runtime.offload.weights import host_tensors, without_experts
 from jaxinfer.runtime.programs import FORWARD, Programs
 from jaxinfer.tools.targets.cards import Card
 from jaxinfer.tools.targets.compiler import card_backend, described_device
@@ -32,8 +36,9 @@ def card_plan(card: Card, description: Any, options: Options, backend: str = "gp
 def plan_programs(card: Card, description: Any, plan: Plan, backend: str = "gpu") -> Programs:
     """Those of the weights that stay on the card. Pass `.trace(*key)` of the result to `compiler.compile_traced`."""
     hosted = host_tensors(description.tensors, plan.sizes) | {LAYER_TABLE}
-    tensors = {name: info for name, info in description.tensors.items() if name not in hosted}
-    resident = abstract_model(description.config, tensors, card_backend(card, backend))
+    config, kept = without_experts(description.config, description.tensors, plan.sizes.host_experts, shelf=0)
+    tensors = {name: info for name, info in description.tensors.items() if name in kept - hosted}
+    resident = abstract_model(config, tensors, card_backend(card, backend))
     return Programs(resident, plan.sizes, described_device(card))
 
 
@@ -76,6 +81,22 @@ def offload_programs(programs: Programs, description: Any, tokens: int) -> Itera
             yield f"{name}, layer {layer}" if layer else name, trace, held
 
 
+def streaming_programs(programs: Programs, description: Any) -> Iterator[tuple[str, Any]]:
+    """What a long prefill does with each piece of the experts in RAM: a name and a trace for each mix of formats."""
+    sizes, part = programs.sizes, programs.config.layer_specs[0].ffn
+    x, sharding = programs.hidden(sizes.chunk), programs.state.pools[0].keys.sharding
+    names = ([f"blk.{layer}.{role}.weight" for role in EXPERT_ROLES] for layer in range(sizes.host_experts))
+    for infos in dict.fromkeys(tuple(description.tensors[name] for name in layer) for layer in names):
+        pieces = part.experts // experts_per_piece(part.experts, sum(info.nbytes for info in infos))
+        banks = (abstract_array(info.format, "cpu", 1, info.shape[0] // pieces, info.shape[1]) for info in infos)
+        piece = ExpertWeights(*(StackedWeight((bank,), ((0,),)) for bank in banks))
+        routing = Routing(*(jax.ShapeDtypeStruct((sizes.chunk, part.used), dtype) for dtype in (np.int32, np.float32)))
+        shapes = routing, piece, *[jax.ShapeDtypeStruct((), np.int32)] * 2
+        placed = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes)
+        label = " and ".join(dict.fromkeys(info.format.name for info in infos))
+        yield label, add_piece.trace(x, x, *placed, part.gate, programs.model.backend)
+
+
 def _layer_programs(programs: Programs, description: Any, tokens: int, layer: int) -> Iterator[tuple[str, Any, int]]:
     config, sizes, model, state = programs.config, programs.sizes, programs.model, programs.state
     sharding = state.pools[0].keys.sharding
@@ -106,11 +127,9 @@ def _layer_programs(programs: Programs, description: Any, tokens: int, layer: in
     yield "attend", attend, tree_bytes(x) + streamed
     output = stage(type(attention).add_output, attention, mixer.weights, x, q, *[q] * attention.gated)
     yield "output", output, held - tree_bytes(x)
-    yield (
-        "feed_forward",
-        stage(type(ffn.part).add_output, ffn.part, ffn.weights, x),
-        tree_bytes(x) + streamed + tree_bytes(mixer.weights.roles) * bool(streamed),
-    )
+    first_stage = type(ffn.part).route if isinstance(ffn.part, Experts) else type(ffn.part).add_output
+    held_then = tree_bytes(x) + streamed + tree_bytes(mixer.weights.roles) * bool(streamed)
+    yield "feed_forward", stage(first_stage, ffn.part, ffn.weights, x), held_then
     if sizes.host_pages and attention.geometry not in freed_pools(config):
         pages = placed(abstract_pool(attention.geometry, 1, sizes.format, min(STREAM_PAGES, sizes.host_pages), 1))
         older = offload_forward.attend_to_older.trace(q, pages, batch, number, *options)

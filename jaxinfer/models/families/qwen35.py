@@ -152,8 +152,7 @@ QWEN35_MOE = replace(
     QWEN35,
     architecture="qwen35moe",
     model_types=("qwen3_5_moe_text",),
-    # No layer is dense, so real configs leave `intermediate_size` out.
-    hf_defaults={**QWEN35.hf_defaults, "num_key_value_heads": 2, "intermediate_size": 512},
+    hf_defaults={**QWEN35.hf_defaults, "num_key_value_heads": 2},
     from_hf=_experts_from_hf,
     from_gguf=_experts_from_gguf,
     to_gguf=_experts_to_gguf,

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from jaxinfer.config import ModelConfig, cache_format
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.models.parts.attention import Attention
-from jaxinfer.planner.footprint import layer_of
+from jaxinfer.models.parts.experts import Experts
+from jaxinfer.planner.footprint import is_expert, layer_of
 from jaxinfer.tools.bench.rows import Row
 
 
@@ -16,10 +17,13 @@ def work_per_token(row: Row, config: ModelConfig, tensors: Mapping[str, TensorIn
         return None
     prefill = row.kind == "prefill"
     passed = range(config.storing_layers if prefill else config.layers)
-    layers = [info for name, info in tensors.items() if layer_of(name) in passed and len(info.shape) == 2]
+    layers = {name: info for name, info in tensors.items() if layer_of(name) in passed and len(info.shape) == 2}
     head = tensors.get("output.weight") or tensors["token_embd.weight"]
-    step_bytes = config.num_loops * sum(info.nbytes for info in layers) + head.nbytes
-    layer_macs = config.num_loops * sum(math.prod(info.shape) for info in layers)
+    used = next((part.used / part.experts for part in config.parts if isinstance(part, Experts)), 1)
+    # Tokens may all choose the same experts, so a step need read no more of them than one token does.
+    shares = [(used if is_expert(name) else 1, info) for name, info in layers.items()]
+    step_bytes = config.num_loops * sum(share * info.nbytes for share, info in shares) + head.nbytes
+    layer_macs = config.num_loops * sum(share * math.prod(info.shape) for share, info in shares)
 
     seen = row.depth + (row.prompt / 2 if prefill else row.prompt)  # by the average query
     attending = [part for spec in config.layer_specs[: len(passed)] for part in spec if isinstance(part, Attention)]
