@@ -4,22 +4,22 @@ import hashlib
 import sys
 import threading
 from collections.abc import Sequence
-from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.grammar import masks
+from jaxinfer.grammar.channels import Channels
+from jaxinfer.grammar.think_block import ThinkBlock
 from jaxinfer.sampling_params import SamplingParams, answer_forms
-from jaxinfer.text.reply.markup import ReplyFormat, ThinkFormat
+from jaxinfer.text.reply.markup import ReplyFormat
 from jaxinfer.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # these import libraries that only a request with a grammar should wait for
     from jaxinfer.grammar.lark import AnswerGrammar
     from jaxinfer.grammar.matcher import Compiler, Matcher
 
-_NO_THINKING = ThinkFormat("", "")
 MAX_STEPS = 64  # the most tokens that one dispatch may draw for a row
 
 
@@ -67,38 +67,31 @@ class Constraints:
             return self._compiler
 
 
-class _Phase(Enum):
-    OPENING = auto()  # the model may yet open a think block
-    REASONING = auto()
-    ANSWER = auto()
-
-
 class Constraint:
     """Follows one reply, which may be free. One that cannot be enforced raises InputError."""
 
     def __init__(self, shared: Constraints, params: SamplingParams, reply: ReplyFormat) -> None:
-        self._shared, self._think, self._begun = shared, reply.think or _NO_THINKING, reply.begun
-        self._open_ids, self._close_ids = (
-            shared.tokenizer.marker_ids(marker) if marker else [] for marker in (self._think.open, self._think.close)
-        )
+        self._shared, self._begun = shared, reply.begun
         if params.thinking_budget is not None and reply.think is None:
             warn_once("thinking_budget is ignored: it applies to chats whose template has a <think> block")
-        self._budget = sys.maxsize if params.thinking_budget is None else params.thinking_budget
+        budget = sys.maxsize if params.thinking_budget is None else params.thinking_budget
         self.has_grammar = bool(forms := answer_forms(params))
-        self._grammar: AnswerGrammar | None = None
-        self._matcher: Matcher | None = None  # for the answer, if no reasoning comes first
-        self._reasoned: Matcher | None = None  # for an answer that follows reasoning
-        if forms:
-            self._start_matchers(shared.written(params, reply), forms[0], reply)
-        elif any(tool.get("strict") is True for tool in reply.tools):
+        self._grammar = shared.written(params, reply) if forms else None
+        if not forms and any(tool.get("strict") is True for tool in reply.tools):
             warn_once("a tool is strict, but only forced calls follow their schema; set tool_choice to force one")
-        self._phase = _Phase.OPENING if reply.may_open_reasoning else _Phase.ANSWER
-        self._phase = _Phase.REASONING if reply.starts_in_reasoning else self._phase
-        self._count = 0  # tokens in this phase
-        self._tail = b""  # the end of this phase's text
+        direct, reasoned = self._matchers(self._grammar, forms[0], reply) if self._grammar else (None, None)
+        self._reply: ThinkBlock | Channels
+        if reply.is_harmony:
+            self._reply = Channels(shared.tokenizer, shared.vocab_size, reply, budget, direct)
+        else:
+            self._reply = ThinkBlock(shared, reply, budget, direct, reasoned)
         self._mask: np.ndarray | None = None
 
-    def _start_matchers(self, grammar: "AnswerGrammar", setting: str, reply: ReplyFormat) -> None:
+    def _matchers(
+        self, grammar: "AnswerGrammar", setting: str, reply: ReplyFormat
+    ) -> tuple["Matcher | None", "Matcher | None"]:
+        """For an answer that comes first, and for one that follows a think block."""
+
         def matcher(lead: str) -> "Matcher":
             return self._shared.compiler().matcher(f"start: {lead} answer\n{grammar.rules}", setting)
 
@@ -107,26 +100,21 @@ class Constraint:
         encode = self._shared.tokenizer.encode_parts
         if direct and reply.begun and not direct.skip(encode([reply.begun], False, whole=False)):
             raise InputError(f"continue_final_message goes on with {reply.begun!r:.80}, which does not fit {setting}")
-        self._grammar, self._matcher = grammar, direct
-        self._reasoned = matcher(r"/\n{1,2}/?") if reply.starts_in_reasoning or reply.may_open_reasoning else None
+        return direct, matcher(r"/\n{1,2}/?") if reply.starts_in_reasoning or reply.may_open_reasoning else None
 
     @property
     def lookahead(self) -> int:
         """For how many tokens `mask` holds."""
-        if self.has_grammar:
-            return 1
-        if self._phase is _Phase.ANSWER:
-            return sys.maxsize
-        return max(1, self._budget - (self._count if self._phase is _Phase.REASONING else 0))
+        return 1 if self.has_grammar else self._reply.lookahead
 
     @property
     def complete(self) -> bool:
         """Whether the grammar is satisfied and allows nothing more."""
-        return self._phase is _Phase.ANSWER and self._matcher is not None and self._matcher.complete
+        return self._reply.in_answer and self._reply.matcher is not None and self._reply.matcher.complete
 
     @property
     def error(self) -> str | None:
-        cause = self._matcher.error if self._matcher else None
+        cause = self._reply.matcher.error if self._reply.matcher else None
         return cause and f"the output's grammar failed: {cause}"
 
     def mismatch(self, text: str, tool_calls: list[dict[str, Any]]) -> str | None:
@@ -136,65 +124,14 @@ class Constraint:
     def mask(self) -> np.ndarray | None:
         """The tokens that may come next; None allows all."""
         if self._mask is None:
-            self._mask = self._next_mask()
+            self._mask = self._reply.mask()
         return self._mask
 
     def accept(self, token: int) -> None:
-        tokenizer = self._shared.tokenizer
-        if token in tokenizer.eos_ids and self.has_grammar:
+        if token in self._shared.tokenizer.eos_ids and self.has_grammar:
             return
-        if self._phase is _Phase.ANSWER:
-            if self._matcher:
-                self._matcher.accept(token)
-        else:
-            text = tokenizer.token_bytes(token)
-            hidden = tokenizer.is_control(token) and token not in (*self._open_ids, *self._close_ids)
-            self._tail += b"" if hidden else text
-            self._count += 1
-            if self._phase is _Phase.OPENING:
-                self._accept_opening(token)
-            else:
-                self._accept_reasoning()
+        self._reply.accept(token)
         self._mask = None
-
-    def _accept_opening(self, token: int) -> None:
-        opener, text = self._think.open.encode(), self._tail.lstrip()
-        if self.has_grammar:
-            opening = token == self._open_ids[self._count - 1]
-            opened = opening and self._count == len(self._open_ids)
-            if self._matcher and (not opening or masks.allows(self._matcher.mask(), token)):
-                self._matcher.accept(token)
-            else:
-                self._matcher = None
-        else:
-            opening, opened = opener.startswith(text), text.startswith(opener)
-        if opened:
-            self._phase, self._count, self._tail = _Phase.REASONING, 0, text[len(opener) :]
-        elif not opening:
-            self._phase = _Phase.ANSWER
-
-    def _accept_reasoning(self) -> None:
-        close = self._think.close.encode()
-        if close in self._tail:
-            self._phase, self._matcher = _Phase.ANSWER, self._reasoned
-        self._tail = self._tail[-len(close) :]
-
-    def _next_mask(self) -> np.ndarray | None:
-        vocab_size = self._shared.vocab_size
-        if self._phase is _Phase.REASONING and self._count >= self._budget:
-            forced = self._close_ids
-            return masks.only([forced[(self._count - self._budget) % len(forced)]], vocab_size)
-        if not self.has_grammar:
-            return None
-        if self._phase is _Phase.REASONING:
-            close = self._think.close.encode()
-            begun = next(close[:cut] for cut in reversed(range(len(close))) if self._tail.endswith(close[:cut]))
-            return self._shared.reasoning_mask(begun, close)
-        if self._phase is _Phase.OPENING:
-            opener = masks.only([self._open_ids[self._count]], vocab_size)
-            return opener | self._matcher.mask() if self._matcher else opener
-        assert self._matcher is not None
-        return self._matcher.mask()
 
 
 def random_key(seed: int, choice: int) -> np.ndarray:

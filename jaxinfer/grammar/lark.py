@@ -16,7 +16,17 @@ from jaxinfer.grammar.patterns import escaped, lark_regex, literal
 from jaxinfer.grammar.relax import json_rule, relax
 from jaxinfer.grammar.rules import Rules
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.text.reply.markup import ID, NAME, Literals, ReplyFormat, ToolFormat
+from jaxinfer.text.reply.markup import (
+    CHANNEL,
+    FINAL,
+    ID,
+    JSON_CONTENT,
+    MESSAGE,
+    NAME,
+    Literals,
+    ReplyFormat,
+    ToolFormat,
+)
 from jaxinfer.text.reply.tool_calls import read_json
 from jaxinfer.text.schema import COMBINERS, Node
 from jaxinfer.text.tokenizer import AddedTokens
@@ -55,13 +65,13 @@ def answer_grammar(params: SamplingParams, reply: ReplyFormat, controls: AddedTo
     if params.forces_tool_call:
         body = writer.calls(_chosen_tools(params.tool_choice, reply), reply, several=params.tool_choice == "required")
     elif params.json_schema is not None:
-        body = writer.json(params.json_schema)
+        body = writer.final_header(reply, is_json=True) + writer.json(params.json_schema)
         if reply.tool_format and params.tool_choice == "auto" and not reply.begun:
             body += " | " + writer.calls(reply.tools, reply, several=True)
     elif params.regex is not None:
-        body = lark_regex(params.regex)
+        body = writer.final_header(reply) + lark_regex(params.regex)
     else:
-        body = f"/{'|'.join(map(escaped, params.choices or ()))}/"
+        body = writer.final_header(reply) + f"/{'|'.join(map(escaped, params.choices or ()))}/"
     writer.grammar.rules = "\n".join([f"answer: {body}", *writer.rules.lines])
     return writer.grammar
 
@@ -86,6 +96,13 @@ class _Writer:
     def __init__(self, controls: AddedTokens, strict: bool) -> None:
         self.rules, self.grammar = Rules(controls), AnswerGrammar()
         self._strict = strict
+
+    def final_header(self, reply: ReplyFormat, is_json: bool = False) -> str:
+        """What stands between harmony's <|channel|> and an answer, unless the prompt has it already."""
+        if not reply.is_harmony or reply.harmony_opening == CHANNEL + FINAL + MESSAGE:
+            return ""
+        content_type = f"({self.rules.marker(JSON_CONTENT)})?" if is_json else ""
+        return f"{literal(FINAL)} {content_type} {self.rules.marker(MESSAGE)} "
 
     def json(self, schema: Node) -> str:
         with _about("json_schema"):

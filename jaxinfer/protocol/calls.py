@@ -80,8 +80,11 @@ def chat_call(body: dict[str, Any], defaults: SamplingParams, template_args: Map
     else:
         values.pop("logprobs", None)
     template_args = dict(template_args or {})
-    if effort := _typed(body, "reasoning_effort", str, ""):
-        template_args["enable_thinking"] = effort.strip().lower() != "none"
+    if effort := _typed(body, "reasoning_effort", str, "").strip().lower():
+        template_args.pop("reasoning_effort", None)
+        template_args |= {"enable_thinking": effort != "none"} | (
+            {} if effort == "none" else {"reasoning_effort": effort}
+        )
     template_args |= {name: _typed(body, name, bool, None) for name in _TEMPLATE_SWITCHES if name in body}
     return replace(
         _call(True, [body["messages"]], body, SamplingParams.from_dict(values, defaults)),

@@ -87,9 +87,10 @@ def test_a_forced_call_wins_over_the_response_format():
     assert call(response_format=form, tool_choice="auto").params.json_schema == {"type": "object"}
 
 
-@pytest.mark.parametrize(("effort", "thinks"), [("none", False), ("None", False), ("low", True)])
-def test_reasoning_effort_switches_thinking(effort, thinks):
-    assert call(reasoning_effort=effort).template_args == {"enable_thinking": thinks}
+def test_reasoning_effort_switches_thinking_and_reaches_the_template():
+    for effort in "none", "None":
+        assert call(reasoning_effort=effort).template_args == {"enable_thinking": False}
+    assert call(reasoning_effort="Low").template_args == {"enable_thinking": True, "reasoning_effort": "low"}
 
 
 def test_strict_and_continue_final_message_are_passed_on():

@@ -36,10 +36,14 @@ TEMPLATES = {
     "smollm3": DATA / "templates/HuggingFaceTB-SmolLM3-3B.jinja",
     "granite3": DATA / "templates/ibm-granite-granite-3.3-2B-Instruct.jinja",
     "granite4": DATA / "templates/ibm-granite-granite-4.0.jinja",
+    "granite3.1": DATA / "templates/ibm-granite-granite-3.1-1b-a400m-instruct.jinja",
+    "qwen3.6": DATA / "templates/Qwen3.6-35B-A3B.jinja",
+    "gpt-oss": DATA / "templates/openai-gpt-oss-120b.jinja",
 }
 CONTROLS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 CONTROLS += ["<|python_tag|>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"]
 CONTROLS += ["[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]", "<|tool_call_start|>", "<|tool_call_end|>", "<|tool_call|>"]
+CONTROLS += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]
 GEMMA4 = json.loads((DATA / "vocab/gemma-4-excerpt.json").read_text())
 
 

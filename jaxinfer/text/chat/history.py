@@ -87,7 +87,7 @@ def _with_thinking_parts(messages: list[Message]) -> list[Message]:
 
 
 def _with_thinking_field(messages: list[Message]) -> list[Message]:
-    """LFM2.5's templates read earlier reasoning from `thinking`."""
+    """LFM2.5's and gpt-oss's templates read earlier reasoning from `thinking`."""
     return [m | {"thinking": m["reasoning_content"]} if m.get("reasoning_content") else m for m in messages]
 
 
@@ -142,7 +142,7 @@ def with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> 
 
 def rewritings(messages: list[Message]) -> Iterator[list[Message]]:
     """The conversation in other forms, least changed first, for templates that refuse their own model's replies."""
-    repairs = (_one_call_a_turn, _with_answers_to_calls, _without_empty_turns, _with_reasoning, _arguments_as_text)
+    repairs = (one_call_a_turn, _with_answers_to_calls, _without_empty_turns, _with_reasoning, _arguments_as_text)
     seen = [messages]
     for count in range(1, len(repairs) + 1):
         for chosen in combinations(repairs, count):
@@ -154,7 +154,7 @@ def rewritings(messages: list[Message]) -> Iterator[list[Message]]:
                 yield rewritten
 
 
-def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+def one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Llama 3's templates take one call in a message. Each is followed by its result: by id, or else in order."""
     rewritten: list[Message] = []
     at = 0

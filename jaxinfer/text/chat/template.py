@@ -13,13 +13,17 @@ from typing import Any
 
 from jaxinfer.errors import InputError, ModelError, warn_once
 from jaxinfer.sources.files import read_json
-from jaxinfer.text.chat import history
+from jaxinfer.text.chat import harmony, history
 from jaxinfer.text.chat import messages as forms
 from jaxinfer.text.chat.sandbox import Failure, Refusal, Template, compile_template
 from jaxinfer.text.chat.shield import Shield
 from jaxinfer.text.reply.markup import (
+    CHANNEL,
     DEFAULT_MARKUP,
+    FINAL,
+    HARMONY,
     MARKUPS,
+    MESSAGE,
     THINK,
     Markup,
     ReplyFormat,
@@ -31,9 +35,11 @@ from jaxinfer.text.tokenizer import AddedTokens, Tokenizer
 from jaxinfer.text.tokenizer.folder_vocabulary import read_template
 
 CONTINUE = "continue_final_message"
+_THINKING_IS_OFF = f"{CONTINUE} cannot go on with reasoning while thinking is off; set enable_thinking to true"
 _CONTINUE_FLAGS = ("prefix", "partial")  # on the last message: how Mistral's, DeepSeek's and Moonshot's clients ask
 _RESERVED_ARGS = ("messages", "tools", "raise_exception", "strftime_now", "bos_token", "eos_token")
 _SWITCHES = ("enable_thinking", "preserve_thinking", "add_generation_prompt", CONTINUE)
+_THINKING_SETTINGS = {"enable_thinking", "reasoning_effort"}
 # Appended to a message that is to be continued. The space shows whether the template trims the message.
 _CUT_HERE = "JAXINFER_CONTINUES_HERE "
 _TAG = re.compile(r"<.+>|\[.+\]")
@@ -101,6 +107,9 @@ class ChatTemplate:
         arguments = _checked_arguments(template_args, template)
         messages = forms.normalize_messages(messages, template.source)
         markup = _markup(template, arguments, has_tools=bool(tools))
+        if markup is HARMONY:
+            self._check_harmony(template, has_tools=bool(tools))
+            arguments = harmony.with_effort(arguments)
         form, think = markup.calls if "tools" in template.variables else None, self._think_format(template, markup)
         answer, reasoning = "", ""
         if arguments.get(CONTINUE) or any(messages[-1].get(flag) is True for flag in _CONTINUE_FLAGS):
@@ -114,15 +123,22 @@ class ChatTemplate:
             messages = history.with_tools_as_text(messages, tools)
 
         data = {**arguments, "messages": messages, "tools": tools if tools and form else None}
+        if markup is HARMONY:
+            data |= {"messages": harmony.readable_messages(messages), "tools": harmony.readable_tools(tools) or None}
         (hidden, hidden_reasoning), originals = self._shield.hide([data, reasoning], template.source)
         try:
-            text = _render(template, self._standard_variables(template, arguments.get("date")) | hidden, form, think)
+            variables = self._standard_variables(template, arguments.get("date")) | hidden
+            text = _render_at_any_effort(template, variables, form, think)
         except Refusal as refusal:
             reason = str(refusal).translate(originals)
             raise InputError(f'the chat template refuses these messages: "{reason}" {_remedy(messages)}') from None
         if markup is MARKUPS["gemma4"]:
             text = history.with_model_turns(text, hidden.get("add_generation_prompt", True))
-        if answer:
+        opening = ""
+        if markup is HARMONY:
+            harmony.refuse_lost_instructions(hidden["messages"], text)
+            text, answer, opening = _harmony_ending(text, answer, hidden_reasoning, hidden)
+        elif answer:
             text, answer = _left_open(text, answer, think)
         elif think and reasoning:
             text = _with_open_reasoning(text, think) + hidden_reasoning
@@ -134,7 +150,9 @@ class ChatTemplate:
         if not parts:
             raise InputError("the chat template turned these messages into nothing; check their roles")
         text = text.translate(originals) if originals else text
-        if continues:
+        if markup is HARMONY:
+            reply = ReplyFormat(think, continues_reasoning=bool(reasoning), begun=answer, harmony_opening=opening)
+        elif continues:
             reply = ReplyFormat(
                 think, starts_in_reasoning=bool(reasoning), continues_reasoning=bool(reasoning), begun=answer
             )
@@ -144,6 +162,15 @@ class ChatTemplate:
             functions = tuple(tool["function"] for tool in tools)
             reply = replace(reply, tools=functions, tool_format=form or DEFAULT_MARKUP.calls)
         return ChatPrompt(self.tokenizer.encode_parts(parts, add_bos=None, added=added), text, reply)
+
+    def _check_harmony(self, template: Template, has_tools: bool) -> None:
+        if not self.tokenizer.vocabulary.is_harmony:
+            raise InputError(
+                f"this chat template writes the harmony form, and {self.tokenizer.name} lacks its control tokens; "
+                "use the model's own template and tokenizer"
+            )
+        if has_tools and "tools" not in template.variables:
+            raise InputError("this harmony chat template has no tools; use gpt-oss's own (chat_template=)")
 
     @cached_property
     def _shield(self) -> Shield:
@@ -187,6 +214,8 @@ class ChatTemplate:
         return variables | {"strftime_now": strftime_now, "add_generation_prompt": True, "documents": None}
 
     def _think_format(self, template: Template, markup: Markup) -> ThinkFormat | None:
+        if markup is HARMONY:
+            return markup.think
         for think in markup.think, THINK:
             if think.open in template.source or think.close in template.source:
                 return think
@@ -213,6 +242,22 @@ def _markup(template: Template, arguments: dict[str, Any], has_tools: bool) -> M
     if markup is None and has_tools and "tools" in template.variables:
         warn_once("this chat template teaches an unknown form of tool call; calls in that form stay text")
     return markup or DEFAULT_MARKUP
+
+
+def _render_at_any_effort(
+    template: Template, variables: dict[str, Any], form: ToolFormat | None, think: ThinkFormat | None
+) -> str:
+    """Clients switch thinking on with OpenAI's efforts, and Qwen3.8's template refuses some of those."""
+    try:
+        return _render(template, variables, form, think)
+    except Refusal:
+        if not variables.keys() >= _THINKING_SETTINGS:
+            raise
+    text = _render(template, {key: value for key, value in variables.items() if key != "reasoning_effort"}, form, think)
+    warn_once(
+        f"this chat template refuses the reasoning_effort {variables['reasoning_effort']!r:.40}, so its default applies"
+    )
+    return text
 
 
 def _render(template: Template, variables: dict[str, Any], form: ToolFormat | None, think: ThinkFormat | None) -> str:
@@ -272,10 +317,24 @@ def _left_open(text: str, answer: str, think: ThinkFormat | None) -> tuple[str, 
 
 def _with_open_reasoning(text: str, think: ThinkFormat) -> str:
     if text.rstrip().endswith(think.close):
-        raise InputError(f"{CONTINUE} cannot go on with reasoning while thinking is off; set enable_thinking to true")
+        raise InputError(_THINKING_IS_OFF)
     if text.rstrip().endswith(think.open):
         return text
     return text + think.open + think.after_open
+
+
+def _harmony_ending(text: str, answer: str, reasoning: str, variables: dict[str, Any]) -> tuple[str, str, str]:
+    """The prompt, the answer so far, and how far the prompt has written the reply's first header."""
+    if answer:
+        return *_left_open(text, answer, None), CHANNEL + FINAL + MESSAGE
+    if reasoning:
+        if not variables["enable_thinking"]:
+            raise InputError(_THINKING_IS_OFF)
+        return text + HARMONY.think.open + reasoning, "", HARMONY.think.open
+    if variables["enable_thinking"] or not variables.get("add_generation_prompt", True):
+        return text, "", ""
+    ending, opening = harmony.without_thinking(has_tools=bool(variables["tools"]))
+    return text + ending, "", opening
 
 
 def _override(template: str | os.PathLike[str]) -> str:
@@ -323,6 +382,10 @@ def _checked_arguments(template_args: Any, template: Template) -> dict[str, Any]
     if "thinking" in used and "enable_thinking" in arguments.keys() - used:  # Granite 3.3's name for it
         arguments.setdefault("thinking", arguments["enable_thinking"])
         used.add("enable_thinking")
+    if find_markup(template.source) is HARMONY:
+        used.add("enable_thinking")
+    if arguments.keys() >= _THINKING_SETTINGS and used & _THINKING_SETTINGS:  # the server sets both from one field
+        used |= _THINKING_SETTINGS
     if unused := sorted(template_args.keys() - used):
         warn_once(f"this chat template does not use {', '.join(map(repr, unused)):.200}, so setting it has no effect")
     if arguments.get(CONTINUE) and arguments.get("add_generation_prompt"):

@@ -121,10 +121,22 @@ MARKUPS = {
 DEFAULT_MARKUP = MARKUPS["json"]
 TOOL_FORMATS = {name: markup.calls for name, markup in MARKUPS.items()}
 
+# gpt-oss's reply is a row of messages, which harmony.py reads. The prompt ends with <|start|>assistant.
+START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+ANALYSIS, COMMENTARY, FINAL = "analysis", "commentary", "final"
+NEXT_MESSAGE = f"{END}{START}assistant{CHANNEL}"
+JSON_CONTENT = f" {CONSTRAIN}json"
+HARMONY = Markup(
+    tuple(map(re.escape, (START, CHANNEL, MESSAGE))),
+    ToolFormat("", f"{COMMENTARY} to=functions.$name{JSON_CONTENT}{MESSAGE}"),  # after a <|channel|>
+    ThinkFormat(CHANNEL + ANALYSIS + MESSAGE, END),
+)
+
 
 def find_markup(template: str) -> Markup | None:
     """The markup that a template's source teaches, if it is a known one."""
-    return next((each for each in MARKUPS.values() if all(re.search(sign, template) for sign in each.signs)), None)
+    known = HARMONY, *MARKUPS.values()
+    return next((each for each in known if all(re.search(sign, template) for sign in each.signs)), None)
 
 
 @dataclass(frozen=True)
@@ -139,8 +151,14 @@ class ReplyFormat:
     drops_leading_space: bool = False  # the reply's first space is SentencePiece's prefix
     begun: str = ""  # the start of the answer, where the prompt ends with it
     continues_reasoning: bool = False  # the prompt ends with the start of the reasoning
+    harmony_opening: str | None = None  # how far the prompt has written the first header; None in other forms
+
+    @property
+    def is_harmony(self) -> bool:
+        return self.harmony_opening is not None
 
     @property
     def markers(self) -> set[str]:
-        """The markup that the parser looks for."""
-        return {marker for form in (self.think, self.tool_format) if form for marker in form.markers if marker}
+        """The markup that the parser looks for in text."""
+        forms = () if self.is_harmony else (self.think, self.tool_format)
+        return {marker for form in forms if form for marker in form.markers if marker}

@@ -5,12 +5,13 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from jaxinfer.text.reply.harmony import BOUNDARY, HarmonyReader, marker_tokens
 from jaxinfer.text.reply.markup import ReplyFormat, ThinkFormat
 from jaxinfer.text.reply.tool_calls import Call, openai_calls, parse_calls
 from jaxinfer.text.tokenizer import Tokenizer
 
 # Lone surrogates, which neither decoded text nor a stop string can hold.
-_STAND_INS = range(0xD800, 0xE000)
+_STAND_INS = range(0xD800, ord(BOUNDARY))
 
 
 class Scanner:
@@ -64,7 +65,7 @@ class Output:
     """One generated choice. Its `text` and `reasoning` are the sums of the deltas, so streaming changes no result.
 
     Bytes pass through four stages, each holding back what it cannot judge yet: UTF-8 decoding, stop strings, the
-    think block, tool calls. With `reply=None` the last two are off.
+    think block, tool calls. With `reply=None` the last two are off, and in harmony its reader takes their place.
     """
 
     def __init__(
@@ -85,12 +86,9 @@ class Output:
         shown = {spelling for marker in reply.markers for spelling in tokenizer.controls.pattern.findall(marker)}
         self._shown = {spelling.encode() for spelling in shown}
         self._stops = _StopFinder([stop] if isinstance(stop, str) else list(stop), tokenizer, shown)
-        self._reasoning = _ReasoningSplitter(reply)
-        self._calls = _CallHolder(reply, has_text=bool(reply.begun.strip()))
-        self._calls_in_reasoning: _CallHolder | None = None  # dropped once an answer begins
-        if reply.think and reply.tool_format and reply.tool_format.open:
-            self._calls_in_reasoning = _CallHolder(reply, has_text=False)
-        self._strays = _Remover(reply.think.strays if reply.think else ())
+        self._harmony = HarmonyReader(reply) if reply.is_harmony else None
+        self._harmony_markers = marker_tokens(tokenizer) if reply.is_harmony else {}
+        self._reader = self._harmony or _MarkupReader(reply)
         self._deltas: list[Delta] = []
         self._finished = False
         self.tool_calls: list[dict[str, Any]] = []  # in OpenAI's form, after `finish`
@@ -112,7 +110,11 @@ class Output:
             data = b""
         if data and self._drop_space:
             data, self._drop_space = data.removeprefix(b" "), False
-        text = self._decoder.decode(data) + self._stops.stand_ins.get(token, "")
+        marker = self._harmony_markers.get(token, "")
+        text = self._decoder.decode(data, final=bool(marker))
+        if self._harmony:
+            text = self._harmony.unframe(text, marker)
+        text += self._stops.stand_ins.get(token, "")
         return self._route(self._stops.feed(text, search=check_stop), final=False)
 
     def finish(self, *, cut_off: bool = False) -> Delta:
@@ -120,29 +122,49 @@ class Output:
         if self._finished:
             return Delta(stopped=bool(self._stops.found))
         self._finished = True
-        text = self._stops.feed(self._decoder.decode(b"", final=True)) + self._stops.flush()
-        delta = self._route(text, final=True, cut_off=cut_off)
-        if calls := self._calls.calls or self._reasoned_calls():
+        text = self._decoder.decode(b"", final=True)
+        if self._harmony:
+            text = self._harmony.unframe(text, final=True, cut_off=cut_off)
+        delta = self._route(self._stops.feed(text) + self._stops.flush(), final=True, cut_off=cut_off)
+        if calls := self._reader.calls:
             seed = hashlib.sha256(",".join(map(str, self._prompt_ids)).encode()).hexdigest()
             self.tool_calls = openai_calls(calls, seed)
         return delta
 
-    def _reasoned_calls(self) -> list[Call]:
-        """A model may draft a call and then write it again; it means one."""
-        calls = self._calls_in_reasoning.calls if self._calls_in_reasoning else []
-        return list({repr(call): call for call in calls}.values())
-
     def _route(self, text: str, final: bool, cut_off: bool = False) -> Delta:
-        reasoning, text = self._reasoning.feed(text.translate(self._stops.removal), final)
+        text, reasoning = self._reader.feed(text.translate(self._stops.removal), final, cut_off)
+        delta = Delta(text, reasoning, bool(self._stops.found))
+        if delta.text or delta.reasoning:
+            self._deltas.append(delta)
+        return delta
+
+
+class _MarkupReader:
+    """Sorts a reply into a think block, text and calls."""
+
+    def __init__(self, reply: ReplyFormat) -> None:
+        self._reasoning = _ReasoningSplitter(reply)
+        self._calls = _CallHolder(reply, has_text=bool(reply.begun.strip()))
+        self._calls_in_reasoning: _CallHolder | None = None  # dropped once an answer begins
+        if reply.think and reply.tool_format and reply.tool_format.open:
+            self._calls_in_reasoning = _CallHolder(reply, has_text=False)
+        self._strays = _Remover(reply.think.strays if reply.think else ())
+
+    @property
+    def calls(self) -> list[Call]:
+        """A model may draft a call in its reasoning and then write it again; it means one."""
+        reasoned = self._calls_in_reasoning.calls if self._calls_in_reasoning else []
+        return self._calls.calls or list({repr(call): call for call in reasoned}.values())
+
+    def feed(self, text: str, final: bool, cut_off: bool) -> tuple[str, str]:
+        """The text and the reasoning that are settled."""
+        reasoning, text = self._reasoning.feed(text, final)
         if holder := self._calls_in_reasoning:
             if text.strip() or cut_off:  # the calls in the reasoning were only thoughts
                 reasoning, self._calls_in_reasoning = holder.release() + reasoning, None
             else:
                 reasoning = holder.feed(reasoning, final)
-        delta = Delta(self._strays.feed(self._calls.feed(text, final), final), reasoning, bool(self._stops.found))
-        if delta.text or delta.reasoning:
-            self._deltas.append(delta)
-        return delta
+        return self._strays.feed(self._calls.feed(text, final), final), reasoning
 
 
 class _StopFinder(Scanner):

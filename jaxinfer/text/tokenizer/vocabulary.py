@@ -22,6 +22,9 @@ _TURN_ENDS |= {"<eos>", "<turn|>", "<|tool_response>"}  # Gemma 4 ends its calls
 # Gemma 4's folders call these special. Its GGUFs do not, so that llama.cpp prints them.
 GEMMA4_MARKERS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'}
 GEMMA4_MARKERS |= {"<|tool_response>", "<tool_response|>"}
+# In gpt-oss's harmony form, <|end|> closes a message and the turn goes on.
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}
+HARMONY_MARKERS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", *_HARMONY_ENDS}
 _PADDING = re.compile(r"\[PAD\d+\]")
 
 
@@ -55,6 +58,10 @@ class Vocabulary:
         ends, markers = self._usual_ends(), set()
         if self.is_gemma4:
             markers, self.add_bos = GEMMA4_MARKERS, True  # its first files ask for no BOS, but the model needs one
+        if self.is_harmony:
+            for marker_id in map(self.tokens.index, HARMONY_MARKERS):
+                types[marker_id] = TokenType.CONTROL
+            self.end_ids.discard(self.tokens.index("<|end|>"))
         for index, token in enumerate(self.tokens):
             if types[index] == TokenType.NORMAL and token not in _TURN_ENDS:
                 continue  # Qwen has an ordinary token spelt "</s>"
@@ -73,9 +80,14 @@ class Vocabulary:
     def is_gemma4(self) -> bool:
         return not self.byte_level and self.merges is not None and "<|turn>" in self.tokens
 
+    @property
+    def is_harmony(self) -> bool:
+        return all(marker in self.tokens for marker in HARMONY_MARKERS)
+
     def _usual_ends(self) -> set[str]:
         """To Gemma, whose texts end with <eos>, </s> is a tag of HTML."""
-        return _TURN_ENDS if "<eos>" in self.tokens else _TURN_ENDS | {"</s>"}
+        ends = _TURN_ENDS if "<eos>" in self.tokens else _TURN_ENDS | {"</s>"}
+        return (ends - {"<|end|>"}) | _HARMONY_ENDS if self.is_harmony else ends
 
     def spelling(self, token: int) -> str:
         """The text that stands for an added token."""

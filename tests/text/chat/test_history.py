@@ -58,6 +58,7 @@ OBJECTS = [f'{{"name": "tide", "arguments": {arguments}}}' for arguments in (BRE
         ("lfm2", 'Wait.<|tool_call_start|>[tide(port="Brest"), tide(port="Cork")]<|tool_call_end|><|im_end|>'),
         ("smollm3", "Wait.\n<tool_call>\n{}\n</tool_call>\n<tool_call>\n{}\n</tool_call><|im_end|>".format(*OBJECTS)),
         ("granite3", "Wait.<|tool_call|>[{}, {}]<|end_of_text|>".format(*OBJECTS)),
+        ("granite3.1", "Wait.<|tool_call|>[{}, {}]<|end_of_text|>".format(*OBJECTS)),
         ("gemma4", f"<|turn>model\n{GEMMA_CALLS}Wait.<turn|>\n<|turn>model\n"),
         ("gemma4-first", f"<|turn>model\n{GEMMA_CALLS}Wait.<turn|>\n<|turn>model\n"),
     ],

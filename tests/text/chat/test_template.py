@@ -29,6 +29,7 @@ ANSWER = {"role": "assistant", "content": "Yes."}
 # In transformers these templates refuse or lose the calls, or open no turn. test_history.py has what they get here.
 REWRITTEN = dict.fromkeys(("llama3.1", "llama3.2", "gemma4"), ("two calls", "json calls"))
 REWRITTEN |= dict.fromkeys(("gemma4-first", "lfm2", "smollm3", "granite3"), ("one call", "two calls", "json calls"))
+REWRITTEN |= {"granite3.1": REWRITTEN["granite3"], "gpt-oss": ("two calls", "json calls", "late system", "no thinking")}
 
 
 def tool_round(text="x", arguments=None, call_id="abcdefgh1"):
@@ -84,7 +85,7 @@ def test_raw_prompts_may_hold_control_tokens_and_start_from_bos():
     assert raw_prompt(real_tokenizer("qwen2"), "") == [151643]
 
 
-@pytest.mark.parametrize("template", ["nanbeige", "qwen3", "llama3.1", "nemo", "lfm2", "granite3"])
+@pytest.mark.parametrize("template", ["nanbeige", "qwen3", "llama3.1", "nemo", "lfm2", "granite3", "gpt-oss"])
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.lists(st.sampled_from([*CONTROLS, "<|im_end|", "<s", "|>", "<", "[", "\U00020000", "é"]), min_size=1))
 def test_control_text_in_any_field_stays_text(template, pieces):
