@@ -33,9 +33,10 @@ from jaxinfer.text.reply.markup import MARKUPS, TOOL_FORMATS, ReplyFormat
 from jaxinfer.text.reply.output import Output
 from jaxinfer.text.reply.tool_calls import openai_calls, parse_calls, write_calls
 from tests.engine.checks import scheduling
+from tests.grammar.replies import Reply
 from tests.grammar.test_schemas import ENFORCED, RELAXED
 from tests.server.serving import serving
-from tests.text.vocabularies import byte_tokenizer
+from tests.text.vocabularies import HARMONY, byte_tokenizer
 from tests.tiny_models import GOLDEN, hf_config, hf_weights, write_folder
 
 CONVERTED = GOLDEN.parent / "converted" / "version-1.gguf"
@@ -294,6 +295,38 @@ def replies(_: Path) -> Iterator[Case]:
 
 
 @contextmanager
+def harmony(_: Path) -> Iterator[Case]:
+    """A damaged harmony reply, as far as its masks let it through. No marker leaks, and a grammar's answer fits."""
+    tools = [{"name": "f", "parameters": {"properties": {"a": {"enum": [1, 2]}}, "additionalProperties": False}}]
+    sound = ["<|channel|>", "analysis", "<|message|>", "Hm", "<|end|>", "<|start|>", "assistant", "<|channel|>"]
+    endings = [["final", "<|message|>", "42"], ["commentary", " to=functions.f", "<|message|>", '{"a": 1}']]
+    words = [*HARMONY, *sound, *endings[0], *endings[1], " to=", " to=assistant", " json", " ", "\n", "é😀", "{"]
+
+    def case(draw: Random) -> None:
+        pieces = [*sound, *draw.choice(endings)] * draw.choice([1, 1, 2, 30])
+        for _ in range(draw.randrange(6)):
+            at = draw.randrange(len(pieces) + 1)
+            pieces[at : at + draw.randrange(2)] = draw.choices(words, k=draw.randrange(3))
+        form = draw.choice([{}, {}, {"regex": "[0-9]{2}"}, {"tool_choice": "required"}])
+        thinks, budget = draw.random() < 0.8, draw.choice([None, 0, 1, 7])
+        reply = Reply("gpt-oss", "bytes", tools, {"enable_thinking": thinks}, thinking_budget=budget, **form)
+        for piece in pieces:
+            if not reply.sampler.complete:
+                reply.write(piece)
+        output = reply.wander(draw.randrange(1000)) if form and not reply.sampler.complete else reply.output
+        output.finish(cut_off=not form and draw.random() < 0.3)
+        assert not any(marker in output.text + output.reasoning for marker in HARMONY), pieces
+        (output.text + output.reasoning).encode()
+        assert all(isinstance(json.loads(call["function"]["arguments"]), dict) for call in output.tool_calls)
+        if "regex" in form:
+            assert len(output.text) == 2 and output.text.isdigit(), pieces
+        elif form:
+            assert len(output.tool_calls) == 1 and not output.text, pieces
+
+    yield case
+
+
+@contextmanager
 def requests(folder: Path) -> Iterator[Case]:
     """Odd values in any field, sent to a server on loopback. Each gets strict JSON, and none a server error."""
     sampling: dict[str, object] = dict.fromkeys(("min_tokens", "seed", "mirostat", "best_of"), 1)
@@ -432,7 +465,7 @@ def shapes(folder: Path) -> Iterator[Case]:
     yield case
 
 
+_FILES = gguf, safetensors, prefix, state, tables
 TARGETS: dict[str, Target] = {
-    target.__name__: target
-    for target in (gguf, safetensors, prefix, state, tables, tool_calls, replies, schemas, requests, weights, shapes)
+    target.__name__: target for target in (*_FILES, tool_calls, replies, harmony, schemas, requests, weights, shapes)
 }

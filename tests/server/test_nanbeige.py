@@ -6,8 +6,6 @@ import jsonschema
 import pytest
 
 from jaxinfer import LLM
-from jaxinfer.grammar import masks
-from jaxinfer.grammar.choice import ChoiceSampler
 from tests.server.serving import serving
 from tests.text.vocabularies import write_nanbeige_folder
 from tests.tiny_models import write_folder
@@ -32,31 +30,6 @@ def server(tmp_path_factory):
     tokenizer = write_nanbeige_folder(tmp_path_factory.mktemp("tokenizer"))
     with LLM(weights, tokenizer=tokenizer, max_batch=2, progress=False) as llm, serving(llm) as server:
         yield server
-
-
-@pytest.fixture
-def force(server, monkeypatch):
-    """Makes every reply start with a text, as far as its own constraint allows. Returns the prompts that it meets."""
-    own_mask, prompts, tokenizer = ChoiceSampler.mask, [], server.engine.prompts.tokenizer
-
-    def start_with(text):
-        script = tokenizer.encode_parts(tokenizer.controls.split(text), False, whole=False)
-
-        def mask(sampler, drafted=0):
-            allowed, written = own_mask(sampler, drafted), len(sampler.generated)
-            if not written:
-                prompts.append(b"".join(map(tokenizer.token_bytes, sampler.prompt_ids)).decode())
-            if written >= len(script):
-                return allowed
-            forced = masks.only([script[written]], 166144)
-            return forced if allowed is None else forced & allowed
-
-        monkeypatch.setattr(ChoiceSampler, "mask", mask)
-        return prompts
-
-    monkeypatch.setattr(ChoiceSampler, "lookahead", 1)
-    monkeypatch.setattr(ChoiceSampler, "can_speculate", False)
-    return start_with
 
 
 def streamed(server, **options):

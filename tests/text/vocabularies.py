@@ -43,7 +43,8 @@ TEMPLATES = {
 CONTROLS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 CONTROLS += ["<|python_tag|>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"]
 CONTROLS += ["[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]", "<|tool_call_start|>", "<|tool_call_end|>", "<|tool_call|>"]
-CONTROLS += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]
+HARMONY = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]
+CONTROLS += HARMONY
 GEMMA4 = json.loads((DATA / "vocab/gemma-4-excerpt.json").read_text())
 
 
@@ -52,6 +53,19 @@ def write_nanbeige_folder(folder):
     for path in (DATA / "nanbeige").glob("*.json"):
         shutil.copy(path, folder)
     (folder / "tokenizer.model").write_bytes(lzma.decompress((DATA / "nanbeige/tokenizer.model.xz").read_bytes()))
+    return folder
+
+
+def write_harmony_folder(folder, eos="<|return|>"):
+    """gpt-oss's template, splitting and control tokens, over one token per byte."""
+    description = {
+        "model": {"vocab": BYTE_OF_SYMBOL, "merges": [], "ignore_merges": True},
+        "pre_tokenizer": SPLITTINGS["gpt-4o"].pre_tokenizer(),
+        "added_tokens": [{"id": index, "content": text, "special": True} for index, text in enumerate(HARMONY, 256)],
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": eos}))
+    shutil.copy(TEMPLATES["gpt-oss"], folder / "chat_template.jinja")
     return folder
 
 

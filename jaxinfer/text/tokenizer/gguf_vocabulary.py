@@ -118,7 +118,9 @@ def _byte_level_keys(vocabulary: Vocabulary, name: str) -> dict[str, Any]:
     pre, normalizers = bpe.splitting_name(vocabulary), [step["type"] for step in bpe.steps(vocabulary.normalizer)]
     if pre is None or normalizers not in ([], ["NFC"]):
         raise UnsupportedError(f"{name} splits or normalizes text in a way that has no name in GGUF here")
-    if SPLITTINGS[pre].ignore_merges != vocabulary.ignore_merges:
+    if vocabulary.is_harmony and SPLITTINGS[pre].patterns == SPLITTINGS["gpt-4o"].patterns:
+        pre = "gpt-4o"  # the name that every reader of gpt-oss knows; its merges reach every token anyway
+    elif SPLITTINGS[pre].ignore_merges != vocabulary.ignore_merges:
         warn_once(f"a GGUF cannot keep the ignore_merges of {name}, so rare words may get other tokens")
     keys = {"model": "gpt2", "pre": pre, "merges": _written_merges(vocabulary)}
     return keys | ({"normalizer.nfc": True} if normalizers else {})
