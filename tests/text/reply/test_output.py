@@ -161,3 +161,16 @@ def test_the_tokens_that_end_a_filled_in_middle_end_the_turn(kind):
 def test_a_gguf_may_name_the_tokens_that_end_a_filled_in_middle():
     keys = {"model": "llama", "tokens": list("abcdef"), "fim_pre_token_id": 3, "fim_sep_token_id": 4}
     assert gguf_vocabulary.read({f"tokenizer.ggml.{key}": value for key, value in keys.items()}, "x").end_ids == {2, 4}
+
+
+@pytest.mark.parametrize("opener", ["<|tool_call|>", "<tool_call>"])
+def test_granite_3_1_calls_with_its_token_or_with_text(opener):
+    """The second is the greedy reply of granite-3.1-1b-a400m-instruct in transformers."""
+    prompt = byte_chat("granite3.1").prompt([user("What is the weather in Boston?")], [{"name": "weather"}])
+    output = Output(byte_tokenizer(), prompt.ids, reply=prompt.reply)
+    reply = opener + '[{"arguments": {"city": "Boston"}, "name": "weather"}]'
+    for token in byte_tokenizer().encode(reply, special=True):
+        output.push(token)
+    output.finish()
+    assert [call["function"] for call in output.tool_calls] == [{"name": "weather", "arguments": '{"city": "Boston"}'}]
+    assert not output.text
