@@ -48,8 +48,10 @@ MODELS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
             "num_hidden_layers": 2,
             "layer_types": ["linear_attention", GLOBAL],
             "head_dim": 256,
-            **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 1),
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,  # llama.cpp would not widen a matrix of one row
             **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 32),
+            "mtp_num_hidden_layers": 1,
             "num_experts": 5,
             "num_experts_per_tok": 3,
             "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10]},
@@ -128,7 +130,7 @@ def build_folder(name: str, tokens: np.ndarray) -> np.ndarray:
     model.to(torch.bfloat16).save_pretrained(DATA / name, save_original_format=model_type != "qwen3_5_moe")
     (DATA / name / "generation_config.json").unlink()
     model = transformers.AutoModelForImageTextToText.from_pretrained(DATA / name, dtype=torch.float32)
-    if model_type == "qwen3_5":
+    if model_type.startswith("qwen3_5"):
         _add_draft_block(DATA / name / "model.safetensors")
     with torch.no_grad():
         return model.eval()(input_ids=torch.tensor(tokens)[None].long()).logits[0].numpy()

@@ -80,7 +80,8 @@ class Block(struct.PyTreeNode):
         parts, slots, bound = tuple(self.config.layer_specs[layer]), self.config.slots[layer], {}
         for position, place in enumerate(self.places[layer]):
             if place is not None:
-                index, slot = np.array([place[1], slots[position]], np.int32)
+                numbers: Any = np.array([place[1], slots[position]], np.int32)
+                index, slot = numbers
                 weights = Weights(self.stacks[place[0]], index, count, self.backend, self.shares)
                 bound[position] = BoundPart(parts[position], weights, slot)
         return bound

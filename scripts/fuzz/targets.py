@@ -41,6 +41,7 @@ from tests.tiny_models import GOLDEN, hf_config, hf_weights, write_folder
 
 CONVERTED = GOLDEN.parent / "converted" / "version-1.gguf"
 GGUFS = [CONVERTED, CONVERTED, *sorted(GOLDEN.glob("*.gguf"))]  # only the first has merges and a template
+MIXTURES = [GOLDEN.parent / "families" / name for name in ("qwen3moe", "gemma4moe", "gpt-oss", "gpt-oss-mxfp4")]
 TEXT = "the cat in a hat <|im_end|></s> é\0"
 PARAMS = SamplingParams(max_tokens=4, seed=0, logprobs=1, ignore_eos=True)
 
@@ -62,8 +63,8 @@ def read_without_running(model: Path) -> None:
         prompts.chat([{"role": "user", "content": TEXT}], PARAMS)
 
 
-def damaged_gguf(path: Path, draw: Random) -> Path:
-    source = draw.choice(GGUFS)
+def damaged_gguf(path: Path, draw: Random, sources: list[Path] = GGUFS) -> Path:
+    source = draw.choice(sources)
     header, data = read_header(source), source.read_bytes()
     well_formed = draw.random() < 0.75
     path.write_bytes(damage_gguf(header, data, draw) if well_formed else damage_bytes(data, draw, 0, header.data_start))
@@ -97,7 +98,22 @@ def safetensors(folder: Path) -> Iterator[Case]:
     (older / "merges.txt").write_text("\n".join(["#version: 0.2", *bpe["merges"]]), encoding="utf-8")
     (older / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
     models.append(older)
+    yield damaged_folders(models)
 
+
+@contextmanager
+def experts(folder: Path) -> Iterator[Case]:
+    """Each form in which GGUFs and folders keep experts."""
+    in_folder = damaged_folders([shutil.copytree(model, folder / model.name) for model in MIXTURES])
+    ggufs = [model.with_suffix(".gguf") for model in MIXTURES[:3]]
+
+    def case(draw: Random) -> None:
+        in_folder(draw) if draw.random() < 0.6 else read_without_running(damaged_gguf(folder / "m.gguf", draw, ggufs))
+
+    yield case
+
+
+def damaged_folders(models: list[Path]) -> Case:
     def case(draw: Random) -> None:
         path = draw.choice(sorted(draw.choice(models).iterdir()))
         clean = path.read_bytes()
@@ -114,7 +130,7 @@ def safetensors(folder: Path) -> Iterator[Case]:
         finally:
             path.write_bytes(clean)
 
-    yield case
+    return case
 
 
 @contextmanager
@@ -465,7 +481,7 @@ def shapes(folder: Path) -> Iterator[Case]:
     yield case
 
 
-_FILES = gguf, safetensors, prefix, state, tables
+_FILES = gguf, safetensors, experts, prefix, state, tables
 TARGETS: dict[str, Target] = {
     target.__name__: target for target in (*_FILES, tool_calls, replies, harmony, schemas, requests, weights, shapes)
 }

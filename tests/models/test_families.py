@@ -72,7 +72,7 @@ def test_reference_in_float32(name, suffix, key, monkeypatch):
 
 
 @needs_kernels
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if "mxfp4" not in name])  # those with float weights
 def test_a_folder_matches_transformers_within_the_caches_rounding(name):
     assert error(load_model(DATA / name, backend="cpu"), name, "folder_logits") < 2e-3
 

@@ -90,8 +90,8 @@ def streaming_programs(programs: Programs, description: Any) -> Iterator[tuple[s
         pieces = part.experts // experts_per_piece(part.experts, sum(info.nbytes for info in infos))
         banks = (abstract_array(info.format, "cpu", 1, info.shape[0] // pieces, info.shape[1]) for info in infos)
         piece = ExpertWeights(*(StackedWeight((bank,), ((0,),)) for bank in banks))
-        routing = Routing(*(jax.ShapeDtypeStruct((sizes.chunk, part.used), dtype) for dtype in (np.int32, np.float32)))
-        shapes = routing, piece, *[jax.ShapeDtypeStruct((), np.int32)] * 2
+        choices: list[Any] = [jax.ShapeDtypeStruct((sizes.chunk, part.used), kind) for kind in (np.int32, np.float32)]
+        shapes = Routing(*choices), piece, *[jax.ShapeDtypeStruct((), np.int32)] * 2
         placed = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), shapes)
         label = " and ".join(dict.fromkeys(info.format.name for info in infos))
         yield label, add_piece.trace(x, x, *placed, part.gate, programs.model.backend)

@@ -108,7 +108,7 @@ def forward(
     located: RaggedBatch,
 ) -> tuple[jax.Array, State]:
     """`Decoder.forward` on NumPy arrays. The tables in `batch` hold page ids, and in `located` the device's frames."""
-    count, resident = np.int32(batch.starts[-1]), model.resident
+    count, resident = np.int32(int(batch.starts[-1])), model.resident
     on_device, layer_rows = bus.to_device((located, layer_rows))
     if model.embedding is None:
         x = embed(resident, bus.to_device(tokens), count)
@@ -146,7 +146,7 @@ class _TieredExecutor(Executor):
         tokens: int,
     ) -> None:
         self.model, self.pages, self.bus = model, pages, bus
-        self.count = np.int32(on_host.starts[-1])
+        self.count = np.int32(int(on_host.starts[-1]))
         super().__init__(model.resident.config, bus.backend, tokens, state, on_device)
         self.layers_in_flight: deque[jax.Array] = deque()
         self.blocks_in_flight: deque[jax.Array] = deque()

@@ -125,6 +125,6 @@ class TieredPages:
 
     def _evict(self, state: State, page: int) -> None:
         contents = self.read(state, page)
-        self._free_on_device.append(self.device_frame[page])
+        self._free_on_device.append(int(self.device_frame[page]))
         self.device_frame[page], self.host_frame[page] = ABSENT, self._free_on_host.pop()
         self.write(state, page, contents)

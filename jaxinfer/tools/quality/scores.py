@@ -82,7 +82,7 @@ def compare(
     """Scores every position of every run against the first run. Only one chunk of logits per run is ever held."""
     parts = defaultdict(list)
     for window in windows:
-        targets = np.append(window[1:], -1)
+        targets = np.concatenate([window[1:], [-1]])
         done = 0
         for chunk in zip(*(run(window) for run in runs.values()), strict=True):
             size = len(chunk[0])
