@@ -1,5 +1,6 @@
 """How the GPU kernels cut up their work."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class AttentionTile(NamedTuple):
 
 # A tile of 128 rows makes a whole block of the next matmul's operand, which saves a launch.
 _DECODE, _BATCH, _PREFILL = Tile(128, 8, 4, 3), Tile(128, 16, 4, 3), Tile(128, 64, 8, 3)
+_SMALL_PREFILL = Tile(128, 32, 4, 3)  # for experts that would not fill a prefill tile
 _DECODE_ATTENTION, _PREFILL_ATTENTION = AttentionTile(16, 4, 5), AttentionTile(32, 4, 3)
 
 
@@ -71,6 +73,15 @@ class Tuning:
         # Float weights take 2 to 7 times the shared memory.
         stages = 2 if F32 in formats else min(tile.stages, 3)
         return Tile(min(tile.rows, 64), min(tile.tokens, 32), min(tile.warps, 4), stages)
+
+    def expert_tile(self, tokens: int, mean: float, formats: set[Format]) -> Tile:
+        """For experts that get `mean` of a step's tokens. An empty place in a tile costs as much as a token."""
+        wanted = min(tokens, math.ceil(2 * mean))  # routing is uneven, and a second tile reads the weights again
+        if wanted <= self.batch.tokens or tokens <= DECODE_TOKENS:
+            return self.tile(wanted, formats)
+        tile = self.tile(tokens, formats)
+        is_too_large = tile.tokens > max(mean, _SMALL_PREFILL.tokens)
+        return _SMALL_PREFILL if is_too_large else tile
 
 
 def sums_in_halves(format: Format) -> bool:

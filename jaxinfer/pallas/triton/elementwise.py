@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxinfer.formulas import GELU_CUBIC, GELU_LINEAR
+from jaxinfer.formulas import CLAMP_LIMIT, CLAMP_SLOPE, GELU_CUBIC, GELU_LINEAR, Gate
 from jaxinfer.pallas.tiles import Tuning
 from jaxinfer.pallas.triton.calls import Ref, iota, launch, load, power_of_two, rounded_product, store
 
@@ -21,6 +21,16 @@ def gelu_logit(x: jax.Array, *, interpret: bool) -> jax.Array:
     """gelu(x) is x times the sigmoid of this."""
     slope = GELU_LINEAR + rounded_product(x * x, jnp.float32(GELU_CUBIC), interpret=interpret)
     return rounded_product(x, slope, interpret=interpret)
+
+
+def gated(kind: Gate, gate: jax.Array, up: jax.Array, *, interpret: bool) -> jax.Array:
+    """`reference.rowwise.gated`."""
+    if kind != Gate.CLAMPED:
+        return times_sigmoid(gate * up, gelu_logit(gate, interpret=interpret) if kind == Gate.GELU else gate)
+    # Triton's minimum and maximum would turn a NaN into the limit.
+    gate, up = (jnp.where(x > CLAMP_LIMIT, CLAMP_LIMIT, x) for x in (gate, up))
+    up = jnp.where(up < -CLAMP_LIMIT, -CLAMP_LIMIT, up)
+    return times_sigmoid(gate * (up + 1), rounded_product(gate, jnp.float32(CLAMP_SLOPE), interpret=interpret))
 
 
 def _map_values(

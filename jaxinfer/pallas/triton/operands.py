@@ -68,7 +68,7 @@ def _columns(length: int) -> jax.Array:
     return iota(shape, 0) * STEP + iota(shape, 1)
 
 
-def _warps(length: int) -> int:
+def row_warps(length: int) -> int:
     return min(max(power_of_two(length) // 512, 1), 16)
 
 
@@ -83,6 +83,13 @@ def _read_row(x: Ref, norm: Norm | None, layer: Ref, row: jax.Array, is_live: ja
     return row_scaling.normed(values, weight, length, norm.eps)
 
 
+def scale_row(x: Ref, norm: Norm | None, layer: Ref, row: jax.Array, is_live: jax.Array, operand: Operand) -> None:
+    """Inside a kernel: one row of float32 x [T, K], normed if asked, to the same row of the operand."""
+    blocks = _read_row(x, norm, layer, row, is_live)
+    steps = iota(blocks.shape, 0)
+    operand.write(blocks, row, steps, (steps < steps_for(x.shape[1])) & is_live)
+
+
 def from_rows(
     x: jax.Array, norm: Norm | None, layer: jax.Array, count: jax.Array, banks: Iterable[QuantArray], tuning: Tuning
 ) -> Operand:
@@ -90,13 +97,12 @@ def from_rows(
 
     def kernel(program: tuple[jax.Array, ...], inputs: tuple[Ref, ...], operand: Operand) -> None:
         (row,), (x, norm, layer, count) = program, inputs
-        blocks = _read_row(x, norm, layer, row, row < count[0])
-        steps = iota(blocks.shape, 0)
-        operand.write(blocks, row, steps, (steps < steps_for(x.shape[1])) & (row < count[0]))
+        scale_row(x, norm, layer, row, row < count[0], operand)
         operand.reset_arrivals(program)
 
     inputs, output = (x, norm, layer.reshape(1), count.reshape(1)), Operand.abstract(len(x), x.shape[1], banks)
-    return launch("scale_rows", kernel, (len(x),), inputs, output, interpret=tuning.interpret, warps=_warps(x.shape[1]))
+    warps = row_warps(x.shape[1])
+    return launch("scale_rows", kernel, (len(x),), inputs, output, interpret=tuning.interpret, warps=warps)
 
 
 def rms_norm(x: jax.Array, norm: Norm, layer: jax.Array, count: jax.Array, *, tuning: Tuning) -> jax.Array:
@@ -109,6 +115,6 @@ def rms_norm(x: jax.Array, norm: Norm, layer: jax.Array, count: jax.Array, *, tu
         store(output, (row, columns), _read_row(source, norm, layer, row, is_live), (columns < x.shape[-1]) & is_live)
 
     inputs, output = (rows, norm, layer.reshape(1), count.reshape(1)), jax.ShapeDtypeStruct(rows.shape, rows.dtype)
-    warps = _warps(x.shape[-1])
+    warps = row_warps(x.shape[-1])
     normed = launch("rms_norm", kernel, (len(rows),), inputs, output, interpret=tuning.interpret, warps=warps)
     return normed.reshape(x.shape)

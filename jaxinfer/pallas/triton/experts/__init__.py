@@ -1,0 +1,1 @@
+"""Mixtures of experts: the router, the sort, and the grouped products."""
