@@ -6,11 +6,9 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxinfer.quant.blocks import FLOAT_TYPES, Blocks, block_values, floats_from_bytes, split_blocks
-from jaxinfer.quant.fields import unpack_words
-from jaxinfer.quant.formats import Format
+from jaxinfer.quant.blocks import FLOAT_TYPES, Blocks, block_values, floats_from_bytes, read_integers, split_blocks
+from jaxinfer.quant.formats import Bits, Format
 from jaxinfer.quant.gpu_layout import GpuTiles
 from jaxinfer.quant.tpu_layout import TpuTiles
 
@@ -69,21 +67,25 @@ class CpuTiles:
     def split(self, format: Format, blocks: jax.Array) -> Blocks:
         """uint8 [tiles, blocks, bytes] to parts shaped [tiles, blocks, 16, ...]."""
         lead = blocks.shape[:2]
-        factors, rest = jnp.split(blocks, [format.factor_count * 2 * self.tile_rows], -1)
-        words = lax.bitcast_convert_type(rest.reshape(*lead, -1, self.tile_rows, 4), jnp.int32)
 
-        def take(count: int, bits: int) -> jax.Array:
-            nonlocal words
-            part, words = jnp.split(words, [count * bits // 32], 2)
-            return unpack_words(part, bits).swapaxes(2, 3)
+        def by_row(data: jax.Array, size: int) -> jax.Array:
+            """From the rows' turns of `size` bytes to each row's own bytes."""
+            return data.reshape(*lead, -1, self.tile_rows, size).swapaxes(2, 3).reshape(*lead, self.tile_rows, -1)
 
-        scales = take(format.scale_bytes, 8).astype(jnp.uint8) if format.scales else None
-        low_bits, *high_bits = format.code_bits
-        codes = take(format.code_count, low_bits)
-        if high_bits:
-            codes |= take(format.code_count, *high_bits) << low_bits
-        factors = factors.reshape(*lead, -1, self.tile_rows, 2).swapaxes(2, 3).reshape(*lead, self.tile_rows, -1)
-        return Blocks(codes, factors, scales, take(format.block_values, 1) if format.grid else None)
+        factors, words = jnp.split(blocks, [format.factor_count * 2 * self.tile_rows], -1)
+        data, at = by_row(words, 4), 0
+
+        def take(count: int, *widths: int) -> jax.Array:
+            nonlocal at
+            parts = []
+            for width in widths:
+                parts.append(Bits(at, width, 4))
+                at += count * width // 8
+            return read_integers(data, tuple(parts), count)
+
+        scales = take(format.scale_bytes, 8) if format.scales else None
+        codes = take(format.code_count, *format.code_bits)
+        return Blocks(codes, by_row(factors, 2), scales, take(format.block_values, 1) if format.grid else None)
 
 
 LAYOUTS: dict[str, Layout] = {"gguf": GgufRows(), "cpu": CpuTiles(), "gpu": GpuTiles(), "tpu": TpuTiles()}

@@ -46,9 +46,13 @@ def relaid(bank: QuantArray) -> QuantArray:
     def fill(turn: jax.Array, planes: list[jax.Array]) -> list[jax.Array]:
         first = jnp.minimum(turn * at_once, total - at_once)  # the last pass may repeat some tiles
         tiles = jax.vmap(one_tile)(first + jnp.arange(at_once))
-        return [lax.dynamic_update_slice_in_dim(*pair, first, 0) for pair in zip(planes, tiles, strict=True)]
+        return [
+            lax.dynamic_update_slice_in_dim(plane, some.reshape(at_once, -1), first, 0)
+            for plane, some in zip(planes, tiles, strict=True)
+        ]
 
-    empty = [jnp.zeros((total, *shape.shape), f"i{shape.dtype.itemsize}") for shape in shapes]
+    # Tiles are flat here, or XLA would hold them with their axes in another order, and copy them all at the end.
+    empty = [jnp.zeros((total, shape.size), f"i{shape.dtype.itemsize}") for shape in shapes]
     filled = lax.fori_loop(0, -(-total // at_once), fill, empty)
     return jax.tree.unflatten(
         jax.tree.structure(target),
