@@ -7,19 +7,19 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
-from jaxinfer.backends import device_records, float_cases, kernel_cases
+from jaxinfer.backends import device_records, expert_cases, float_cases, kernel_cases
 from jaxinfer.backends.kernels import FLOAT32_LIMIT, REFERENCE, Kernels
 from jaxinfer.cache.pool import PagePool
 from jaxinfer.config import CacheFormat
 from jaxinfer.errors import UnsupportedError, warn_once
-from jaxinfer.formulas import Gate
+from jaxinfer.formulas import ExpertWeights, Gate, Routing
 from jaxinfer.quant.array import StackedWeight
 from jaxinfer.quant.formats import Q8_0, Format
 
 # These end the process's use of the card, so the next process must not run the check again.
 _FATAL = "CUDA_ERROR_ILLEGAL", "CUDA_ERROR_MISALIGNED", "CUDA_ERROR_LAUNCH_FAILED"
 _SLOWER = "so the XLA reference runs in its place, which is many times slower"
-_GATED = {Gate.NONE: "", Gate.SILU: "gated ", Gate.GELU: "GELU-gated "}
+_GATED = {Gate.NONE: "", Gate.SILU: "gated ", Gate.GELU: "GELU-gated ", Gate.CLAMPED: "clamped "}
 _lost_devices: set[str] = set()  # every later check on one of these would fail too, and blame a sound kernel
 
 
@@ -45,6 +45,11 @@ class Outcome(NamedTuple):
 def check_matmul(kernels: Kernels, format: Format, gated: Gate = Gate.NONE) -> Outcome:
     error, same_bits = kernel_cases.compare_matmul(format, kernels, gated)
     return Outcome(error / kernels.tolerance(format) / (3 if gated else 1), same_bits)  # three products' errors add up
+
+
+def check_experts(kernels: Kernels, format: Format, gate: Gate) -> Outcome:
+    error, same_bits = expert_cases.compare_experts(format, kernels, gate)
+    return Outcome(error / kernels.tolerance(format) / expert_cases.PRODUCTS, same_bits)
 
 
 def check_attention(kernels: Kernels, format: CacheFormat, group: int, dim: int) -> Outcome:
@@ -134,10 +139,18 @@ class _Guard:
             return self.kernels.attention(q, new, pool, batch, *rest, angles=angles, feeds=self._fed(feeds))
         return REFERENCE.attention(q, new, pool, batch, *rest, angles=angles)
 
+    def experts(self, x: jax.Array, routing: Routing, weights: ExpertWeights, *rest: Any) -> jax.Array:
+        gate, formats = rest[-1], dict.fromkeys(bank.format for weight in weights for bank in weight.banks)
+        trusted = all(
+            is_trusted(f"{_GATED[gate]}{f.name} experts kernel", check_experts, (self.kernels, f, gate), self.tuning)
+            for f in formats
+        )
+        return (self.kernels if trusted else REFERENCE).experts(x, routing, weights, *rest)
+
     def float_op(self, name: str, *arguments: Any) -> Any:
         """One of `float_cases.COMPARISONS`."""
         sizes = float_cases.sizes(name, arguments)
-        kernel = f"{name} kernel" + "".join(f" of size {size}" for size in sizes)
+        kernel = f"{name} kernel" + (f" of size {' by '.join(map(str, sizes))}" if sizes else "")
         trusted = is_trusted(kernel, check_float_op, (self.kernels, name, *sizes), self.tuning)
         return getattr(self.kernels if trusted else REFERENCE, name)(*arguments)
 
@@ -145,17 +158,18 @@ class _Guard:
 def guarded(kernels: Kernels, tuning: DeviceTuning) -> dict[str, Callable[..., Any]]:
     """The ops that a back end has Pallas kernels for, each behind its limits and its check."""
     guard = _Guard(kernels, tuning)
-    ops = {name: getattr(guard, name) for name in ("linear", "attention", "rms_norm")}
+    ops = {name: getattr(guard, name) for name in ("linear", "attention", "rms_norm", "experts")}
     ops |= {name: partial(guard.float_op, name) for name in float_cases.COMPARISONS}
     return {name: op for name, op in ops.items() if getattr(kernels, name) is not getattr(REFERENCE, name)}
 
 
 def with_warnings(kernels: Kernels, tuning: DeviceTuning) -> Kernels:
-    """Says so when a real device takes the reference's delta rule. XLA does well at the other ops without kernels."""
+    """Says so when a real device takes the reference's delta rule or experts. XLA does well at the other ops."""
 
-    def gated_delta(*arguments: Any) -> Any:
-        warn_once(f"On the {tuning.device}, this back end has no gated_delta kernel, {_SLOWER}")
-        return REFERENCE.gated_delta(*arguments)
+    def slow(name: str, *arguments: Any) -> Any:
+        warn_once(f"On the {tuning.device}, this back end has no {name} kernel, {_SLOWER}")
+        return getattr(REFERENCE, name)(*arguments)
 
-    is_slow = tuning.device is not None and kernels.gated_delta is REFERENCE.gated_delta
-    return kernels._replace(gated_delta=gated_delta) if is_slow else kernels
+    missing = [name for name in ("gated_delta", "experts") if getattr(kernels, name) is getattr(REFERENCE, name)]
+    ops: dict[str, Any] = {name: partial(slow, name) for name in missing}
+    return kernels if tuning.device is None else kernels._replace(**ops)

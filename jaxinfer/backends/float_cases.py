@@ -1,4 +1,4 @@
-"""As `kernel_cases`, for the float32 ops without a weight format: the gates, the soft cap and the recurrent ops."""
+"""As `kernel_cases`, for the float32 ops without a weight format: gates, soft cap, router and recurrent ops."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,15 +23,19 @@ def _normal(*shapes: tuple[int, ...]) -> list[Any]:
     return [rng.standard_normal(shape, np.float32) for shape in shapes]
 
 
+def _compare_by_token(case: Callable[..., Any], name: str, kernels: Kernels, inputs: Any) -> Agreement:
+    """All tokens, and then the first few again."""
+    want, op = run_reference(case, getattr(REFERENCE, name), inputs), getattr(kernels, name)
+    many, few = run_case(case, op, inputs), run_case(case, op, jax.tree.map(lambda x: x[:_FEW], inputs))
+    error = distance(np.concatenate([many, few]), np.concatenate([want, want[:_FEW]]))
+    return Agreement(error, np.array_equal(many[:_FEW], few))
+
+
 def _compare_by_value(name: str, arrays: int, constants: tuple[float, ...], kernels: Kernels) -> Agreement:
     def case(op: Callable[..., Any], inputs: list[jax.Array]) -> jax.Array:
         return op(*inputs, *constants, jnp.int32(len(inputs[0])))
 
-    inputs = _normal(*[(_TOKENS, _WIDTH)] * arrays)
-    want = run_reference(case, getattr(REFERENCE, name), inputs)
-    many, few = (run_case(case, getattr(kernels, name), [x[:n] for x in inputs]) for n in (_TOKENS, _FEW))
-    error = distance(np.concatenate([many, few]), np.concatenate([want, want[:_FEW]]))
-    return Agreement(error, np.array_equal(many[:_FEW], few))
+    return _compare_by_token(case, name, kernels, _normal(*[(_TOKENS, _WIDTH)] * arrays))
 
 
 def _two_sequences(first: int, second: int) -> RaggedBatch:
@@ -73,6 +77,16 @@ def _compare_delta(kernels: Kernels, dim: int = 128) -> Agreement:
     return _compare_with_rows(case, "gated_delta", kernels, inputs, state)
 
 
+def _compare_route(kernels: Kernels, experts: int = 128, used: int = 8) -> Agreement:
+    def case(op: Callable[..., Any], logits: jax.Array) -> jax.Array:
+        """The choices stand among the shares, so that another choice is an error."""
+        chosen, shares = op(logits, used, jnp.int32(len(logits)))
+        return jnp.concatenate([chosen / experts, shares], 1)
+
+    logits = np.round(8 * _normal((_TOKENS, experts))[0]) / 8  # with ties
+    return _compare_by_token(case, "route", kernels, logits)
+
+
 # By the op's name in `Kernels`. Each takes the kernels, and then any `sizes`.
 COMPARISONS: dict[str, Callable[..., Agreement]] = {
     "sigmoid_gate": partial(_compare_by_value, "sigmoid_gate", 2, ()),
@@ -80,15 +94,19 @@ COMPARISONS: dict[str, Callable[..., Agreement]] = {
     "soft_cap": partial(_compare_by_value, "soft_cap", 1, (2.0,)),
     "causal_conv": _compare_conv,
     "gated_delta": _compare_delta,
+    "route": _compare_route,
 }
 
 
 def sizes(name: str, arguments: tuple[Any, ...]) -> tuple[int, ...]:
-    """What in a call's arguments shapes its kernel: a convolution's taps, or the delta rule's head size."""
+    """What in a call's arguments shapes its kernel: taps, the delta rule's head size, or the router's numbers."""
     if name == "causal_conv":
         _, taps, *_ = arguments
         return (taps.shape[-1],)
     if name == "gated_delta":
         *_, state, _slot, _batch = arguments
         return (state.shape[-1],)
+    if name == "route":
+        logits, used, _count = arguments
+        return logits.shape[1], used
     return ()

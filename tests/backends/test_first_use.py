@@ -17,9 +17,11 @@ from jaxinfer.backends.first_use import Outcome
 from jaxinfer.backends.gpu import tuner as gpu_tuner
 from jaxinfer.backends.kernels import Kernels
 from jaxinfer.errors import JaxinferWarning, UnsupportedError
+from jaxinfer.formulas import ExpertWeights, Gate, Routing
 from jaxinfer.pallas.tiles import Tile, Tuning, tuning_for
 from jaxinfer.pallas.triton import matmul
 from jaxinfer.quant.formats import FORMATS, Q4_0
+from jaxinfer.tools.doctor import workloads
 from tests.ops.test_attention import Sequences
 from tests.ops.test_matmul import activations, assert_product, random_rows
 
@@ -68,6 +70,44 @@ def test_a_fault_that_only_a_gated_launch_has_is_caught(swapped):
     with expected if swapped else warnings.catch_warnings(action="error"):
         (got,) = guarded(x, weights, 0, 2, None, None, True)
     np.testing.assert_allclose(got, jax.nn.silu(x @ gate.T) * (x @ up.T), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("fault", [None, "swapped", "unclamped", "no bias"])
+def test_wrong_experts_are_caught(fault):
+    def experts(x, routing, weights, layer, count, gate):
+        gate_weight, up, down = weights
+        changed = {"swapped": (up, gate_weight, down), "no bias": (gate_weight, up, down.replace(bias=None))}
+        weights = ExpertWeights(*changed.get(fault, weights))
+        return first_use.REFERENCE.experts(
+            x, routing, weights, layer, count, Gate.SILU if fault == "unclamped" else gate
+        )
+
+    guarded = first_use.guarded(Kernels(experts=experts), CARD.tuning)["experts"]
+    weight = ops.pack(random_rows(Q4_0, 64, 32)[0], "Q4_0", backend="xla")
+    routing = Routing(np.int32([[1]]), np.float32([[1]]))
+    arguments = activations(1, 32), routing, ExpertWeights(weight, weight, weight)
+    expected = pytest.warns(JaxinferWarning, match="clamped Q4_0 experts kernel disagrees")
+    with expected if fault else warnings.catch_warnings(action="error"):
+        jax.eval_shape(lambda *arrays: guarded(*arrays, 0, 1, Gate.CLAMPED), *arguments)
+
+
+def test_a_router_that_breaks_ties_the_other_way_is_caught():
+    def route(logits, used, count):
+        chosen, shares = first_use.REFERENCE.route(logits[:, ::-1], used, count)
+        return Routing(logits.shape[1] - 1 - chosen, shares)
+
+    guarded = first_use.guarded(Kernels(route=route), CARD.tuning)["route"]
+    with pytest.warns(JaxinferWarning, match="route kernel of size 32 by 4 disagrees"):
+        chosen, _ = guarded(np.zeros((1, 32), np.float32), 4, 1)
+    assert chosen.tolist() == [[0, 1, 2, 3]]
+
+
+def test_a_card_without_a_kernel_for_experts_says_so():
+    backend = Backend("interpret-mosaic", tuning=Tuning(interpret=True, device="test card", lowering="mosaic"))
+    work = workloads.experts(backend, 1, 0)
+    with pytest.warns(JaxinferWarning, match="test card, this back end has no experts kernel.*slower") as caught:
+        jax.eval_shape(work.function, *work.arguments)
+    assert len(caught) == 1
 
 
 def test_a_pass_is_kept_and_a_crash_or_a_damaged_record_is_not():

@@ -22,6 +22,7 @@ QUICK_INTERPRETED = {
         "batch[interpret-Q4_K",
         "precision[interpret-IQ2_XXS",
         "fused",
+        "no_experts_adds",
         "and_rope",
         "bit[interpret-f16",
         "transforms",

@@ -14,6 +14,7 @@ from jaxinfer.loaders.open import describe
 from jaxinfer.ops.paged_attention import partial_attention
 from jaxinfer.pallas.tpu.calls import Block, Tuning, launch
 from jaxinfer.planner.memory_plan import Sizes
+from jaxinfer.tools.doctor import workloads
 from jaxinfer.tools.targets import tpu
 from tests.ops.backends import slow
 from tests.tiny_models import write_folder
@@ -65,6 +66,13 @@ def test_planted_faults_are_found(dtype, rows, block_rows, interpret, fault):
 
     trace = partial(jax.jit(double).trace, jax.ShapeDtypeStruct((rows, 128), dtype))
     assert tpu.lower("planted", trace, {"double"}).faults[0].startswith(fault)
+
+
+@pytest.mark.parametrize("tokens", [1, 512])
+@pytest.mark.parametrize("workload", [workloads.route, workloads.experts])
+def test_the_reference_of_a_mixture_of_experts_lowers(workload, tokens):
+    work = workload(tpu.chip_backend("v5e"), tokens, 0)
+    assert tpu.lower("experts", partial(jax.jit(work.function).trace, *work.arguments), set()).faults == ()
 
 
 def test_an_unknown_chip_is_named():

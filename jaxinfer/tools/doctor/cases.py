@@ -11,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from jaxinfer.backends import float_cases, kernel_cases
+from jaxinfer.backends import expert_cases, float_cases, kernel_cases
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.backends.kernel_cases import Agreement, distance, run_case, run_reference
 from jaxinfer.backends.kernels import FLOAT32_LIMIT, REFERENCE
 from jaxinfer.config import CACHE_FORMATS, CacheFormat
 from jaxinfer.errors import InputError, JaxinferWarning
+from jaxinfer.formulas import Gate
 from jaxinfer.quant.array import Norm, QuantArray
-from jaxinfer.quant.formats import FORMATS, Format
+from jaxinfer.quant.formats import FORMATS, Q4_K, Format
 from jaxinfer.sampling.batch import SamplingBatch
 from jaxinfer.sampling.sampler import sample_step, start_state
 from jaxinfer.tools.doctor import workloads
@@ -57,6 +58,14 @@ def _compare_matmul(format: Format, backend: Backend) -> Agreement:
 
 def _compare_attention(format: CacheFormat, backend: Backend) -> Agreement:
     return kernel_cases.compare_attention(format, workloads.GROUP, workloads.HEAD_DIM, backend.kernels)
+
+
+def _compare_experts(backend: Backend) -> Agreement:
+    return expert_cases.compare_experts(Q4_K, backend.kernels, Gate.SILU)
+
+
+def _experts_limit(backend: Backend) -> float:
+    return expert_cases.PRODUCTS * _product_limit(Q4_K, backend)
 
 
 def _compare_by_token(case: Callable[..., Any], op: Any, per_token: Any, shared: Any, want: np.ndarray) -> Agreement:
@@ -143,6 +152,8 @@ OPS = [
     Op("embed", _compare_embed, _float32_limit, workloads.embed, workloads.PREFILL_TOKENS),
     *(_float_op(name, workloads.PREFILL_TOKENS) for name in ("sigmoid_gate", "gelu_gate", "soft_cap", "causal_conv")),
     _float_op("gated_delta", 1),
+    _float_op("route", workloads.PREFILL_TOKENS),
+    Op("experts", _compare_experts, _experts_limit, workloads.experts, 1),
     Op("sample", _compare_sampler, _float32_limit, workloads.sample, 16),
 ]
 

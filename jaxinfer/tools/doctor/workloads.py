@@ -15,7 +15,7 @@ from jaxinfer.backends.timing import best_seconds
 from jaxinfer.cache.pool import abstract_pool
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import PAGE_TOKENS, CacheFormat
-from jaxinfer.formulas import DeltaWeights
+from jaxinfer.formulas import DeltaWeights, ExpertWeights, Gate, Routing
 from jaxinfer.layer_spec import PageGeometry
 from jaxinfer.quant.array import Norm, StackedWeight, abstract_array
 from jaxinfer.quant.formats import Q4_K, Format
@@ -25,6 +25,7 @@ from jaxinfer.sampling_params import SamplingParams
 
 WIDTH, KV_HEADS, GROUP, HEAD_DIM, VOCABULARY = 4096, 8, 4, 128, 128_256
 DEPTH, PREFILL_TOKENS, TAPS = 8192, 512, 4
+EXPERTS, USED, EXPERT_SHAPE = 32, 8, (512, 1024)  # a small model's, so that one layer fits the timed bytes
 _FILLER = 0x3C  # as any float type's bytes, it makes an ordinary number
 
 
@@ -136,6 +137,34 @@ def gated_delta(backend: Backend, tokens: int, size: int) -> Work:
     weights = DeltaWeights(decay, _floats(1, heads), Norm(_floats(1, HEAD_DIM), 1e-6))
     inputs = _floats(tokens, 2 * WIDTH), _floats(tokens, heads)
     return _repeated(step, layers, each, state, *inputs, weights, _one_sequence(tokens))
+
+
+def route(backend: Backend, tokens: int, size: int) -> Work:
+    def step(_: jax.Array, logits: jax.Array) -> jax.Array:
+        chosen, shares = backend.kernels.route(logits, USED, jnp.int32(tokens))
+        return logits.at[:, :USED].set(chosen * shares)
+
+    return _repeated(step, 16, 4 * tokens * (EXPERTS + 2 * USED), _floats(tokens, EXPERTS))
+
+
+def experts(backend: Backend, tokens: int, size: int) -> Work:
+    """The bytes are those of one token's experts. Steps take a layer's experts in turn, so none is in a cache."""
+    (ffn_width, width), turns = EXPERT_SHAPE, EXPERTS // USED
+    each = 3 * USED * ffn_width * Q4_K.row_bytes(width)
+    layers = max(size // (turns * each), 1)
+
+    def stacked(rows: int, columns: int) -> StackedWeight:
+        bank = abstract_array(Q4_K, backend.kernels.layout, layers, EXPERTS * rows, columns)
+        return StackedWeight((bank,), (tuple(range(layers)),))
+
+    def step(index: jax.Array, total: jax.Array, x: jax.Array, shares: jax.Array, weights: ExpertWeights) -> jax.Array:
+        chosen = (index * USED + jnp.arange(shares.size, dtype=jnp.int32).reshape(shares.shape)) % EXPERTS
+        routing, count = Routing(chosen, shares), jnp.int32(tokens)
+        return total + backend.kernels.experts(x, routing, weights, index // turns, count, Gate.SILU)
+
+    weights = ExpertWeights(stacked(ffn_width, width), stacked(ffn_width, width), stacked(width, ffn_width))
+    x = _floats(tokens, width)
+    return _repeated(step, layers * turns, each, x, x, _floats(tokens, USED), weights)
 
 
 def embed(backend: Backend, tokens: int, size: int) -> Work:
