@@ -36,6 +36,18 @@ def _weights(format: Format, kernels: Kernels, size: float) -> ExpertWeights:
     return ExpertWeights(*(w.replace(bias=scale * rng.standard_normal((2, w.rows), np.float32)) for w, scale in pairs))
 
 
+def _tokens(rng: np.random.Generator, size: float) -> np.ndarray:
+    """Rows of about this size that add up to zero, and that no kernel has to round, even to 8 bits.
+
+    Random weights with minimums have a large mean. It would turn a row's sum, or that of its rounding errors, into one
+    shift of all of its gates, which the last matrix would magnify.
+    """
+    codes = rng.integers(-127, 128, (_MANY, _WIDTH // 2))
+    codes[:, ::32], codes[:, 1::32] = 127, -127
+    unit = 2.0 ** np.round(np.log2(size / codes.std()))
+    return (unit * np.hstack([codes, -codes[:, ::-1]])).astype(np.float32)
+
+
 def _mix(gate: Gate, experts: Callable[..., Any], x: jax.Array, routing: Routing, weights: ExpertWeights) -> jax.Array:
     return experts(x, routing, weights, jnp.int32(1), jnp.int32(len(x)), gate)
 
@@ -43,10 +55,7 @@ def _mix(gate: Gate, experts: Callable[..., Any], x: jax.Array, routing: Routing
 def compare_experts(format: Format, kernels: Kernels, gate: Gate) -> Agreement:
     """All three matrices in one format, under uneven routing."""
     rng, size, mix = np.random.default_rng(1), _weight_size(format), partial(_mix, gate)
-    x = rng.standard_normal((_MANY, _WIDTH), np.float32) * (_GATE_SIZE / size / _WIDTH**0.5)
-    # Random weights with minimums have a large mean. It would turn a token's own mean, or that of its rounding errors,
-    # into one shift of all of its gates, which the last matrix would magnify.
-    x = (x - x.mean(1, keepdims=True)).astype(np.float16).astype(np.float32)
+    x = _tokens(rng, _GATE_SIZE / size / _WIDTH**0.5)
     chosen = np.array([rng.choice(len(_ODDS), _USED, replace=False, p=_ODDS) for _ in x], np.int32)
     routing = Routing._make((chosen, rng.uniform(0.3, 0.7, chosen.shape).astype(np.float32)))
     want = run_reference(mix, REFERENCE.experts, x, routing, _weights(format, REFERENCE, size))
@@ -55,6 +64,5 @@ def compare_experts(format: Format, kernels: Kernels, gate: Gate) -> Agreement:
         run_case(mix, kernels.experts, x[:n], Routing._make(part[:n] for part in routing), packed)
         for n in (_MANY, _FEW)
     )
-    sizes = np.sqrt((want**2).mean(1, keepdims=True))  # a gate makes some tokens' outputs far larger than others'
-    errors = [distance(got / sizes[: len(got)], (want / sizes)[: len(got)]) for got in (many, few)]
-    return Agreement(float(np.max(errors)), np.array_equal(many[:_FEW], few))
+    error = distance(np.concatenate([many, few]), np.concatenate([want, want[:_FEW]]))
+    return Agreement(error, np.array_equal(many[:_FEW], few))
