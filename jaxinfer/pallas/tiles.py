@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxinfer.quant.formats import F32, Format
+from jaxinfer.quant.formats import F32, Q8_0, Format
 
 DECODE_TOKENS = 32  # up to here a call is bound by memory, and spreads its sums over programs to fill the card
 MOST_SPLIT_TILES = 2048  # in a matmul that spreads its sums over programs; each has a counter
@@ -100,6 +100,11 @@ def _within_registers(tile: Tile, formats: set[Format]) -> Tile:
     if tile.tokens > 32 and any(map(sums_in_halves, formats)):  # Triton then gives every warp all of the tokens
         return tile._replace(tokens=32, warps=max(tile.warps // 2, 1))
     return tile
+
+
+def gated_expert_tile(tile: Tile, rows: int, formats: set[Format]) -> Tile:
+    """For experts' gate and up. Four warps would spill 8-bit codes if an expert's rows end inside a tile."""
+    return tile._replace(warps=8) if tile == _SMALL_PREFILL and rows % tile.rows and Q8_0 in formats else tile
 
 
 def tuning_for(capability: int, cores: int, lowering: str = "triton") -> Tuning:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxinfer.formulas import ExpertWeights, Gate, Routing
-from jaxinfer.pallas.tiles import Tile, Tuning
+from jaxinfer.pallas.tiles import Tile, Tuning, gated_expert_tile
 from jaxinfer.pallas.triton import operands
 from jaxinfer.pallas.triton.calls import Ref, add_product, iota, launch, load, power_of_two, store
 from jaxinfer.pallas.triton.experts.sort import Sorted, sort_and_scale
@@ -128,7 +128,8 @@ def experts(
     first, down = (weights.gate, weights.up), weights.down
     inputs, order = sort_and_scale(x, routing.chosen, count, weights.experts, tile.tokens, banks_of(first), tuning)
 
-    plan = Plan.of(inputs, tokens, used * 2 * weights.ffn_width, tile, gate, tuning)
+    first_tile = gated_expert_tile(tile, weights.ffn_width, {bank.format for bank in banks_of(first)})
+    plan = Plan.of(inputs, tokens, used * 2 * weights.ffn_width, first_tile, gate, tuning)
     if tile.rows == STEP:
         shape: Any = Operand.abstract(choices, weights.ffn_width, down.banks)
         hidden = _multiply(inputs, first, layer, order, used, plan, shape)
