@@ -1,9 +1,10 @@
 """How the GPU kernels cut up their work."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxinfer.quant.formats import F32, Format
+from jaxinfer.quant.formats import F32, Q8_0, Format
 
 DECODE_TOKENS = 32  # up to here a call is bound by memory, and spreads its sums over programs to fill the card
 MOST_SPLIT_TILES = 2048  # in a matmul that spreads its sums over programs; each has a counter
@@ -30,6 +31,7 @@ class AttentionTile(NamedTuple):
 
 # A tile of 128 rows makes a whole block of the next matmul's operand, which saves a launch.
 _DECODE, _BATCH, _PREFILL = Tile(128, 8, 4, 3), Tile(128, 16, 4, 3), Tile(128, 64, 8, 3)
+_SMALL_PREFILL = Tile(128, 32, 4, 3)  # for experts that would not fill a prefill tile
 _DECODE_ATTENTION, _PREFILL_ATTENTION = AttentionTile(16, 4, 5), AttentionTile(32, 4, 3)
 
 
@@ -72,6 +74,15 @@ class Tuning:
         stages = 2 if F32 in formats else min(tile.stages, 3)
         return Tile(min(tile.rows, 64), min(tile.tokens, 32), min(tile.warps, 4), stages)
 
+    def expert_tile(self, tokens: int, mean: float, formats: set[Format]) -> Tile:
+        """For experts that get `mean` of a step's tokens. An empty place in a tile costs as much as a token."""
+        wanted = min(tokens, math.ceil(2 * mean))  # routing is uneven, and a second tile reads the weights again
+        if wanted <= self.batch.tokens or tokens <= DECODE_TOKENS:
+            return self.tile(wanted, formats)
+        tile = self.tile(tokens, formats)
+        is_too_large = tile.tokens > max(mean, _SMALL_PREFILL.tokens)
+        return _SMALL_PREFILL if is_too_large else tile
+
 
 def sums_in_halves(format: Format) -> bool:
     """Whether Triton sums a step's products as two f16 sums of 64.
@@ -89,6 +100,11 @@ def _within_registers(tile: Tile, formats: set[Format]) -> Tile:
     if tile.tokens > 32 and any(map(sums_in_halves, formats)):  # Triton then gives every warp all of the tokens
         return tile._replace(tokens=32, warps=max(tile.warps // 2, 1))
     return tile
+
+
+def gated_expert_tile(tile: Tile, rows: int, formats: set[Format]) -> Tile:
+    """For experts' gate and up. Four warps would spill 8-bit codes if an expert's rows end inside a tile."""
+    return tile._replace(warps=8) if tile == _SMALL_PREFILL and rows % tile.rows and Q8_0 in formats else tile
 
 
 def tuning_for(capability: int, cores: int, lowering: str = "triton") -> Tuning:
