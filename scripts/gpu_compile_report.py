@@ -219,7 +219,8 @@ class Report:
 
     def add(self, program: Program) -> None:
         where = f"{self.card.name}, {self.shape.title}, {program.name}:"
-        names = tuple(name.removeprefix("Pallas ") for name in kernel_names(program.traced.jaxpr.jaxpr))
+        calls = kernel_names(program.traced.jaxpr.jaxpr)  # the call to the experts in RAM is no kernel
+        names = tuple(name.removeprefix("Pallas ") for name in calls if name.startswith("Pallas "))
         if program.has_attention and not any(name.startswith("attend") for name in names):
             self.faults.append(f"{where} attention falls to the reference")
             return
