@@ -229,7 +229,7 @@ class Report:
         if missing := [name for name in names if not any(kernel.name.startswith(name) for kernel in kernels)]:
             raise ValueError(f"{where} the compiler's output has changed, and does not show {missing[0]}")
         self.kernels += [(program.name, *kernel_row(kernel)) for kernel in kernels]
-        faults = list(self._program_faults(compiled))
+        faults = list(self._program_faults(program, compiled))
         for kernel in kernels:
             found = kernel_faults(kernel, program.tokens, "prefill" not in program.name, self.limits)
             faults += [f"{kernel.name} {fault}" for fault in found]
@@ -237,11 +237,11 @@ class Report:
         self.steps.append((self.card.name, self.shape.title, program.name, *figures))
         self.faults += [f"{where} {fault}" for fault in faults]
 
-    def _program_faults(self, compiled: Compiled) -> Iterator[str]:
+    def _program_faults(self, program: Program, compiled: Compiled) -> Iterator[str]:
         yield from (f"the host waits at {trip}" for trip in hlo.host_round_trips(compiled))
-        yield from (
-            f"{copy} is a copy" for copy in hlo.large_copies(compiled, self.programs.model, self.programs.state)
-        )
+        if not program.name.startswith("streamed"):  # that has neither the model nor the state to copy
+            copies = hlo.large_copies(compiled, self.programs.model, self.programs.state)
+            yield from (f"{copy} is a copy" for copy in copies)
         yield from (f"XLA computes {name} twice to save memory" for name in hlo.rematerialized(compiled))
         if (excess := compiled.device_bytes - self.plan.memory + self.plan.device["reserve"]) > 0:
             yield f"it needs {excess / 2**20:.1f} MiB more than the card has"

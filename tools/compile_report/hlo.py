@@ -46,8 +46,11 @@ def host_round_trips(compiled: Compiled) -> list[str]:
 
 
 def rematerialized(compiled: Compiled) -> list[str]:
-    """The instructions that XLA repeats because it thinks that the program will not fit."""
-    return re.findall(r"(?m)^\s*(?:ROOT )?%?(\S+\.remat\S*) = ", compiled.hlo)
+    """The instructions that XLA repeats because it thinks that the program will not fit.
+
+    Another pass gives each loop its own array of zeros, and names those `.rematerialized`. They are no sign of that.
+    """
+    return re.findall(r"(?m)^\s*(?:ROOT )?%?(\S+\.remat(?!erialized)\S*) = ", compiled.hlo)
 
 
 def large_copies(compiled: Compiled, *trees: object) -> list[str]:
