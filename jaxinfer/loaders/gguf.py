@@ -20,7 +20,12 @@ FUSED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
-_ENCODERS = ("v.", "a.", "mm.")  # of images and audio, which Ollama keeps in the model's own file
+_ENCODERS = (
+    "v.",
+    "a.",
+    "mm.",
+    "model.vision_tower.",
+)  # of images and audio, which Ollama keeps in the model's own file
 FORMAT_VERSION_KEY, FORMAT_VERSION = "jaxinfer.format_version", 1  # in the files that `convert` writes
 
 
@@ -63,7 +68,9 @@ def _draft_blocks(names: Iterable[str], layers: int) -> set[str]:
 
 
 def _usual_name(name: str) -> str:
-    return f"{name}.bias" if name.endswith(".ssm_dt") else name  # as Ollama writes it
+    """Ollama has its own for two tensors."""
+    name = name.replace(".ffn_gate_inp.per_expert_scale", ".ffn_down_exps.scale")
+    return f"{name}.bias" if name.endswith(".ssm_dt") else name
 
 
 def _unfused_names(name: str) -> list[str]:

@@ -36,6 +36,7 @@ def sizes_from_hf(config: ModelConfig, settings: Settings, used_key: str = "num_
 
 
 def sizes_from_gguf(config: ModelConfig, keys: Settings) -> Sizes:
+    keys.require("norm_top_k_prob", True)  # only Ollama writes it
     return _sizes(config, keys, "expert_count", "expert_used_count", "expert_feed_forward_length")
 
 

@@ -38,8 +38,10 @@ def spec_from_gguf(
     if "token_embd.weight" not in shapes:
         raise ModelError(f"{where} lacks the tensor token_embd.weight, so it holds no complete model")
 
-    defaults = {"ffn_width": keys.get("expert_feed_forward_length")}  # some mixtures state no other
-    sizes = {field: _size(family, keys, key, field, defaults.get(field)) for field, key in _SIZE_KEYS.items()}
+    size_keys = dict(_SIZE_KEYS)
+    if not keys.get("feed_forward_length") and "expert_feed_forward_length" in keys:  # Ollama writes 0 for none
+        size_keys["ffn_width"] = "expert_feed_forward_length"
+    sizes = {field: _size(family, keys, key, field) for field, key in size_keys.items()}
     head_dim = keys.integer(_HEAD_KEYS[0], sizes["width"] // sizes["heads"], maximum=LIMITS["head_dim"])
     vocab_size = keys.integer("vocab_size", shapes["token_embd.weight"][0], maximum=LIMITS["vocab_size"])
     context = keys.integer("context_length")

@@ -109,3 +109,20 @@ def test_gpt_oss_does_not_round_yarns_blend_unless_its_file_says_so(tmp_path):
         edited(tmp_path, "gpt-oss", rope_parameters=rope),
     )
     assert describe(older).config == describe(unrounded).config != describe(DATA / "gpt-oss").config
+
+
+def test_ollamas_qwen_states_a_dense_width_of_zero(tmp_path):
+    keys, tensors = read_raw_gguf(DATA / "qwen35moe.gguf")
+    keys |= {"qwen35moe.feed_forward_length": 0, "qwen35moe.norm_top_k_prob": True}
+    assert_same_values(write_raw_gguf(tmp_path / "m.gguf", keys, tensors), DATA / "qwen35moe.gguf")
+    with pytest.raises(UnsupportedError, match="norm_top_k_prob"):
+        describe(write_raw_gguf(tmp_path / "other.gguf", keys | {"qwen35moe.norm_top_k_prob": False}, tensors))
+
+
+@pytest.mark.filterwarnings("ignore::jaxinfer.JaxinferWarning")
+def test_ollamas_gemma_has_its_own_names(tmp_path):
+    keys, tensors = read_raw_gguf(DATA / "gemma4moe.gguf")
+    renamed = {name.replace("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"): t for name, t in tensors.items()}
+    assert renamed.keys() != tensors.keys()
+    renamed["model.vision_tower.std_bias"] = tensors["output_norm.weight"]
+    assert_same_values(write_raw_gguf(tmp_path / "m.gguf", keys, renamed), DATA / "gemma4moe.gguf")
