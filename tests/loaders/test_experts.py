@@ -126,3 +126,8 @@ def test_ollamas_gemma_has_its_own_names(tmp_path):
     assert renamed.keys() != tensors.keys()
     renamed["model.vision_tower.std_bias"] = tensors["output_norm.weight"]
     assert_same_values(write_raw_gguf(tmp_path / "m.gguf", keys, renamed), DATA / "gemma4moe.gguf")
+
+
+def test_qwen3_coder_states_what_the_family_implies(tmp_path):
+    folder = edited(tmp_path, "qwen3moe", use_qk_norm=True, qkv_bias=False, shared_expert_intermediate_size=0)
+    assert describe(folder).config == describe(DATA / "qwen3moe").config

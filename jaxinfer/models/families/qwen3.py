@@ -22,6 +22,7 @@ def _experts_from_hf(config: ModelConfig, settings: Settings) -> ModelConfig:
     if not settings.flag("norm_topk_prob"):
         raise settings.unsupported("norm_topk_prob", "the shares of the chosen experts must add up to 1")
     settings.require("decoder_sparse_step", 1)
+    settings.require("use_qk_norm", True)
     return with_experts(config, Experts(*sizes_from_hf(config, settings)))
 
 
