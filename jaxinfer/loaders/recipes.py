@@ -8,10 +8,34 @@ from jaxinfer.errors import InputError
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.models.parts.experts import ROUTER_ROLES
 from jaxinfer.models.spec import LAYER_TABLE, role_of
-from jaxinfer.quant.formats import F16, F32, IQ4_NL, IQ4_XS, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
+from jaxinfer.quant.formats import (
+    F16,
+    F32,
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
+    Q3_K,
+    Q4_0,
+    Q4_K,
+    Q5_0,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    Format,
+)
 
 # What a format becomes in rows that are no multiple of 256.
 _NARROW_ROWS = {Q3_K: Q4_0, IQ4_XS: IQ4_NL, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
+
+
+def _is_as_released(config: ModelConfig, info: TensorInfo) -> bool:
+    """gpt-oss's experts were released as MXFP4, and stay so in its float and its quantized files."""
+    return config.architecture == "gpt-oss" and info.format == MXFP4
+
+
+def was_quantized(config: ModelConfig, tensors: Mapping[str, TensorInfo]) -> bool:
+    return any(info.format.quantized and not _is_as_released(config, info) for info in tensors.values())
 
 
 @dataclass(frozen=True)
@@ -38,11 +62,11 @@ class Recipe:
         return next(f for f in (chosen, self.narrow_rows.get(chosen, F16), F16) if columns % f.block_values == 0)
 
     def applied(self, config: ModelConfig, tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
-        """The tensors that it would give if all matrices were floats."""
+        """The tensors that it would give from the float model."""
         tied = "output.weight" not in tensors
         return {
             name: replace(info, format=self.format_for(name, info.shape[1], config, tied))
-            if len(info.shape) == 2
+            if len(info.shape) == 2 and not _is_as_released(config, info)
             else info
             for name, info in tensors.items()
         }

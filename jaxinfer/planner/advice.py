@@ -10,7 +10,7 @@ from typing import Any
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, ModelConfig
 from jaxinfer.loaders.checkpoint import TensorInfo
-from jaxinfer.loaders.recipes import RECIPES
+from jaxinfer.loaders.recipes import RECIPES, was_quantized
 from jaxinfer.loaders.shares import device_counts
 from jaxinfer.planner.budget import MAX_BYTES, MIB, reserve_for
 from jaxinfer.planner.footprint import Footprint
@@ -95,7 +95,7 @@ def quantize_advice(
         return Planner(Footprint(config, tensors, backend, machine.on_cpu, machine.devices), options, machine).plan()
 
     wanted, now = options.context or config.context, planned(tensors)
-    if now is None or now.device_context >= wanted or any(info.format.quantized for info in tensors.values()):
+    if now is None or now.device_context >= wanted or was_quantized(config, tensors):
         return None
     for recipe in SUGGESTED_RECIPES[: SUGGESTED_RECIPES.index(USUAL_RECIPE) + 1]:
         plan = planned(RECIPES[recipe].applied(config, tensors))
@@ -192,7 +192,7 @@ class Refusal:
 
         def described(recipe: str) -> str:
             size = format_bytes(quantized(recipe).weights)
-            if any(info.format.quantized for info in self.tensors.values()):
+            if was_quantized(self.config, self.tensors):
                 return f"its {recipe.upper()} file, or quantize={recipe!r} on the float model ({size} of weights)"
             return f"quantize={recipe!r} ({size} of weights)"
 

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.loaders.gguf_writer import write_gguf
 from jaxinfer.loaders.open import describe, open_checkpoint
-from jaxinfer.loaders.recipes import find_recipe
+from jaxinfer.loaders.recipes import find_recipe, was_quantized
 from jaxinfer.loaders.streaming import StreamingCheckpoint
 from jaxinfer.models.rope_scaling import Yarn
 from jaxinfer.models.spec import ModelSpec
@@ -37,8 +37,7 @@ def convert(
     source = description.source
     if path.exists() and any(path.samefile(file) for file in source.files):
         raise InputError(f"{path} is the model being converted; choose another output")
-    is_quantized = source.folder is None and any(info.format.quantized for info in description.tensors.values())
-    if find_recipe(quantize) and is_quantized:
+    if find_recipe(quantize) and was_quantized(description.config, description.tensors):
         raise InputError(
             f"{source.name} is quantized already, and quantizing twice adds both errors; "
             "convert the model's safetensors or its F16 GGUF instead"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxinfer import ModelError, UnsupportedError
+from jaxinfer import InputError, ModelError, UnsupportedError
 from jaxinfer.loaders import streaming
 from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.tools.convert import convert
@@ -131,3 +131,14 @@ def test_ollamas_gemma_has_its_own_names(tmp_path):
 def test_qwen3_coder_states_what_the_family_implies(tmp_path):
     folder = edited(tmp_path, "qwen3moe", use_qk_norm=True, qkv_bias=False, shared_expert_intermediate_size=0)
     assert describe(folder).config == describe(DATA / "qwen3moe").config
+
+
+@pytest.mark.filterwarnings("ignore::jaxinfer.JaxinferWarning")
+def test_gpt_oss_float_gguf_can_be_quantized_though_its_experts_are_mxfp4(tmp_path):
+    folder = edited(tmp_path, "gpt-oss-mxfp4")
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(DATA / "gpt-oss" / file, folder)
+    path = convert(convert(folder, tmp_path / "floats.gguf"), tmp_path / "m.gguf", quantize="q8_0")
+    assert describe(path).tensors == describe(DATA / "gpt-oss-mxfp4.gguf").tensors
+    with pytest.raises(InputError, match="quantized already"):
+        convert(path, tmp_path / "twice.gguf", quantize="q4_0")

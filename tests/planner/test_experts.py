@@ -90,3 +90,12 @@ def test_the_command_shows_the_split_and_the_active_bytes(folder, capsys):
     assert not main(["plan", str(folder), *flags])
     printed = capsys.readouterr().out
     assert "of 40 layers" in printed and "A token uses 8 of each layer's 256 experts" in printed
+
+
+def test_gpt_oss_is_advised_to_quantize_what_is_not_mxfp4(tmp_path):
+    config = {"model_type": "gpt_oss", "vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880}
+    config |= {"num_hidden_layers": 24, "num_attention_heads": 64, "num_local_experts": 32, "num_experts_per_tok": 4}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+    with pytest.raises(CapacityError, match=r"\n  quantize='q8_0' "):
+        on_cpu(describe(tmp_path), 13 * GIB)
+    assert on_cpu(describe(tmp_path, quantize="q8_0"), 13 * GIB)
