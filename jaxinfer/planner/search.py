@@ -83,7 +83,7 @@ class Planner:
             yield from (sizes for sizes in tried if self._holds(sizes, self.tokens_for_precision))
         # The target does not fit. The step may take half of what the weights leave, and pages get the rest.
         for host_experts, host_embedding in product(reversed(self._expert_choices()), reversed(places)):
-            shapes = self._shapes(formats[-1], host_embedding, host_experts)
+            shapes = map(self._within_ram, self._shapes(formats[-1], host_embedding, host_experts))
             rooms = {sizes: self._device_room(sizes) for sizes in shapes}
             half = max(rooms.values()) / 2
             yield from (sizes for sizes, room in rooms.items() if room >= max(half, self._working_pages(sizes)))
@@ -172,6 +172,13 @@ class Planner:
             if self._device_room(fewer) < (needed if self._host_room(sizes) < 0 else wanted):  # RAM may be short
                 break
             sizes = fewer
+        return sizes
+
+    def _within_ram(self, sizes: Sizes) -> Sizes:
+        """Leaves on the device the experts that RAM has no room for, whatever that leaves for pages."""
+        is_free = self.options.expert_placement == "auto"
+        while is_free and sizes.host_experts > self.host_layers and self._host_room(sizes) < 0:
+            sizes = replace(sizes, host_experts=sizes.host_experts - 1)
         return sizes
 
     def _holds(self, sizes: Sizes, tokens: int) -> bool:

@@ -99,3 +99,14 @@ def test_gpt_oss_is_advised_to_quantize_what_is_not_mxfp4(tmp_path):
     with pytest.raises(CapacityError, match=r"\n  quantize='q8_0' "):
         on_cpu(describe(tmp_path), 13 * GIB)
     assert on_cpu(describe(tmp_path, quantize="q8_0"), 13 * GIB)
+
+
+def test_where_ram_is_shorter_still_the_context_gives_way_as_in_a_dense_model(tmp_path):
+    config = {"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48}
+    config |= {"num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40960, "norm_topk_prob": True}
+    config |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model, ram = describe(tmp_path, quantize="q4_k_m"), 10 * GIB + GIB // 4
+    assert on_card(model, 8 * GIB, ram, context=4096)
+    plan = on_card(model, 8 * GIB, ram)
+    assert 4096 <= plan.max_context < 32768 and plan.device_bytes <= 8 * GIB and plan.host_bytes <= ram
