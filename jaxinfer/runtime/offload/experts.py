@@ -64,6 +64,9 @@ class HostExperts:
         self.shelf = host_experts.Shelf()
         self.layers: list[ExpertWeights] = []
         self._is_callable = bus.host_backend.name == "cpu" and bus.device.platform in host_experts.PLATFORMS
+        # Without the CPU's kernels the experts lie in a layout that a card cannot turn into its own.
+        is_readable = bus.backend.kernels.layout != "gpu" or bus.host_backend.kernels.layout == "cpu"
+        self._can_stream = streams_experts(bus.backend) and is_readable
         self._in_flight: deque[jax.Array] = deque()
 
     def load(self, checkpoint: Checkpoint, layers: int, progress: bool | None) -> None:
@@ -82,7 +85,7 @@ class HostExperts:
 
     def streams(self, tokens: int) -> bool:
         """Whether a step gives each expert so many tokens that the weights had better go to the device."""
-        return streams_experts(self.bus.backend) and tokens * self.part.used > HOST_TOKENS * self.part.experts
+        return self._can_stream and tokens * self.part.used > HOST_TOKENS * self.part.experts
 
     def suits_compiled_step(self, tokens: int) -> bool:
         return self._is_callable and not self.streams(tokens)

@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 
 from jaxinfer import LLM, JaxinferWarning, SamplingParams
-from jaxinfer.backends.dispatch import choose_backend
+from jaxinfer.backends.dispatch import Backend, choose_backend
 from jaxinfer.cpu import host_experts
 from jaxinfer.formulas import Routing
 from jaxinfer.loaders.open import open_checkpoint
+from jaxinfer.models.parts.experts import EXPERT_ROLES
 from jaxinfer.planner import footprint
-from jaxinfer.runtime.offload import forward
+from jaxinfer.runtime.offload import bus, forward
+from jaxinfer.runtime.offload.experts import HostExperts
 from jaxinfer.runtime.offload.runner import OffloadRunner
-from tests.models.test_families import DATA
+from tests.models.test_families import DATA, values
 from tests.ops.backends import needs_kernels, slow
 from tests.runtime.offload.test_runner import SPILL, TEXTS, error, one_tier, run, sizes_for, two_tiers
 
@@ -84,3 +86,16 @@ def test_a_closed_shelf_is_refused_and_its_number_is_used_again():
 def test_a_dense_model_says_that_it_has_no_experts_to_place():
     with pytest.warns(JaxinferWarning, match="has no experts"), LLM(DATA / "granite", expert_placement="host") as llm:
         assert not llm.plan.host_bytes
+
+
+def test_a_card_whose_host_lacks_the_cpu_kernels_runs_a_long_prompt(qwen, monkeypatch):
+    monkeypatch.setattr(bus, "_host_backend", lambda backend: Backend("xla"))
+    experts = HostExperts(qwen.config.layer_specs[0].ffn, bus.Bus(jax.devices()[0], choose_backend("interpret")))
+    experts.load(qwen, 1, progress=False)
+    x = np.random.default_rng(0).normal(size=(64, qwen.config.width)).astype(np.float32)
+    routing = Routing(np.arange(128, dtype=np.int32).reshape(64, 2) % 6, np.full((64, 2), 0.5, np.float32))
+    got = experts.mix(0, *jax.device_put((x, routing)), np.int32(64))
+    gate, up, down = (values(qwen, f"blk.0.{role}.weight") for role in EXPERT_ROLES)
+    gate, up = (np.einsum("tk,enk->ten", x, matrix.reshape(6, -1, x.shape[1])) for matrix in (gate, up))
+    outputs = np.einsum("ten,ekn->tek", gate / (1 + np.exp(-gate)) * up, down.reshape(6, x.shape[1], -1))
+    np.testing.assert_allclose(got, outputs[np.arange(64)[:, None], routing.chosen].mean(1), atol=1e-4)
