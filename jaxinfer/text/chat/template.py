@@ -33,6 +33,7 @@ from jaxinfer.text.reply.markup import (
 )
 from jaxinfer.text.tokenizer import AddedTokens, Tokenizer
 from jaxinfer.text.tokenizer.folder_vocabulary import read_template
+from jaxinfer.text.tokenizer.vocabulary import HARMONY_MARKERS
 
 CONTINUE = "continue_final_message"
 _THINKING_IS_OFF = f"{CONTINUE} cannot go on with reasoning while thinking is off; set enable_thinking to true"
@@ -164,7 +165,7 @@ class ChatTemplate:
         return ChatPrompt(self.tokenizer.encode_parts(parts, add_bos=None, added=added), text, reply)
 
     def _check_harmony(self, template: Template, has_tools: bool) -> None:
-        if not self.tokenizer.vocabulary.is_harmony:
+        if not self.tokenizer.controls.ids.keys() >= HARMONY_MARKERS:
             raise InputError(
                 f"this chat template writes the harmony form, and {self.tokenizer.name} lacks its control tokens; "
                 "use the model's own template and tokenizer"
