@@ -20,12 +20,8 @@ FUSED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
-_ENCODERS = (
-    "v.",
-    "a.",
-    "mm.",
-    "model.vision_tower.",
-)  # of images and audio, which Ollama keeps in the model's own file
+# Of images and audio, which Ollama keeps in the model's own file.
+_ENCODERS = ("v.", "a.", "mm.", "model.vision_tower.")
 FORMAT_VERSION_KEY, FORMAT_VERSION = "jaxinfer.format_version", 1  # in the files that `convert` writes
 
 

@@ -8,22 +8,7 @@ from jaxinfer.errors import InputError
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.models.parts.experts import ROUTER_ROLES
 from jaxinfer.models.spec import LAYER_TABLE, role_of
-from jaxinfer.quant.formats import (
-    F16,
-    F32,
-    IQ4_NL,
-    IQ4_XS,
-    MXFP4,
-    Q3_K,
-    Q4_0,
-    Q4_K,
-    Q5_0,
-    Q5_1,
-    Q5_K,
-    Q6_K,
-    Q8_0,
-    Format,
-)
+from jaxinfer.quant.formats import F16, F32, IQ4_NL, IQ4_XS, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
 
 # What a format becomes in rows that are no multiple of 256.
 _NARROW_ROWS = {Q3_K: Q4_0, IQ4_XS: IQ4_NL, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
@@ -31,7 +16,7 @@ _NARROW_ROWS = {Q3_K: Q4_0, IQ4_XS: IQ4_NL, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
 
 def _is_as_released(config: ModelConfig, info: TensorInfo) -> bool:
     """gpt-oss's experts were released as MXFP4, and stay so in its float and its quantized files."""
-    return config.architecture == "gpt-oss" and info.format == MXFP4
+    return config.architecture == "gpt-oss" and info.format.name == "MXFP4"
 
 
 def was_quantized(config: ModelConfig, tensors: Mapping[str, TensorInfo]) -> bool:
