@@ -23,6 +23,8 @@ from jaxinfer.quant.tpu_layout import retiled_bytes
 from jaxinfer.sharding import SHORT_STEP
 
 EMBEDDING = "token_embd.weight"
+# Up to this many tokens, the host's arithmetic costs less than moving its weights or pages would.
+HOST_TOKENS = 16
 STREAM_PAGES = 256  # host pages of one slot that cross to the device together in prefill
 STREAM_EXPERT_BYTES = 128 << 20  # of experts that do
 # These follow the compiler's figures, and scripts/check/memory.py holds them to those.
@@ -41,6 +43,11 @@ def is_expert(name: str) -> bool:
 def streams_experts(backend: Backend) -> bool:
     """A TPU has other weight types than the CPU, and a host with the cores to compute a prefill."""
     return backend.kernels.layout != "tpu"
+
+
+def is_worth_streaming(part: Experts, tokens: int) -> bool:
+    """Whether a step gives each expert so many tokens that the weights had better go to the device."""
+    return tokens * part.used > HOST_TOKENS * part.experts
 
 
 def experts_per_piece(experts: int, layer_bytes: int) -> int:
@@ -193,9 +200,10 @@ class Footprint:
 
     def _expert_staging(self, sizes: Sizes) -> int:
         """Two pieces as they arrive, and one in the device's layout."""
-        if not (self.mixture and sizes.host_experts and self.streams_experts):
+        part = self.mixture
+        if not (part and sizes.host_experts and self.streams_experts and is_worth_streaming(part, sizes.chunk)):
             return 0
-        experts, layers = self.mixture.experts, set(self._on_host.experts[: sizes.host_experts])
+        experts, layers = part.experts, set(self._on_host.experts[: sizes.host_experts])
         return 3 * max(size // experts * experts_per_piece(experts, size) for size in layers)
 
     def _logits(self, sizes: Sizes) -> int:

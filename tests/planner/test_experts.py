@@ -1,6 +1,7 @@
 """Where the plan puts the experts of a model with Qwen3.6-35B-A3B's sizes."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -64,8 +65,8 @@ def test_a_token_reads_only_its_own_experts(model):
 
 
 def test_a_refusal_lists_the_quantizations_that_fit(model):
-    with pytest.raises(CapacityError, match=r"(?s)13.0 GiB on the host.*IQ4_XS file.*Q3_K_M file") as refusal:
-        on_card(model, 8 * GIB, 13 * GIB)
+    with pytest.raises(CapacityError, match=r"(?s)12.5 GiB on the host.*IQ4_XS file.*Q3_K_M file") as refusal:
+        on_card(model, 8 * GIB, 12 * GIB + GIB // 2)
     assert "Q5_K_M" not in str(refusal.value)
     with pytest.raises(CapacityError, match="expert_placement='auto'"):
         on_card(model, 8 * GIB, 24 * GIB, expert_placement="device")
@@ -110,3 +111,9 @@ def test_where_ram_is_shorter_still_the_context_gives_way_as_in_a_dense_model(tm
     assert on_card(model, 8 * GIB, ram, context=4096)
     plan = on_card(model, 8 * GIB, ram)
     assert 4096 <= plan.max_context < 32768 and plan.device_bytes <= 8 * GIB and plan.host_bytes <= ram
+
+
+def test_a_step_too_short_to_stream_experts_keeps_no_room_for_them(model):
+    footprint, sizes = Footprint(model.config, model.tensors, GPU, False), on_card(model, 8 * GIB, 24 * GIB).sizes
+    short, longer = (footprint.device(replace(sizes, chunk=chunk))["scratch"] for chunk in (512, 513))
+    assert longer - short > LARGEST_LAYER / 4  # 513 tokens give the average expert more than 16

@@ -8,8 +8,6 @@ import jax
 from jaxinfer.backends.dispatch import Backend, choose_backend
 from jaxinfer.errors import UnsupportedError, warn_once
 
-# Up to this many tokens, the host's arithmetic costs less than moving its weights or pages would.
-HOST_TOKENS = 16
 Tree = TypeVar("Tree")
 
 

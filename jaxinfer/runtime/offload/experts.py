@@ -17,10 +17,10 @@ from jaxinfer.formulas import ExpertWeights, Gate, Routing
 from jaxinfer.loaders.assemble import load_weight
 from jaxinfer.loaders.checkpoint import Checkpoint
 from jaxinfer.models.parts.experts import EXPERT_ROLES, Experts
-from jaxinfer.planner.footprint import experts_per_piece, streams_experts
+from jaxinfer.planner.footprint import experts_per_piece, is_worth_streaming, streams_experts
 from jaxinfer.quant.array import StackedWeight
 from jaxinfer.quant.relayout import relaid
-from jaxinfer.runtime.offload.bus import HOST_TOKENS, Bus, wait_for_room
+from jaxinfer.runtime.offload.bus import Bus, wait_for_room
 
 _visit_host = jax.jit(host_experts.mix, static_argnums=0)
 
@@ -84,8 +84,7 @@ class HostExperts:
             self.shelf.fill(self.layers, self.part.gate, backend.threads)
 
     def streams(self, tokens: int) -> bool:
-        """Whether a step gives each expert so many tokens that the weights had better go to the device."""
-        return self._can_stream and tokens * self.part.used > HOST_TOKENS * self.part.experts
+        return self._can_stream and is_worth_streaming(self.part, tokens)
 
     def suits_compiled_step(self, tokens: int) -> bool:
         return self._is_callable and not self.streams(tokens)

@@ -28,8 +28,9 @@ from jaxinfer.models.executor import (
     write_tails,
 )
 from jaxinfer.ops.paged_attention import partial_attention
+from jaxinfer.planner.footprint import HOST_TOKENS
 from jaxinfer.quant.array import StackedWeight
-from jaxinfer.runtime.offload.bus import HOST_TOKENS, Bus, wait_for_room
+from jaxinfer.runtime.offload.bus import Bus, wait_for_room
 from jaxinfer.runtime.offload.pages import ABSENT, TieredPages
 from jaxinfer.runtime.offload.weights import SplitModel
 
