@@ -1,6 +1,7 @@
 """Where the plan puts the experts of a model with Qwen3.6-35B-A3B's sizes."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -64,8 +65,8 @@ def test_a_token_reads_only_its_own_experts(model):
 
 
 def test_a_refusal_lists_the_quantizations_that_fit(model):
-    with pytest.raises(CapacityError, match=r"(?s)13.0 GiB on the host.*IQ4_XS file.*Q3_K_M file") as refusal:
-        on_card(model, 8 * GIB, 13 * GIB)
+    with pytest.raises(CapacityError, match=r"(?s)12.5 GiB on the host.*IQ4_XS file.*Q3_K_M file") as refusal:
+        on_card(model, 8 * GIB, 12 * GIB + GIB // 2)
     assert "Q5_K_M" not in str(refusal.value)
     with pytest.raises(CapacityError, match="expert_placement='auto'"):
         on_card(model, 8 * GIB, 24 * GIB, expert_placement="device")
@@ -90,3 +91,29 @@ def test_the_command_shows_the_split_and_the_active_bytes(folder, capsys):
     assert not main(["plan", str(folder), *flags])
     printed = capsys.readouterr().out
     assert "of 40 layers" in printed and "A token uses 8 of each layer's 256 experts" in printed
+
+
+def test_gpt_oss_is_advised_to_quantize_what_is_not_mxfp4(tmp_path):
+    config = {"model_type": "gpt_oss", "vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880}
+    config |= {"num_hidden_layers": 24, "num_attention_heads": 64, "num_local_experts": 32, "num_experts_per_tok": 4}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+    with pytest.raises(CapacityError, match=r"\n  quantize='q8_0' "):
+        on_cpu(describe(tmp_path), 13 * GIB)
+    assert on_cpu(describe(tmp_path, quantize="q8_0"), 13 * GIB)
+
+
+def test_where_ram_is_shorter_still_the_context_gives_way_as_in_a_dense_model(tmp_path):
+    config = {"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48}
+    config |= {"num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40960, "norm_topk_prob": True}
+    config |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model, ram = describe(tmp_path, quantize="q4_k_m"), 10 * GIB + GIB // 4
+    assert on_card(model, 8 * GIB, ram, context=4096)
+    plan = on_card(model, 8 * GIB, ram)
+    assert 4096 <= plan.max_context < 32768 and plan.device_bytes <= 8 * GIB and plan.host_bytes <= ram
+
+
+def test_a_step_too_short_to_stream_experts_keeps_no_room_for_them(model):
+    footprint, sizes = Footprint(model.config, model.tensors, GPU, False), on_card(model, 8 * GIB, 24 * GIB).sizes
+    short, longer = (footprint.device(replace(sizes, chunk=chunk))["scratch"] for chunk in (512, 513))
+    assert longer - short > LARGEST_LAYER / 4  # 513 tokens give the average expert more than 16
