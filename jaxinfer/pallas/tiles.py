@@ -29,6 +29,15 @@ class AttentionTile(NamedTuple):
     stages: int
 
 
+class SpillFix(NamedTuple):
+    """Other warps for an attention kernel that a card's compiler would make spill."""
+
+    caches: tuple[str, ...]
+    head_dim: int
+    warps: int
+    is_for_prefill_too: bool = False
+
+
 # A tile of 128 rows makes a whole block of the next matmul's operand, which saves a launch.
 _DECODE, _BATCH, _PREFILL = Tile(128, 8, 4, 3), Tile(128, 16, 4, 3), Tile(128, 64, 8, 3)
 _SMALL_PREFILL = Tile(128, 32, 4, 3)  # for experts that would not fill a prefill tile
@@ -45,6 +54,7 @@ class Tuning:
     prefill: Tile = _PREFILL
     decode_attention: AttentionTile = _DECODE_ATTENTION
     prefill_attention: AttentionTile = _PREFILL_ATTENTION
+    spill_fix: SpillFix | None = None
     # These two decide how sums are split, so they are part of the result.
     rows_per_core: int = 256  # a matmul splits its sums until each core has this many rows of them
     lanes: int = 16  # the parts into which attention splits a context
@@ -65,6 +75,12 @@ class Tuning:
 
     def attention_tile(self, tokens: int) -> AttentionTile:
         return self.decode_attention if tokens <= DECODE_TOKENS else self.prefill_attention
+
+    def attention_warps(self, tokens: int, cache: str, head_dim: int, usual: int) -> int:
+        fix = self.spill_fix
+        if fix is None or cache not in fix.caches or head_dim != fix.head_dim:
+            return usual
+        return fix.warps if tokens <= DECODE_TOKENS or fix.is_for_prefill_too else usual
 
     def tile(self, tokens: int, formats: set[Format]) -> Tile:
         tile = self.decode if tokens <= 8 else self.batch if tokens <= DECODE_TOKENS else self.prefill
@@ -114,7 +130,10 @@ def tuning_for(capability: int, cores: int, lowering: str = "triton") -> Tuning:
     if capability // 10 in (9, 10, 11):
         # Four warps with 16 tokens or more would get these cards' warp-group instructions, which sum in another order.
         tiles = _DECODE, Tile(64, 16, 2, 3), Tile(64, 32, 2, 3)
-        return Tuning(cores, *tiles, AttentionTile(8, 4, 5), AttentionTile(16, 2, 3), lanes=32, prepare_warps=8)
+        attention = AttentionTile(8, 4, 5), AttentionTile(16, 2, 3)
+        return Tuning(cores, *tiles, *attention, SpillFix(("q8",), 128, 2), lanes=32, prepare_warps=8)
     if capability == 80:
-        return Tuning(cores, lanes=32)
+        return Tuning(cores, spill_fix=SpillFix(("q8", "q4", "q3"), 512, 8, True), lanes=32, prepare_warps=8)
+    if capability == 86:
+        return Tuning(cores, spill_fix=SpillFix(("q8",), 256, 2), prepare_warps=8)
     return Tuning(cores)

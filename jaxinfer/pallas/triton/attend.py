@@ -235,6 +235,6 @@ def attend(
         _Inputs(prepared, pool, schedule, slot),
         Softmax(*(jax.ShapeDtypeStruct(each, jnp.float32) for each in (shape, shape, (*shape, padded)))),  # type: ignore[arg-type]
         interpret=tuning.interpret,
-        warps=4 if is_crowded else tile.warps,
+        warps=tuning.attention_warps(tokens, pool.format.name, pool.head_dim, 4 if is_crowded else tile.warps),
         stages=_stages(pool, tile.stages),
     )
