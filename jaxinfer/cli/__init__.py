@@ -24,6 +24,7 @@ _OUR_FLAG = {
     **{f"--{theirs}".replace("_", "-"): f"--{ours}".replace("_", "-") for theirs, ours in OTHER_ENGINES_NAMES.items()},
     **dict.fromkeys(("-c", "--ctx-size", "--max-model-len"), "--context"),
     **dict.fromkeys(("-ngl", "--n-gpu-layers", "--gpu-layers"), "--device-layers"),
+    **dict.fromkeys(("--cpu-moe", "--n-cpu-moe"), "--expert-placement"),
     **dict.fromkeys(("-ctk", "-ctv", "--cache-type-k", "--cache-type-v", "--kv-cache-dtype"), "--kv-cache"),
     **dict.fromkeys(("-np", "--parallel", "--max-num-seqs"), "--max-batch"),
     **dict.fromkeys(("-tp", "--tensor-parallel-size"), "--devices"),
