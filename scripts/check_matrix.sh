@@ -86,9 +86,9 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
     cards)
       python "$root/scripts/gpu_types_report.py"
       python "$root/scripts/gpu_compile_report.py" --cards rtx5060 --models qwen35-4b gemma4-e4b
+      python "$root/scripts/gpu_compile_report.py"
       python "$root/scripts/gpu_compile_report.py" --cards rtx5060 --models qwen36-35b --context 131072 \
         --steps decode batch prefill streamed
-      python "$root/scripts/gpu_compile_report.py"
       ;;
     ptx)
       for card in ${CARDS:-rtx5060 rtx3060 h100 t4}; do

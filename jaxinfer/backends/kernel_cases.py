@@ -178,5 +178,5 @@ def compare_attention(format: CacheFormat, group: int, dim: int, kernels: Kernel
     errors = distance(many[known] / sizes, want / sizes), distance(few / sizes[last], want[last] / sizes[last])
     page = slice(PAGE_TOKENS, 2 * PAGE_TOKENS)
     keys = run_reference(operator.call, REFERENCE.rope, k[page], cos[page], sin[page], PAGE_TOKENS)
-    is_sound = np.isfinite(many).all() and _is_well_stored(pool, tables[0, format.sink_pages + 1], keys, v[page])
+    is_sound = np.isfinite(many).all() and _is_well_stored(pool, int(tables[0, format.sink_pages + 1]), keys, v[page])
     return Agreement(float(np.max(errors)) if is_sound else np.inf, np.array_equal(many[decoded], few))

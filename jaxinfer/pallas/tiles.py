@@ -86,9 +86,13 @@ class Tuning:
         tile = self.decode if tokens <= 8 else self.batch if tokens <= DECODE_TOKENS else self.prefill
         if all(format.quantized for format in formats):
             return tile if tokens <= DECODE_TOKENS else _within_registers(tile, formats)
-        # Float weights take 2 to 7 times the shared memory.
-        stages = 2 if F32 in formats else min(tile.stages, 3)
-        return Tile(min(tile.rows, 64), min(tile.tokens, 32), min(tile.warps, 4), stages)
+        # Float weights take 2 to 7 times the shared memory, and F32's three products would spill with more tokens.
+        most_tokens, stages = (8, 2) if F32 in formats else (32, min(tile.stages, 3))
+        return Tile(min(tile.rows, 64), min(tile.tokens, most_tokens), min(tile.warps, 4), stages)
+
+    def gated_tile(self, tile: Tile, rows: int, steps: int) -> Tile:
+        """Where a gate is so small that its sums are split, a program holds three totals, and so takes fewer tokens."""
+        return tile._replace(tokens=min(tile.tokens, 32)) if self.part_steps(rows, steps) < steps else tile
 
     def expert_tile(self, tokens: int, mean: float, formats: set[Format]) -> Tile:
         """For experts that get `mean` of a step's tokens. An empty place in a tile costs as much as a token."""

@@ -199,12 +199,12 @@ class Footprint:
         return 2 * (block + max(self.layers[: sizes.host_layers], default=0)) + self._expert_staging(sizes)
 
     def _expert_staging(self, sizes: Sizes) -> int:
-        """Two pieces as they arrive, and one in the device's layout."""
+        """Two pieces as they arrive, one in the device's layout, and half of one for its padding and the change."""
         part = self.mixture
         if not (part and sizes.host_experts and self.streams_experts and is_worth_streaming(part, sizes.chunk)):
             return 0
         experts, layers = part.experts, set(self._on_host.experts[: sizes.host_experts])
-        return 3 * max(size // experts * experts_per_piece(experts, size) for size in layers)
+        return 7 * max(size // experts * experts_per_piece(experts, size) for size in layers) // 2
 
     def _logits(self, sizes: Sizes) -> int:
         return 4 * sizes.logit_rows * self.config.vocab_size * (CPU_LOGIT_COPIES if self.on_cpu else LOGIT_COPIES)

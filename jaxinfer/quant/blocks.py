@@ -62,7 +62,7 @@ def scales_and_minimums(format: Format, data: Any) -> tuple[Any, Any]:
     if format.scales.kind == "nibble pairs":
         return data & 15, data >> 4
     first, second, shared = data[..., :4], data[..., 4:8], data[..., 8:]
-    concatenate = np.concatenate if isinstance(data, np.ndarray) else jnp.concatenate
+    concatenate: Any = np.concatenate if isinstance(data, np.ndarray) else jnp.concatenate
     scales = concatenate([first & 63, (shared & 15) | (first >> 6 << 4)], -1)
     return scales, concatenate([second & 63, (shared >> 4) | (second >> 6 << 4)], -1)
 

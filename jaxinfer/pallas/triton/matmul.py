@@ -79,7 +79,9 @@ def linear(
     x = x if isinstance(x, Operand) else operands.from_rows(x, norm, layer, count, banks, tuning)
     tokens = x.shape[0]
     tile = tuning.tile(tokens, {bank.format for bank in banks})
-    plan = Plan.of(x, tokens, sum(weight.rows for weight in weights), tile, gated, tuning)
+    rows = sum(weight.rows for weight in weights)
+    tile = tuning.gated_tile(tile, rows, x.factors.shape[0]) if gated else tile
+    plan = Plan.of(x, tokens, rows, tile, gated, tuning)
     token_tiles, row_tiles = -(-tokens // tile.tokens), _first_tiles(plan, weights)[-1]
     programs = plan.programs(x, token_tiles * row_tiles)
 
