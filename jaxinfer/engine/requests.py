@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.errors import CapacityError, InputError
-from jaxinfer.grammar.choice import ChoiceSampler, Constraints
+from jaxinfer.grammar.choice import ChoiceSampler
+from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.results import Choice, Chunk, FinishReason, Result, Timings, TokenLogprob
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.scheduling.sequences import DrawnToken, Mark, Sequence

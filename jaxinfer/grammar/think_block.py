@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxinfer.grammar import masks
+from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.text.reply.markup import ReplyFormat, ThinkFormat
 
 if TYPE_CHECKING:
-    from jaxinfer.grammar.choice import Constraints
     from jaxinfer.grammar.matcher import Matcher
 
 _NO_THINKING = ThinkFormat("", "")
@@ -27,7 +27,7 @@ class ThinkBlock:
 
     def __init__(
         self,
-        shared: "Constraints",
+        shared: Constraints,
         reply: ReplyFormat,
         budget: int,
         direct: "Matcher | None",

@@ -20,7 +20,8 @@ import numpy as np
 from referencing import Registry
 
 from jaxinfer import JaxinferError, SamplingParams, Tokenizer
-from jaxinfer.grammar.choice import ChoiceSampler, Constraints
+from jaxinfer.grammar.choice import ChoiceSampler
+from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.text.reply.markup import TOOL_FORMATS, ReplyFormat
 from jaxinfer.text.reply.output import Output
 from jaxinfer.text.tokenizer.bpe import BYTE_OF_SYMBOL, SPLITTINGS

@@ -20,7 +20,8 @@ from jaxinfer.backends.widening import widen
 from jaxinfer.batch.inputs import read_rows
 from jaxinfer.batch.records import Schema
 from jaxinfer.engine.requests import Prompts
-from jaxinfer.grammar.choice import ChoiceSampler, Constraints
+from jaxinfer.grammar.choice import ChoiceSampler
+from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.loaders.recipes import RECIPES

@@ -27,7 +27,7 @@ PLACEMENTS = {
     "host experts": {"expert_placement": "host"},
     "two devices": {"devices": 2},
 }
-QUICK = [("qwen35", "host layers"), ("gemma4", "resident"), ("gpt-oss", "two devices")]
+QUICK = [("qwen35", "host layers"), ("gemma4", "resident")]
 RECURRENT = ("qwen35", "lfm2")
 UNSPLIT = (*RECURRENT, "qwen35moe", "granitemoe", "gemma4moe")  # recurrent, or with one key head
 

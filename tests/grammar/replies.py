@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from jaxinfer.grammar import masks
-from jaxinfer.grammar.choice import ChoiceSampler, Constraints
+from jaxinfer.grammar.choice import ChoiceSampler
+from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.chat.template import ChatTemplate
 from jaxinfer.text.reply.output import Output

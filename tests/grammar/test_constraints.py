@@ -11,7 +11,8 @@ import pytest
 from jaxinfer import errors
 from jaxinfer.errors import InputError, JaxinferWarning
 from jaxinfer.grammar import masks
-from jaxinfer.grammar.choice import MAX_STEPS, ChoiceSampler, Constraints
+from jaxinfer.grammar.choice import MAX_STEPS, ChoiceSampler
+from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.grammar.relax import MAX_REFERENCE_LEVELS
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.tokenizer import Tokenizer

@@ -143,7 +143,9 @@ def test_sliding_windows(family, settings, window):
     "family", [name for family in FAMILIES if not family.layers_differ for name in family.model_types]
 )
 def test_gguf_keys_carry_the_whole_spec(family, scaling):
-    spec = from_hf(family, rope_scaling=scaling, sliding_window=64)
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2} if "moe" in family else {}
+    experts |= {"norm_topk_prob": True} if family == "qwen3_moe" else {}
+    spec = from_hf(family, rope_scaling=scaling, sliding_window=64, **experts)
     assert from_gguf(spec) == spec
 
 

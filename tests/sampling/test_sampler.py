@@ -7,7 +7,8 @@ from scipy import stats
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.cpu import library
 from jaxinfer.errors import InputError, UnsupportedError
-from jaxinfer.grammar.choice import ChoiceSampler, Constraints
+from jaxinfer.grammar.choice import ChoiceSampler
+from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.sampling.batch import SamplingPacker
 from jaxinfer.sampling.filters import top_places_by_counting
 from jaxinfer.sampling.reference import uniform_at
