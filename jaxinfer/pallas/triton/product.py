@@ -116,7 +116,15 @@ class Product:
         self.layer = jnp.clip(refs.layer[0], 0, self.weights[0].layers - 1)
         self.steps = refs.x.factors.shape[0]
         self.splits = -(-self.steps // plan.part_steps)
-        self.down, self.across = place.tokens(0), place.tokens(1)
+
+    # These are worked out where they are used. Held from the program's start, they would spill some kernels.
+    @property
+    def down(self) -> Tokens:
+        return self.place.tokens(0)
+
+    @property
+    def across(self) -> Tokens:
+        return self.place.tokens(1)
 
     def _zeros(self) -> jax.Array:
         return jnp.zeros((self.plan.tile.rows, self.plan.tile.tokens), jnp.float32)

@@ -24,26 +24,26 @@ from jaxinfer.quant.gpu_layout import STEP, TILE_ROWS
 _MOST_COLUMNS = 512  # of a program of the weighted sum
 
 
+def _tokens(tile: Tile, choices: Ref, first: jax.Array, end: jax.Array, used: int, is_down: bool, axis: int) -> Tokens:
+    lanes = iota((tile.tokens, tile.tokens), axis)
+    places, is_live = first + lanes, first + lanes < end
+    own = load(choices, (places,), is_live)
+    if is_down:  # even a masked store needs rows of its own
+        return Tokens(places, jnp.where(is_live, own, choices.shape[0] + lanes), places, is_live)
+    return Tokens(lax.div(own, used), places, places, is_live)
+
+
 class _Place(NamedTuple):
     """`product.Place`, for a tile of `Sorted`."""
 
     tile: Tile
     rows: int  # of an expert
-    used: int
-    is_down: bool
-    choices: Ref
     row: jax.Array
     expert: jax.Array
-    first: jax.Array
-    end: jax.Array
+    by_axis: list[Tokens]  # loaded once, outside the loop over columns
 
     def tokens(self, axis: int) -> Tokens:
-        lanes = iota((self.tile.tokens, self.tile.tokens), axis)
-        places, is_live = self.first + lanes, self.first + lanes < self.end
-        choices = load(self.choices, (places,), is_live)
-        if self.is_down:  # even a masked store needs rows of its own
-            return Tokens(places, jnp.where(is_live, choices, self.choices.shape[0] + lanes), places, is_live)
-        return Tokens(lax.div(choices, self.used), places, places, is_live)
+        return self.by_axis[axis]
 
     def words(self, plane: Ref, matrix: jax.Array, entry: jax.Array) -> jax.Array:
         first, shape = self.expert * self.rows + self.row, (self.tile.rows, plane.shape[-1])
@@ -69,10 +69,11 @@ def _multiply(
     def kernel(ids: tuple[jax.Array, ...], inputs: tuple[Inputs, Ref, Ref], outputs: Any) -> None:
         (row_tile, token_tile, part), (refs, choices, tiles), (output, split) = ids, inputs, outputs
         expert, first, end = (tiles[token_tile, field] for field in range(3))
-        place = _Place(tile, rows, used, len(weights) == 1, choices, row_tile * tile.rows, expert, first, end)
 
         @pl.when(first < end)
         def _() -> None:
+            tokens = [_tokens(tile, choices, first, end, used, len(weights) == 1, axis) for axis in (0, 1)]
+            place = _Place(tile, rows, row_tile * tile.rows, expert, tokens)
             product = Product(plan, refs, range(len(weights)), place)
             product.run(output, split, row_tile, token_tile * row_tiles + row_tile, part)
 
