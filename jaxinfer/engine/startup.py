@@ -20,7 +20,7 @@ from jaxinfer.loaders.assemble import abstract_model, assemble
 from jaxinfer.loaders.layer_table import open_layer_table
 from jaxinfer.loaders.open import Description, describe, open_checkpoint
 from jaxinfer.loaders.shares import Split
-from jaxinfer.models.parts.experts import Experts
+from jaxinfer.models.parts.experts import mixture_of
 from jaxinfer.models.spec import LAYER_TABLE
 from jaxinfer.planner.memory_plan import Plan
 from jaxinfer.planner.options import probe
@@ -172,7 +172,7 @@ def _start_speculators(
     mode: str, target: PlannedModel, draft: PlannedModel | None, progress: bool | None
 ) -> list[Speculator | None]:
     plan, token_cost = target.plan, 0.2 if target.backend.platform == "cpu" else 0.05
-    if any(isinstance(part, Experts) for part in target.description.config.parts):
+    if mixture_of(target.description.config):
         token_cost = 0.5  # each drafted token reads further experts
     if draft is not None:
         relative_size = draft.plan.device["weights"] / (plan.device["weights"] + plan.host["weights"])

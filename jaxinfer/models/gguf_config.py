@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxinfer.errors import ModelError, UnsupportedError
-from jaxinfer.models.parts.experts import Experts
+from jaxinfer.models.parts.experts import mixture_of
 from jaxinfer.models.registry import family_of_architecture
 from jaxinfer.models.rope_scaling import STILL, rope_to_gguf
 from jaxinfer.models.settings import GgufSettings, Settings
@@ -67,7 +67,7 @@ def spec_from_gguf(
         **sizes,
     )
     config = family.from_gguf(config, keys)
-    if keys.get("expert_count") and not any(isinstance(part, Experts) for part in config.parts):
+    if keys.get("expert_count") and not mixture_of(config):
         raise keys.unsupported("expert_count", f"mixtures of experts are not implemented for {family.architecture}")
     keys.ignore(_HARMLESS)
     keys.refuse_unread()

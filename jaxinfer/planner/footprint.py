@@ -13,7 +13,7 @@ from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.shares import Split
 from jaxinfer.models.parts.attention import Attention
-from jaxinfer.models.parts.experts import EXPERT_ROLES, Experts
+from jaxinfer.models.parts.experts import EXPERT_ROLES, Experts, mixture_of
 from jaxinfer.models.spec import LAYER_TABLE, role_of
 from jaxinfer.pallas.tiles import DECODE_TOKENS
 from jaxinfer.planner.budget import reserve_for
@@ -103,7 +103,7 @@ class Footprint:
         layout = self._layout = backend.kernels.layout
         self.weights, self.layers, self.experts, self.embedding = _held_bytes(config, tensors, backend)
         self.head = self.weights - sum(self.layers) - sum(self.experts)
-        self.mixture = next((part for part in config.parts if isinstance(part, Experts)), None)
+        self.mixture = mixture_of(config)
         self.streams_experts = streams_experts(backend)
         # The host computes with its own types and layout. Unless the device reads those, it keeps a copy to stream.
         self._streams_a_copy = layout not in ("cpu", "gguf")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxinfer import sharding
 from jaxinfer.backends.reference.rowwise import rounded_product
+from jaxinfer.config import ModelConfig
 from jaxinfer.formulas import ExpertWeights, Gate, Routing
 from jaxinfer.layer_spec import COLUMNS, ROWS, Part, Tensor, matrix, norm, vector
 from jaxinfer.models.executor import Executor, Weights, scaled
@@ -127,3 +128,8 @@ class ExpertsBesideDense(Experts):
         dense = weights.norm(weights.added_up(weights.linear(gated, "ffn_down")[0]), "post_dense_norm")
         both = dense + weights.norm(weights.added_up(mixed), "post_experts_norm")
         return x + weights.norm(both, "post_ffw_norm")
+
+
+def mixture_of(config: ModelConfig) -> Experts | None:
+    """The first of a model's `Experts` parts. Its others have the same number of experts, and use as many."""
+    return next((part for part in config.parts if isinstance(part, Experts)), None)

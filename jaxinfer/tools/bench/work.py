@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from jaxinfer.config import ModelConfig, cache_format
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.models.parts.attention import Attention
-from jaxinfer.models.parts.experts import Experts
+from jaxinfer.models.parts.experts import mixture_of
 from jaxinfer.planner.footprint import is_expert, layer_of
 from jaxinfer.tools.bench.rows import Row
 
@@ -19,7 +19,8 @@ def work_per_token(row: Row, config: ModelConfig, tensors: Mapping[str, TensorIn
     passed = range(config.storing_layers if prefill else config.layers)
     layers = {name: info for name, info in tensors.items() if layer_of(name) in passed and len(info.shape) == 2}
     head = tensors.get("output.weight") or tensors["token_embd.weight"]
-    used = next((part.used / part.experts for part in config.parts if isinstance(part, Experts)), 1)
+    mixture = mixture_of(config)
+    used = mixture.used / mixture.experts if mixture else 1
     # Tokens may all choose the same experts, so a step need read no more of them than one token does.
     shares = [(used if is_expert(name) else 1, info) for name, info in layers.items()]
     step_bytes = config.num_loops * sum(share * info.nbytes for share, info in shares) + head.nbytes
