@@ -30,12 +30,11 @@ class AttentionTile(NamedTuple):
 
 
 class SpillFix(NamedTuple):
-    """Other warps for an attention kernel that a card's compiler would make spill."""
+    """Other warps for a decode step's attention that a card's compiler would make spill."""
 
-    caches: tuple[str, ...]
+    cache: str
     head_dim: int
     warps: int
-    is_for_prefill_too: bool = False
 
 
 # A tile of 128 rows makes a whole block of the next matmul's operand, which saves a launch.
@@ -55,6 +54,7 @@ class Tuning:
     decode_attention: AttentionTile = _DECODE_ATTENTION
     prefill_attention: AttentionTile = _PREFILL_ATTENTION
     spill_fix: SpillFix | None = None
+    loops_over_widest_heads: bool = True  # over attention's tasks, for heads beyond 256; whichever spills nothing
     # These two decide how sums are split, so they are part of the result.
     rows_per_core: int = 256  # a matmul splits its sums until each core has this many rows of them
     lanes: int = 16  # the parts into which attention splits a context
@@ -78,9 +78,7 @@ class Tuning:
 
     def attention_warps(self, tokens: int, cache: str, head_dim: int, usual: int) -> int:
         fix = self.spill_fix
-        if fix is None or cache not in fix.caches or head_dim != fix.head_dim:
-            return usual
-        return fix.warps if tokens <= DECODE_TOKENS or fix.is_for_prefill_too else usual
+        return fix.warps if fix and tokens <= DECODE_TOKENS and (cache, head_dim) == fix[:2] else usual
 
     def tile(self, tokens: int, formats: set[Format]) -> Tile:
         tile = self.decode if tokens <= 8 else self.batch if tokens <= DECODE_TOKENS else self.prefill
@@ -135,9 +133,9 @@ def tuning_for(capability: int, cores: int, lowering: str = "triton") -> Tuning:
         # Four warps with 16 tokens or more would get these cards' warp-group instructions, which sum in another order.
         tiles = _DECODE, Tile(64, 16, 2, 3), Tile(64, 32, 2, 3)
         attention = AttentionTile(8, 4, 5), AttentionTile(16, 2, 3)
-        return Tuning(cores, *tiles, *attention, SpillFix(("q8",), 128, 2), lanes=32, prepare_warps=8)
+        return Tuning(cores, *tiles, *attention, SpillFix("q8", 128, 2), lanes=32, prepare_warps=8)
     if capability == 80:
-        return Tuning(cores, spill_fix=SpillFix(("q8", "q4", "q3"), 512, 8, True), lanes=32, prepare_warps=8)
-    if capability == 86:
-        return Tuning(cores, spill_fix=SpillFix(("q8",), 256, 2), prepare_warps=8)
+        return Tuning(cores, loops_over_widest_heads=False, lanes=32, prepare_warps=8)
+    if capability in (86, 89):
+        return Tuning(cores, spill_fix=SpillFix("q8", 256, 2), prepare_warps=8)
     return Tuning(cores)

@@ -226,7 +226,10 @@ def attend(
     # Two warps would spill these heads. Four get no warp-group instructions here, since such a tile has 8 queries.
     is_crowded = tile.warps < 4 and pool.head_dim > (CHUNK if pool.format.key_bits >= 8 else 2 * CHUNK)
     # In prefill a program has one task, but ptxas spills less of a wide head with a loop of one turn.
-    loops = programs < cut.tasks or is_crowded or pool.head_dim > 2 * CHUNK
+    loops = programs < cut.tasks or is_crowded
+    if pool.head_dim > 2 * CHUNK:
+        loops = tuning.loops_over_widest_heads
+        programs = programs if loops else cut.tasks
     shape = cut.parts + 1, rows
     return launch(
         f"attend_{pool.format.name}",
