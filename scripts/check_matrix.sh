@@ -28,6 +28,9 @@ build_comparison() {
   cmake --build "$work/$step" --parallel 2 >/dev/null
 }
 
+# An install succeeds without the kernels too, and their tests would then be skipped.
+require_kernels() { python -c "from jaxinfer.cpu import library; print('CPU kernels:', *library.instruction_sets())"; }
+
 # Usage: enter_fresh_install PYTHON EXTRAS, in a subshell. One wheel serves every Python and JAX, so it is built once.
 enter_fresh_install() {
   cd "$root"
@@ -36,8 +39,7 @@ enter_fresh_install() {
   source "$work/env/bin/activate"
   [ -d "$work/wheel" ] || pip wheel --quiet --no-deps --wheel-dir "$work/wheel" .
   pip install --quiet --no-compile "$(echo "$work"/wheel/*.whl)[$2]"
-  # The install succeeds without the kernels too, and their tests would then be skipped.
-  python -c "from jaxinfer.cpu import library; print('CPU kernels:', *library.instruction_sets())"
+  require_kernels
 }
 
 # Usage: test_with PYTHON REQUIREMENT...; the requirements override the project's bounds.
@@ -82,7 +84,10 @@ model = jaxinfer.load_model('$root/tests/data/golden/qwen2-q4_0.gguf')
 print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       grep -q "kernels were not built" "$work/said"
       ;;
-    interpret) JAXINFER_SLOW_TESTS=1 pytest -q -n 2 "$root/tests" ;;
+    interpret)
+      require_kernels
+      JAXINFER_SLOW_TESTS=1 pytest -q -n 2 "$root/tests"
+      ;;
     cards)
       python "$root/scripts/gpu_types_report.py"
       python "$root/scripts/gpu_compile_report.py" --cards rtx5060 --models qwen35-4b gemma4-e4b
