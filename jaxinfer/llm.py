@@ -182,6 +182,7 @@ class LLM:
 
         return self._run_all(len(items), reading, score, failed)
 
+    @hearing_ctrl_c()
     def logits(self, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """Float32 [tokens, vocabulary]: row i predicts the token after the i-th, exactly as in `generate`."""
         if isinstance(token_ids, str) or not (listed := _listed(token_ids, "token_ids")):
@@ -193,6 +194,7 @@ class LLM:
             raise ModelError(task.error)
         return np.stack(task.logits or [])
 
+    @hearing_ctrl_c()
     def save_prefix(self, text: Prompt | Messages, path: PathLike) -> int:
         """Computes the cache for the start of future prompts and writes it to a file. Returns the tokens kept."""
         prompts = self.engine.prompts
@@ -273,7 +275,8 @@ class LLM:
         try:
             self.engine.add(request)
             while not request.done or request.chunks:
-                self.engine.wait(lambda: request.chunks or request.done)
+                with hearing_ctrl_c():
+                    self.engine.wait(lambda: request.chunks or request.done)
                 if request.chunks:
                     yield request.chunks.popleft()
         finally:

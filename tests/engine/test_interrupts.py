@@ -16,6 +16,7 @@ import pytest
 
 from jaxinfer import LLM, SamplingParams, UnsupportedError, load_model
 from jaxinfer.cli import main
+from jaxinfer.process import hearing_ctrl_c
 from tests.engine.checks import check_idle
 from tests.engine.fake_runner import END, expected_tokens
 from tests.engine.test_core import make_engine, request, text
@@ -33,6 +34,7 @@ def press_ctrl_c():
     signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
+@hearing_ctrl_c()  # as `LLM` does; JAX's garbage-collector callback would drop one now and then
 def test_ctrl_c_at_any_moment_spares_the_lock_and_another_threads_prompts():
     engine, draw, theirs, stop = make_engine(pages=24), random.Random(0), [], threading.Event()
 
