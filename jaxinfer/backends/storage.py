@@ -5,7 +5,7 @@ import itertools
 import mmap
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -89,8 +89,13 @@ def pool_zeros(state: Tree, platform: str) -> Tree:
     return jax.tree.map(lambda plane: zeros(plane.shape, plane.dtype), state)
 
 
-def allocate_pool(state: Tree, device: jax.Device) -> Tree:
-    """Gives an abstract pool or `State` memory, which reads as zeros."""
+def pool_allocator(state: Any, device: jax.Device) -> Any:
+    """`allocate_pool` as a jitted function without arguments."""
     shapes = jax.tree.map(lambda plane: jax.ShapeDtypeStruct(plane.shape, plane.dtype), state)
     sharding = jax.sharding.make_single_device_sharding(device)
-    return jax.jit(lambda: pool_zeros(shapes, device.platform), out_shardings=sharding)()
+    return jax.jit(lambda: pool_zeros(shapes, device.platform), out_shardings=sharding)
+
+
+def allocate_pool(state: Tree, device: jax.Device) -> Tree:
+    """Gives an abstract pool or `State` memory, which reads as zeros."""
+    return pool_allocator(state, device)()  # type: ignore[no-any-return]

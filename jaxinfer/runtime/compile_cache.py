@@ -16,9 +16,12 @@ from jaxinfer.sources.saving import cache_folder
 _borrowing = threading.RLock()
 
 
-def _writable_folder() -> Path | None:
+def programs_folder() -> Path | None:
+    """None if the user has turned the cache off, or has set up JAX's, which then stays as it is."""
+    with _borrowing:
+        settings = jax.config.values
     root = cache_folder()
-    if root is None:
+    if root is None or settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return None
     folder = root / "programs"
     try:
@@ -27,21 +30,19 @@ def _writable_folder() -> Path | None:
             return folder
     except OSError:
         pass
-    warn_once(f"cannot write to {folder}, so every start compiles again; set JAXINFER_CACHE_DIR to a writable folder")
+    warn_of_unwritable(folder)
     return None
+
+
+def warn_of_unwritable(folder: Path) -> None:
+    warn_once(f"cannot write to {folder}, so every start compiles again; set JAXINFER_CACHE_DIR to a writable folder")
 
 
 @contextmanager
 def persistent_cache() -> Iterator[None]:
-    """Turns the cache on for what compiles inside, and leaves the caller's other programs out of it.
-
-    A cache that the user has set up or turned off in JAX stays as it is.
-    """
+    """Turns the cache on for what compiles inside, and leaves the caller's other programs out of it."""
     with _borrowing:
-        is_users = (
-            jax.config.values["jax_compilation_cache_dir"] or not jax.config.values["jax_enable_compilation_cache"]
-        )
-        folder = None if is_users else _writable_folder()
+        folder = programs_folder()
         if folder is None:
             yield
             return

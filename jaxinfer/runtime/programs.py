@@ -5,6 +5,7 @@ R is the rows of the batch and T the tokens in a step.
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,13 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxinfer.backends.storage import allocate_pool
+from jaxinfer.backends.storage import pool_allocator
 from jaxinfer.cache.pool import State, Unit, abstract_state
 from jaxinfer.cache.ragged import RaggedBatch, WindowedBatch
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.pallas.tiles import DECODE_TOKENS
 from jaxinfer.planner.memory_plan import Sizes
-from jaxinfer.runtime.compile_cache import persistent_cache
+from jaxinfer.runtime.compile_cache import persistent_cache, programs_folder
+from jaxinfer.runtime.stored_programs import StoredPrograms
 from jaxinfer.sampling import sampler as sampling
 from jaxinfer.sampling.batch import SamplingBatch, SamplingPacker
 from jaxinfer.sampling.sampler import Sampled
@@ -145,6 +147,10 @@ class Program:
 Key = tuple[Program, *tuple[int, ...]]  # a program and the sizes that it is compiled for
 
 
+def _file_name(key: Key) -> str:
+    return "-".join([key[0].name, *map(str, key[1:])])
+
+
 def _ints(*shape: int) -> Any:
     return jax.ShapeDtypeStruct(shape, np.int32)
 
@@ -194,6 +200,7 @@ SAMPLE = Program(sample, lambda of, rows: (of.model, of.hidden(rows), _ints(), o
 LOGITS = Program(Decoder.logits, lambda of, rows: (of.model, of.hidden(rows), _ints()))
 SCORE = Program(score, lambda of, rows: (of.model, of.hidden(rows), _ints(), _ints(rows)))
 COPY_ROW = Program(copy_row, lambda of: (of.state, _ints(), _ints()), POOL_HEADS, donates=0)
+NEW_STATE = Program(pool_allocator, lambda of: ())
 READ, WRITE = ({unit: make(unit) for unit in Unit} for make in (_reading, _writing))
 
 
@@ -220,7 +227,7 @@ class Programs:
         self._compiled: dict[Key, Callable[..., Any]] = {}
 
     def new_state(self) -> State:
-        return allocate_pool(self.state, self.device)
+        return self[NEW_STATE,]()  # type: ignore[no-any-return]
 
     def padded_rows(self, rows: int) -> int:
         return next(count for count in self.row_counts if count >= rows)
@@ -255,11 +262,23 @@ class Programs:
 
     def compile(self, keys: list[Key]) -> None:
         """Tracing holds the GIL and compiling does not, so each program compiles while the next is traced."""
-        # The programs are the same whether or not the caller has turned on jax_enable_x64.
-        with jax.enable_x64(False), persistent_cache(), ThreadPoolExecutor(4) as workers:
-            missing = (key for key in keys if key not in self._compiled)
-            jobs = {key: workers.submit(self.trace(*key).lower().compile, self._options) for key in missing}
-            self._compiled |= {key: job.result() for key, job in jobs.items()}
+        with jax.enable_x64(False):  # the programs are the same whether or not the caller has turned it on
+            stored, jobs = self._stored(), {}
+            with nullcontext() if stored else persistent_cache(), ThreadPoolExecutor(4) as workers:
+                for key in (key for key in keys if key not in self._compiled):
+                    if stored and (found := stored.load(_file_name(key), key[0].arguments(self, *key[1:]))):
+                        self._compiled[key] = found
+                    else:
+                        jobs[key] = workers.submit(self.trace(*key).lower().compile, self._options)
+        for key, job in jobs.items():
+            self._compiled[key] = job.result()
+            if stored:
+                stored.save(_file_name(key), job.result())
+
+    def _stored(self) -> StoredPrograms | None:
+        is_plain_cpu = self.model.backend.name == "cpu" and isinstance(self.device, jax.Device)
+        folder = programs_folder() if is_plain_cpu else None
+        return folder and StoredPrograms(folder, (self.model, self.sizes), self.device)
 
     def __getitem__(self, key: Key) -> Callable[..., Any]:
         if key not in self._compiled:
@@ -267,6 +286,8 @@ class Programs:
         return self._compiled[key]
 
     def _jitted(self, program: Program) -> Any:
+        if program is NEW_STATE:
+            return pool_allocator(self.state, self.device)
         return jax.jit(program.function, donate_argnums=program.donates)
 
     def _placed(self, tree: Any, sharding: Any = None) -> Any:

@@ -1,0 +1,86 @@
+"""Keeps programs for the CPU kernels on disk whole, so that a warm start traces and lowers nothing.
+
+JAX's cache finds a program by its lowered text, which takes most of a second to make. Here it is found by all that
+decides that text. An accelerator's programs stay with JAX's cache, since tracing them checks kernels and gives warnings.
+"""
+
+import hashlib
+import io
+import os
+import pickle
+import sys
+import zlib
+from dataclasses import fields, is_dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import flax
+import jax
+import jaxlib
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+from jax.stages import Compiled
+from jaxlib.xla_client import get_topology_for_devices
+
+from jaxinfer.cpu import bindings
+from jaxinfer.runtime.compile_cache import warn_of_unwritable
+from jaxinfer.sources.saving import replacing
+
+
+@cache
+def _source_digest() -> bytes:
+    """A version number would not notice an edited checkout."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.digest()
+
+
+class _ValuePickler(pickle.Pickler):
+    """Gives equal values the same bytes, whichever of them are one object or have cached a property."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.fast = True
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) or not is_dataclass(value):
+            return NotImplemented
+        return type(value), tuple(getattr(value, field.name) for field in fields(value))
+
+
+def _digest(recipe: Any, device: jax.Device) -> str:
+    leaves, structure = jax.tree.flatten(recipe)
+    shapes = [(leaf.shape, leaf.dtype.name) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf for leaf in leaves]
+    versions = sys.version, jax.__version__, jaxlib.__version__, flax.__version__, _source_digest()
+    settings = repr(sorted(jax.config.values.items())), os.environ.get("XLA_FLAGS")
+    machine = device.id, get_topology_for_devices([device]).fingerprint()  # which holds the processor's features
+    _ValuePickler(data := io.BytesIO()).dump((structure, shapes, versions, settings, machine))
+    return hashlib.sha256(data.getvalue()).hexdigest()
+
+
+class StoredPrograms:
+    """The programs of one `recipe`, a pytree of whatever they are made from. They are machine code, and trusted."""
+
+    def __init__(self, folder: Path, recipe: Any, device: jax.Device) -> None:
+        self._folder, self._digest, self._device = folder, _digest(recipe, device), device
+
+    def _path(self, name: str) -> Path:
+        return self._folder / f"{name}-{self._digest}.program"
+
+    def load(self, name: str, arguments: tuple[Any, ...]) -> Compiled | None:
+        try:
+            executable, results = pickle.loads(zlib.decompress(self._path(name).read_bytes()))
+        except (OSError, zlib.error):  # it is missing, or zlib's checksum shows damage
+            return None
+        bindings.register()
+        structure = jax.tree.structure((arguments, {}))
+        return deserialize_and_load(executable, structure, results, self._device.client, [self._device])
+
+    def save(self, name: str, program: Compiled) -> None:
+        executable, _, results = serialize(program)
+        try:
+            with replacing(self._path(name)) as partial:
+                partial.write_bytes(zlib.compress(pickle.dumps((executable, results)), 1))
+        except OSError:
+            warn_of_unwritable(self._folder)
