@@ -278,7 +278,7 @@ class Programs:
     def _stored(self) -> StoredPrograms | None:
         is_plain_cpu = self.model.backend.name == "cpu" and isinstance(self.device, jax.Device)
         folder = programs_folder() if is_plain_cpu else None
-        return folder and StoredPrograms(folder, (self.model, self.sizes), self.device)
+        return StoredPrograms(folder, (self.model, self.sizes), self.device) if folder else None
 
     def __getitem__(self, key: Key) -> Callable[..., Any]:
         if key not in self._compiled:

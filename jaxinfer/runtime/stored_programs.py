@@ -1,7 +1,7 @@
 """Keeps programs for the CPU kernels on disk whole, so that a warm start traces and lowers nothing.
 
 JAX's cache finds a program by its lowered text, which takes most of a second to make. Here it is found by all that
-decides that text. An accelerator's programs stay with JAX's cache, since tracing them checks kernels and gives warnings.
+decides that text. An accelerator's programs stay with JAX's cache, since tracing them checks kernels and warns.
 """
 
 import hashlib
@@ -36,6 +36,11 @@ def _source_digest() -> bytes:
     return digest.digest()
 
 
+def _processor(device: jax.Device) -> int:
+    """It covers the instructions that XLA may use, as in the keys of JAX's own cache."""
+    return get_topology_for_devices([device]).fingerprint()
+
+
 class _ValuePickler(pickle.Pickler):
     """Gives equal values the same bytes, whichever of them are one object or have cached a property."""
 
@@ -54,8 +59,7 @@ def _digest(recipe: Any, device: jax.Device) -> str:
     shapes = [(leaf.shape, leaf.dtype.name) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf for leaf in leaves]
     versions = sys.version, jax.__version__, jaxlib.__version__, flax.__version__, _source_digest()
     settings = repr(sorted(jax.config.values.items())), os.environ.get("XLA_FLAGS")
-    machine = device.id, get_topology_for_devices([device]).fingerprint()  # which holds the processor's features
-    _ValuePickler(data := io.BytesIO()).dump((structure, shapes, versions, settings, machine))
+    _ValuePickler(data := io.BytesIO()).dump((structure, shapes, versions, settings, device.id, _processor(device)))
     return hashlib.sha256(data.getvalue()).hexdigest()
 
 

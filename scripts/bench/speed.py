@@ -134,6 +134,7 @@ def run(args: argparse.Namespace) -> dict[str, Any]:
             else:
                 record = against_peer(row, ours, peer, pinned.get(row.name, pinned.get("")), row.rounds(args.rounds))
             print(" | ".join(table_row(record)), file=sys.stderr)
+            report |= ours("describe")  # the limits are measured with the rows
             report["rows"].append(record)
             if args.json:  # after every row, so that an interrupted run keeps its figures
                 args.json.write_text(json.dumps(report, indent=2))

@@ -6,6 +6,7 @@ import pytest
 from jaxinfer.cli import main
 from jaxinfer.tools.bench import runner
 from jaxinfer.tools.bench.rows import TEXT_TOKENS, parse_row
+from tests.ops.backends import needs_kernels
 from tests.tiny_models import write_folder
 
 
@@ -15,9 +16,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def bench(folder, capsys, monkeypatch):
-    monkeypatch.setattr(runner, "machine_limits", lambda threads: (1e10, 1e11))
-
+def bench(folder, capsys):
     def run(*flags):
         status = main(["bench", folder, "--rounds", "2", "--steps", "3", *map(str, flags)])
         return status, *capsys.readouterr()
@@ -48,6 +47,21 @@ def test_each_row_times_the_work_that_its_name_says(folder, monkeypatch):
 
         _, [result] = timed("write-plain")
         assert len(result.tokens) == TEXT_TOKENS
+
+
+@needs_kernels
+def test_each_round_is_set_against_the_limits_of_its_own_moment(folder, monkeypatch):
+    """The machine's speed doubles from round to round. The ratio of the medians would be half as large."""
+    limits, speeds = iter([1e6, 1e6, 2e6, 2e6, 4e6, 4e6]), iter([10.0, 10.0, 40.0])
+    monkeypatch.setattr(runner, "machine_limits", lambda llm, threads: (limit := next(limits), 10 * limit))
+    monkeypatch.setattr(runner, "work_per_token", lambda *_: (5e4, 1e5))
+    monkeypatch.setattr(runner.Runner, "time_row", lambda self, row: next(speeds))
+    with closing(runner.Runner(folder, 3, {"backend": "cpu"})) as rows:
+        row = parse_row("decode-1")
+        samples = [rows.measure(row) for _ in range(3)]
+        record = rows.record(row, samples)
+        assert (record["of_read_bandwidth"], record["of_integer_peak"]) == pytest.approx((0.5, 0.1))
+        assert rows.describe()["limits"] == {"bytes_per_s": 2e6, "macs_per_s": 2e7}
 
 
 def test_json_and_the_plot(bench, tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxinfer import ops
+from jaxinfer.cpu.tuning import tuned
 from jaxinfer.quant.formats import FORMATS
 from tests.ops.backends import needs_kernels
 from tests.ops.test_matmul import activations, assert_product, random_rows
@@ -40,3 +41,27 @@ def test_the_largest_levels_overflow_no_narrow_sum(code):
     for tokens in x, x[:4], x[16:20]:
         got = ops.matmul(tokens, ops.pack(block, "IQ4_XS", backend="cpu"), backend="cpu")
         np.testing.assert_allclose(got, tokens @ values.T, rtol=0.5 / 31)  # half a step of the smallest code
+
+
+@needs_kernels
+@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "F16"])
+def test_no_tuning_changes_a_bit(name):
+    """There are enough tiles that each stream takes several, and a few are left over."""
+    raw, values = random_rows(FORMATS[name], 16 * 75 - 3, 512)
+    weight, x = ops.pack(raw, name, backend="cpu"), activations(15, 512)
+    together = np.asarray(ops.matmul(x, weight, backend="cpu"))
+    assert_product(together, x, values, "cpu", FORMATS[name])
+    for streams, distance in (1, 0), (2, 2048), (4, 1 << 20):
+        with tuned(streams, distance):
+            for tokens in 3, 15:
+                np.testing.assert_array_equal(ops.matmul(x[:tokens], weight, backend="cpu"), together[:tokens])
+
+
+@needs_kernels
+def test_a_tuning_is_checked_and_put_back():
+    with tuned(1, 100) as usual, tuned(4, 200) as outer:
+        assert (outer.streams, outer.distance) == (1, 100)
+    with pytest.raises(ValueError, match="1, 2 or 4"), tuned(3, 0):
+        pass
+    with tuned(1, 0) as after:
+        assert bytes(after) == bytes(usual)

@@ -5,13 +5,14 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "tuning.h"
+
 #define JAXINFER_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace jaxinfer {
 
-constexpr int kInterfaceVersion = 4;
+constexpr int kInterfaceVersion = 5;
 constexpr int kPanel = 256;       // activations are handled this many at a time
-constexpr int kStreams = 4;       // weight tiles that are read side by side when memory is the limit
 constexpr int kBlockTokens = 64;  // their activations stay in cache while the tiles pass
 constexpr int kCrossedTokens = 2 * kBlockTokens, kCrossedGroup = 8;  // see vector/token_tile.h
 constexpr int kPageTokens = 64;
@@ -165,7 +166,7 @@ struct Kernels {
   void (*delta_head)(const DeltaCall&, int sequence, int head, const float* next_state);
   // Roughly `steps` of the multiply-adds that the matmul is built on; returns how many it did.
   int64_t (*multiply_adds)(int64_t steps);
-  void (*read_through)(const uint8_t* data, int64_t bytes);
+  void (*read_through)(const uint8_t* data, int64_t bytes, Tuning);
 };
 
 const Kernels& kernels();

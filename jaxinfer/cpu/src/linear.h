@@ -20,7 +20,7 @@ struct Runs {
   int64_t unit;     // tiles that go together
   int64_t longest;  // in units
 
-  explicit Runs(int64_t tokens) : unit(tokens <= 8 ? kStreams : 2), longest((tokens <= 16 ? 64 : 16) / unit) {}
+  explicit Runs(int64_t tokens) : unit(tokens <= 8 ? tuning().streams : 2), longest((tokens <= 16 ? 64 : 16) / unit) {}
 };
 
 void run_linear(const LinearCall& call, int threads);

@@ -66,6 +66,7 @@ struct Pool {
   std::mutex team_mutex;
   Buffer scratch;
   int workers = 0;
+  std::chrono::duration<double> shared_time{};  // in jobs that several threads could work on
 
   // A job's fields are read only after a claim on `unclaimed`, and the job cannot end while a claim is open.
   void (*work)(void*, int64_t, int64_t) = nullptr;
@@ -135,6 +136,7 @@ uint8_t* Team::scratch(int64_t bytes) { return pool().scratch.reserve(bytes); }
 void Team::run(int64_t count, int64_t longest_run, void (*work)(void*, int64_t, int64_t), void* context) {
   if (count <= 1) return work(context, 0, std::max<int64_t>(count, 0));
   Pool& p = pool();
+  const auto started = std::chrono::steady_clock::now();
   p.work = work, p.context = context, p.count = count;
   p.longest_run = std::max<int64_t>(longest_run, 1), p.threads = threads_;
   p.unfinished = count;
@@ -145,7 +147,13 @@ void Team::run(int64_t count, int64_t longest_run, void (*work)(void*, int64_t, 
   }
   p.drain();
   for (int spins = 1; p.unfinished > 0; ++spins) wait_a_little(spins);
+  p.shared_time += std::chrono::steady_clock::now() - started;
   if (p.out_of_memory.exchange(false)) throw std::bad_alloc();
+}
+
+JAXINFER_EXPORT double jaxinfer_shared_seconds() {
+  const Team exclusive(1);
+  return pool().shared_time.count();
 }
 
 void* thread_scratch(int64_t bytes) {

@@ -1,4 +1,4 @@
-"""The processor's name and limits, a process's peak memory and its start-up time."""
+"""The processor's name, a process's peak memory and its start-up time."""
 
 import os
 import platform
@@ -37,12 +37,6 @@ def peak_memory_gib() -> float:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-
-
-def machine_limits(threads: int) -> tuple[float, float]:
-    """Bytes read and integer multiply-adds per second. Another process measures them, as it takes a GiB to do so."""
-    read, multiply = first_line(f"from jaxinfer.cpu.limits import measure; print(*measure({threads}))")[0].split()
-    return float(read), float(multiply)
 
 
 def first_line(code: str, environment: Mapping[str, str] = {}) -> tuple[bytes, float]:

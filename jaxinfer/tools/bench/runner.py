@@ -6,13 +6,16 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from tqdm import tqdm
 
 from jaxinfer.backends.dispatch import choose_backend
+from jaxinfer.cpu import limits
 from jaxinfer.errors import CapacityError, InputError, warn_once
 from jaxinfer.llm import LLM
 from jaxinfer.loaders.held import held_tensors
@@ -21,7 +24,7 @@ from jaxinfer.results import Result, throughput
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.chat.template import ChatTemplate
 from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.tools.bench.process import START_PROMPT, cpu_name, first_line, machine_limits, peak_memory_gib
+from jaxinfer.tools.bench.process import START_PROMPT, cpu_name, first_line, peak_memory_gib
 from jaxinfer.tools.bench.report import spread
 from jaxinfer.tools.bench.rows import (
     RANDOM_WEIGHTS,
@@ -53,7 +56,7 @@ class Runner:
         self.backend = choose_backend(options.get("backend", "auto"), options.get("threads"))
         self.header = describe(model, quantize=options.get("quantize"), revision=options.get("revision"))
         self.random_weights = RANDOM_WEIGHTS in str(self.header.source.metadata.get("general.name"))
-        self._limits: tuple[float, float] | None = None
+        self._limits: dict[Row, list[tuple[float, float]]] = {}  # as `machine_limits` gives them, for each round
         self._llm: LLM | None = None
         self._settings: dict[str, Any] = {}
         self._warm_batches: set[int] = set()
@@ -82,10 +85,9 @@ class Runner:
         return None
 
     def describe(self) -> dict[str, Any]:
-        """What is measured, and on what. The limits are known for the CPU kernels only."""
-        if self.backend.name == "cpu":
-            self._limits = machine_limits(self.backend.threads)
+        """What is measured, and on what. The limits are medians over the rounds so far, for the CPU kernels only."""
         platform = self.backend.platform
+        medians = [statistics.median(each) for each in zip(*chain(*self._limits.values()), strict=True)]
         return {
             "model": Path(self.model).name if os.path.exists(self.model) else self.model,
             "quantize": self.options.get("quantize"),
@@ -93,16 +95,18 @@ class Runner:
             "device": cpu_name() if platform == "cpu" else jax.devices(platform)[0].device_kind,
             "backend": str(self.backend),
             "threads": self.backend.threads,
-            "limits": self._limits and dict(zip(("bytes_per_s", "macs_per_s"), self._limits, strict=True)),
+            "limits": dict(zip(("bytes_per_s", "macs_per_s"), medians, strict=True)) if medians else None,
         }
 
     def record(self, row: Row, samples: Sequence[float]) -> dict[str, Any]:
         fields = asdict(row)
         record = {"row": fields.pop("name"), **fields, "unit": row.unit, "jaxinfer": spread(samples)}
         held = held_tensors(self.header.tensors, self.backend)
-        if self._limits and (work := work_per_token(row, self.header.config, held)):
-            for key, cost, limit in zip(("of_read_bandwidth", "of_integer_peak"), work, self._limits, strict=True):
-                record[key] = statistics.median(samples) * cost / limit
+        if row in self._limits and (work := work_per_token(row, self.header.config, held)):
+            rounds = zip(*self._limits[row][-len(samples) :], strict=True)
+            for key, cost, bounds in zip(("of_read_bandwidth", "of_integer_peak"), work, rounds, strict=True):
+                shares = (speed * cost / bound for speed, bound in zip(samples, bounds, strict=True))
+                record[key] = statistics.median(shares)
         return record
 
     def text_prompt(self, row: Row) -> list[int]:
@@ -117,9 +121,18 @@ class Runner:
             return self._time_start(row.cold)
         if row.kind == "memory":
             if self._longest_prefill < row.prompt:
-                self.measure(replace(row, kind="prefill"))
+                self.time_row(replace(row, kind="prefill"))
             return peak_memory_gib()
+        if self.backend.name != "cpu":
+            return self.time_row(row)
+        # A shared machine's limits drift within seconds, so each round has its own.
+        llm, threads = self._open(row), self.backend.threads
+        before, speed, after = machine_limits(llm, threads), self.time_row(row), machine_limits(llm, threads)
+        self._limits.setdefault(row, []).append((max(before[0], after[0]), max(before[1], after[1])))
+        return speed
 
+    def time_row(self, row: Row) -> float:
+        """Tokens a second."""
         llm = self._open(row)
         if row.needs_text:
             prompts, new_tokens = [self.text_prompt(row)], TEXT_TOKENS
@@ -162,6 +175,12 @@ class Runner:
         return first_line(code, {"JAXINFER_CACHE_DIR": self._compile_cache.name})[1]
 
 
+def machine_limits(llm: LLM, threads: int) -> tuple[float, float]:
+    """Bytes read and integer multiply-adds a second. It reads the model's own weights, which takes no more memory."""
+    weights = [np.asarray(leaf) for leaf in jax.tree.leaves(llm.engine.runner.model)]  # type: ignore[attr-defined]
+    return limits.read_rate(weights, threads), limits.multiply_add_rate(threads)
+
+
 def _generate(llm: LLM, prompts: list[list[int]], new_tokens: int, depth: int) -> list[Result]:
     """The first `depth` tokens of each prompt are not computed: they get random pages."""
     if (length := len(prompts[0]) + new_tokens) > llm.plan.max_context:
@@ -176,7 +195,6 @@ def run_suite(
     """Without `rows`, runs the usual ones that suit the model. A row that does not fit in memory is reported."""
     with closing(Runner(model, steps, options)) as runner:
         rows = runner.choose(rows or [parse_row(name) for name in USUAL_ROWS], strict=bool(rows))
-        report = runner.describe()
         records, skipped = [], {}
         hidden = None if options.get("progress") is None else not options["progress"]
         for row in (bar := tqdm(in_running_order(rows), unit="row", leave=False, disable=hidden)):
@@ -188,4 +206,4 @@ def run_suite(
                 warn_once(f"{row.name} is left out: {error}")
         if not records:
             raise CapacityError("no row fits in memory; try a smaller model or shallower rows")
-    return {**report, "rows": records, "skipped": skipped}
+    return {**runner.describe(), "rows": records, "skipped": skipped}

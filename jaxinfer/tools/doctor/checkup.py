@@ -85,7 +85,7 @@ def _plans(
 def _memory_bandwidth(device: jax.Device, backend: Backend) -> float | None:
     """Measured on a CPU, which takes a GiB, and from the data sheet of a card that is known."""
     if backend.name == "cpu" and psutil.virtual_memory().available > 4 << 30:
-        return limits.measure(backend.threads)[0]
+        return limits.read_rate([np.ones(limits.ENOUGH_BYTES, np.uint8)], backend.threads)
     with suppress(InputError):
         return find_card(device.device_kind).bandwidth
     return None

@@ -10,27 +10,38 @@ constexpr int kTileTokens = kRegisters / 2 / kTileVectors > 8 ? 8 : kRegisters /
 // With more tokens than that, this many tiles meet this many tokens at a time.
 constexpr int kGroupTiles = kLanes == 16 ? 2 : 1, kGroupTokens = kLanes == 16 ? 6 : kTileTokens;
 
-// Prefetches weights at the pace they are used. One core reads memory faster from several distant places at once, line
-// by line in turn, than from one, so with few tokens kStreams tiles are worked on together.
+// Up to kGroupTiles tiles, or up to kMostStreams when there are at most kTileTokens tokens.
+struct Tiles {
+  const uint8_t* first;
+  int count;
+  int64_t stride;
+};
+
+// Prefetches weights at the pace they are used. Some cores read memory faster from several distant places at once, line
+// by line in turn, than from one, so with few tokens several tiles may be worked on together.
 template <class W>
 struct WeightPrefetcher {
-  static constexpr int kShare = (W::tile_bytes / BlockScales<W>::runs + kStreams - 1) / kStreams;
-  static constexpr int kDistance = W::tile_bytes * (kPanel / W::values) + 512;
+  static constexpr int kPanelBytes = W::tile_bytes * (kPanel / W::values);
+  // Each run's bytes are fetched in four quarters, which are dealt to the 1, 2 or 4 streams.
+  static constexpr int kQuarter = (W::tile_bytes / BlockScales<W>::runs + 3) / 4;
+  static_assert(kMostStreams == 4);
 
   uintptr_t address;
-  int64_t stride, step;
+  int64_t to_odd_quarter, to_second_half, step;
 
-  // For the panel at `panel` in the first of `streams` tiles, while tile `stream` has its turn.
-  WeightPrefetcher(const uint8_t* panel, int streams, int64_t stream_stride, int stream)
-      : address(reinterpret_cast<uintptr_t>(panel) + kDistance +
-                stream * (W::tile_bytes * (kPanel / W::values) / kStreams)),
-        stride(streams > 1 ? stream_stride : kShare),
-        step(streams > 1 ? kShare : kShare * kStreams) {}
+  // For the panel at `panel` in the first of the tiles, while `tile` has its turn.
+  WeightPrefetcher(const uint8_t* panel, const Tiles& tiles, int tile, int distance)
+      : to_odd_quarter(tiles.count == 4 ? 2 * tiles.stride : kQuarter),
+        to_second_half(tiles.count > 1 ? tiles.stride : 2 * kQuarter),
+        step(kQuarter * (4 >> tiles.count / 2)) {
+    address = reinterpret_cast<uintptr_t>(panel) + kPanelBytes + distance + (tile * kPanelBytes >> tiles.count / 2);
+  }
 
   INLINE void advance() {
-    UNROLLED_FOR (int line = 0; line < kShare; line += 64)
-      UNROLLED_FOR (int i = 0; i < kStreams; ++i)
-        __builtin_prefetch(reinterpret_cast<const void*>(address + i * stride + line));
+    UNROLLED_FOR (int line = 0; line < kQuarter; line += 64)
+      UNROLLED_FOR (int i = 0; i < 4; ++i)
+        __builtin_prefetch(
+            reinterpret_cast<const void*>(address + i % 2 * to_odd_quarter + i / 2 * to_second_half + line));
     address += step;
   }
 };
@@ -47,8 +58,8 @@ struct LinePrefetcher {
   uintptr_t inputs = 0;
   int64_t tile_stride;
 
-  LinePrefetcher(const uint8_t* panel, int64_t tile_stride, int passes)
-      : lines{reinterpret_cast<uintptr_t>(panel) + kBytes, (kBytes - 1) / (passes * kRuns * kLines) + 1},
+  LinePrefetcher(const uint8_t* panel, int64_t tile_stride, int passes, int distance)
+      : lines{reinterpret_cast<uintptr_t>(panel) + kBytes + distance, (kBytes - 1) / (passes * kRuns * kLines) + 1},
         tile_stride(tile_stride) {}
 
   INLINE void advance() {
@@ -172,13 +183,6 @@ INLINE void add_block(const Group& block, const FinePanel* x, int index, Ahead& 
     }
 }
 
-// Up to kGroupTiles tiles, or up to kStreams when there are at most kTileTokens tokens.
-struct Tiles {
-  const uint8_t* first;
-  int count;
-  int64_t stride;
-};
-
 template <class W, bool HasGrid = (W::grid_values > 0)>
 struct BlockForFewTokens {
   using type = PackedBlock<W>;
@@ -192,10 +196,11 @@ struct BlockForFewTokens<W, true> {
 template <class W, int Tokens, class Panel>
 NOINLINE void add_packed_tiles(Tiles tiles, int64_t blocks, const Panel* x, int64_t stride, TileRow* totals) {
   constexpr int per_panel = kPanel / W::values;
+  const int distance = tuning().distance;
   for (int64_t first = 0; first < blocks; first += per_panel, x += stride)
     for (int tile = 0; tile < tiles.count; ++tile) {
       const uint8_t* panel = tiles.first + first * W::tile_bytes;
-      WeightPrefetcher<W> ahead(panel, tiles.count, tiles.stride, tile);
+      WeightPrefetcher<W> ahead(panel, tiles, tile, distance);
       for (int i = 0; i < lesser<int64_t>(per_panel, blocks - first); ++i) {
         typename BlockForFewTokens<W>::type block;
         block.read(panel + tile * tiles.stride + i * W::tile_bytes);
@@ -234,13 +239,14 @@ void add_tiles(Tiles tiles, int64_t columns, const Panel* x, int64_t stride, int
   constexpr int per_panel = kPanel / W::values;
   const int64_t tile_stride = tiles.count > 1 ? tiles.stride : 0;  // a lone tile stands in for the rest of its group
   const int passes = (tokens + kGroupTokens - 1) / kGroupTokens;
+  const int distance = tuning().distance;
   UnpackedBlock<W> panel[per_panel][kGroupTiles];
   for (int64_t first = 0; first < blocks; first += per_panel, x += stride) {
     const int count = lesser<int64_t>(per_panel, blocks - first);
     const uint8_t* data = tiles.first + first * W::tile_bytes;
     if constexpr (kGroupTiles == 1)  // it has no registers to spare for unpacking on the way
       for (int i = 0; i < count; ++i) panel[i][0].read(data + i * W::tile_bytes);
-    LinePrefetcher<W> ahead(data, tile_stride, passes);
+    LinePrefetcher<W> ahead(data, tile_stride, passes, distance);
     for (int t = 0; t < tokens; t += kGroupTokens, ahead.skip_pass()) {
       ahead.inputs =
           reinterpret_cast<uintptr_t>(x) + (t + kGroupTokens < tokens ? t + kGroupTokens : stride) * sizeof *x;

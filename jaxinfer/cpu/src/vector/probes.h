@@ -26,11 +26,14 @@ int64_t multiply_adds(int64_t steps) {
   return steps * kChains * 4 * kLanes;
 }
 
-void read_through(const uint8_t* data, int64_t bytes) {
-  const int64_t span = bytes / kStreams / 64 * 64;
+void read_through(const uint8_t* data, int64_t bytes, Tuning how) {
+  const int64_t span = bytes / how.streams / 64 * 64;
   Ints seen = {};
   for (int64_t at = 0; at < span; at += 64)
-    UNROLLED_FOR (int stream = 0; stream < kStreams; ++stream)
-      UNROLLED_FOR (int i = 0; i < 64; i += sizeof(Ints)) seen |= load<Ints>(data + stream * span + at + i);
+    for (int stream = 0; stream < how.streams; ++stream) {
+      const uint8_t* line = data + stream * span + at;
+      if (how.distance) prefetch<64>(line, how.distance);
+      UNROLLED_FOR (int i = 0; i < 64; i += sizeof(Ints)) seen |= load<Ints>(line + i);
+    }
   [[maybe_unused]] volatile int32_t opaque = across(seen, [](Ints a, Ints b) { return a | b; })[0];
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 constexpr int kFloatTileTokens = lesser(12, (kRegisters - 4) / kTileVectors);
-static_assert(kStreams * kTileTokens <= kBlockTokens && kGroupTiles * kBlockTokens <= kCrossedTokens);
+static_assert(kMostStreams * kTileTokens <= kBlockTokens && kGroupTiles * kBlockTokens <= kCrossedTokens);
 
 template <class W, int Tokens>
 NOINLINE void multiply_float_tile(const uint8_t* tile, const float* x, int64_t columns, TileRow* totals) {
@@ -57,7 +57,19 @@ INLINE Floats gated(Gate kind, Floats gate, Floats up) {
   return times_sigmoid(gate, gate * 1.702f) * (up + 1);
 }
 
+// Each token's results lie in lines of their own, too far apart for the processor to foresee.
+INLINE void prefetch_results(const Projection& p, const Piece& piece) {
+  constexpr int kSecondLevel = 2;  // lines so far apart would evict each other from the first
+  for (int tile = 0; tile < piece.tiles; ++tile)
+    for (int64_t token = piece.first_token; token < piece.first_token + piece.tokens; ++token) {
+      const int64_t at = token * p.rows + (piece.first_tile + tile * piece.tile_step) * kTileRows;
+      __builtin_prefetch(p.out + at, 0, kSecondLevel);
+      if (p.residual) __builtin_prefetch(p.residual + at, 0, kSecondLevel);
+    }
+}
+
 void project_piece(const Projection& p, const Activations& x, const Piece& piece) {
+  if (piece.tokens > kTileTokens) prefetch_results(p, piece);
   TileRow totals[kCrossedTokens], gates[kCrossedTokens];
   if (p.gate.tiles) multiply(p.gate, x, piece, gates);
   multiply(p.matrix, x, piece, totals);
@@ -75,17 +87,16 @@ void project_piece(const Projection& p, const Activations& x, const Piece& piece
     }
 }
 
+// Tiles that are worked on together lie far apart, so that each begins an unbroken stream of weights.
 void project(const Projection& p, const Activations& x, int64_t first_tile, int64_t end_tile) {
-  if (x.tokens <= kTileTokens) {
-    const int64_t step = (end_tile - first_tile) / kStreams;
-    for (int64_t i = 0; i < step; ++i) project_piece(p, x, {first_tile + i, step, kStreams, 0, int(x.tokens)});
-    first_tile += step * kStreams;
-  }
+  const int streams = x.tokens <= kTileTokens ? tuning().streams : kGroupTiles;
+  const int64_t step = (end_tile - first_tile) / streams;
   const bool crossed = x.coarse[0].crossed || x.coarse[1].crossed;
   for (int64_t token = 0, left = x.tokens; left > 0;) {
     const int tokens = crossed && left >= kCrossedTokens ? kCrossedTokens : lesser<int64_t>(kBlockTokens, left);
-    for (int64_t tile = first_tile; tile < end_tile; tile += kGroupTiles)
-      project_piece(p, x, {tile, 1, int(lesser<int64_t>(kGroupTiles, end_tile - tile)), token, tokens});
+    for (int64_t i = 0; i < step; ++i) project_piece(p, x, {first_tile + i, step, streams, token, tokens});
+    for (int64_t tile = first_tile + step * streams; tile < end_tile; ++tile)
+      project_piece(p, x, {tile, 1, 1, token, tokens});
     token += tokens, left -= tokens;
   }
 }
