@@ -141,7 +141,8 @@ def rms_norm(x: jax.Array, norm: Norm, layer: jax.Array, count: jax.Array, *, th
 
 
 def rope(x: jax.Array, cos: jax.Array, sin: jax.Array, count: jax.Array, *, threads: int) -> jax.Array:
-    return _call("rope", _floats(*x.shape), input_output_aliases={0: 0})(x, cos, sin, count, threads=np.int32(threads))
+    """Not in place: XLA would first copy x, padding and all, out of the results of `linear`."""
+    return _call("rope", _floats(*x.shape))(x, cos, sin, count, threads=np.int32(threads))
 
 
 def embed(tokens: jax.Array, table: QuantArray, count: jax.Array, *, threads: int) -> jax.Array:
