@@ -1,4 +1,7 @@
+import gc
 import os
+import time
+from pathlib import Path
 
 import pytest
 
@@ -83,3 +86,16 @@ def tiny_llm(tiny_folder):
 
     with LLM(tiny_folder, progress=False) as llm:
         yield llm
+
+
+@pytest.fixture(autouse=True)
+def _room_for_compiled_programs():
+    """Each program that JAX caches holds memory mappings, and Linux allows a process 65,530 of those."""
+    began, maps = time.monotonic(), Path("/proc/self/maps")
+    yield
+    has_compiled_much = time.monotonic() - began > 1
+    if has_compiled_much and maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()

@@ -197,7 +197,7 @@ def prepare(
 ) -> tuple[Prepared, PagePool]:
     """A quantized pool's tails are only read: the queries must see their old rows before new ones replace them."""
     (tokens, heads, dim), quantized = q.shape, pool.format.quantized
-    rows = 8 if tokens <= DECODE_TOKENS and dim <= CHUNK else 16  # with 8, jax 0.10's compiler spills wide heads
+    rows = 8 if tokens <= DECODE_TOKENS and dim != 2 * CHUNK else 16  # jax 0.10 would spill 8 rows of that size
     plan = _Plan(rows, -(-tokens * heads // rows), pool.format, scale, tuning.interpret)
     queries, new_rows = (
         jax.ShapeDtypeStruct((tokens * n, power_of_two(dim)), jnp.float16) for n in (heads, pool.kv_heads)
