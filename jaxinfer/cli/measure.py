@@ -19,6 +19,7 @@ def bench(
     rounds: Annotated[int, Option(min=1, help="Timed runs of each row.")] = 3,
     steps: Annotated[int, Option(min=1, help="Tokens per sequence in decode and depth rows.")] = DECODE_STEPS,
     memory: Annotated[str | None, Option(help="Plan for this much device memory, such as 8GiB.")] = None,
+    expert_placement: Annotated[str | None, Option(help="Where experts live: auto, device or host.")] = None,
     plot: Annotated[Path | None, Option(help="Draw speed against depth and batch in a PNG, SVG or PDF file.")] = None,
     as_json: JsonFlag = False,
     *,
@@ -31,7 +32,8 @@ def bench(
     from jaxinfer.tools.bench.report import format_report, plot_report
     from jaxinfer.tools.bench.runner import run_suite
 
-    options = loading.given() | ({"memory": memory} if memory else {})
+    planning = {"memory": memory, "expert_placement": expert_placement}
+    options = loading.given() | {name: value for name, value in planning.items() if value}
     report = run_suite(model, chosen, rounds=rounds, steps=steps, options=options)
     print(json.dumps(report, indent=2) if as_json else format_report(report))
     if plot:

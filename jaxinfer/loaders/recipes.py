@@ -7,6 +7,7 @@ from jaxinfer.config import ModelConfig
 from jaxinfer.errors import InputError
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.models.parts.experts import ROUTER_ROLES
+from jaxinfer.models.registry import family_of_architecture
 from jaxinfer.models.spec import LAYER_TABLE, role_of
 from jaxinfer.quant.formats import F16, F32, IQ4_NL, IQ4_XS, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
 
@@ -15,8 +16,7 @@ _NARROW_ROWS = {Q3_K: Q4_0, IQ4_XS: IQ4_NL, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
 
 
 def _is_as_released(config: ModelConfig, info: TensorInfo) -> bool:
-    """gpt-oss's experts were released as MXFP4, and stay so in its float and its quantized files."""
-    return config.architecture == "gpt-oss" and info.format.name == "MXFP4"
+    return info.format == family_of_architecture(config.architecture, "the model").released_format
 
 
 def was_quantized(config: ModelConfig, tensors: Mapping[str, TensorInfo]) -> bool:

@@ -17,6 +17,7 @@ from jaxinfer.models.parts.attention import QKV, Attention
 from jaxinfer.models.parts.dense import Dense
 from jaxinfer.models.rope_scaling import Rope, rope_from_gguf, rope_from_hf
 from jaxinfer.models.settings import GgufSettings, Settings
+from jaxinfer.quant.formats import Format
 
 MAX_LOOPS = 64
 
@@ -59,6 +60,8 @@ class Family:
     gguf_names: Mapping[str, str] = field(default_factory=dict)
     # Its folders fuse the experts' gate and up row by row, and hold them transposed or as MXFP4.
     interleaves_experts: bool = False
+    # A quantized type in which some weights were released. They keep it in its float and its quantized files alike.
+    released_format: Format | None = None
     # A pattern for the names of tensors that are known not to matter, in either format.
     unused_tensors: Callable[[ModelConfig], str] = lambda config: ""
     # For a role, what llama.cpp's converter does to the whole of a folder's tensor, if anything.

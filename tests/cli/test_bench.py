@@ -87,7 +87,12 @@ def test_usual_rows_beyond_the_context_are_left_out_aloud(bench, monkeypatch):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--rows fast", "the rows are"), ("--rows depth-8192", "context of 1024"), ("--plot p.doc", ".png")],
+    [
+        ("--rows fast", "the rows are"),
+        ("--rows depth-8192", "context of 1024"),
+        ("--plot p.doc", ".png"),
+        ("--rows decode-1 --expert-placement nowhere", "nowhere"),
+    ],
 )
 def test_mistakes_get_one_line(bench, flags, message):
     status, out, err = bench(*flags.split())

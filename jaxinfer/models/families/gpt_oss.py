@@ -9,6 +9,7 @@ from jaxinfer.models.parts.experts import Experts
 from jaxinfer.models.rope_scaling import Rope, rope_from_gguf
 from jaxinfer.models.settings import Settings, all_but_every
 from jaxinfer.models.spec import ATTENTION_BIAS, Family
+from jaxinfer.quant.formats import MXFP4
 
 
 def _with_layers(config: ModelConfig, sizes: Sizes, window: int) -> ModelConfig:
@@ -50,6 +51,7 @@ GPT_OSS = Family(
     hf_names={"ffn_gate_inp": "mlp.router.weight"},
     gguf_names={"ffn_norm": "post_attention_norm.weight"},
     interleaves_experts=True,
+    released_format=MXFP4,
     hf_defaults={
         "attention_bias": True,
         "head_dim": 64,
