@@ -12,3 +12,10 @@ def card(request):
 @pytest.fixture
 def backend(card, request):
     return request.config.getoption("backend")
+
+
+@pytest.fixture
+def triton(backend):
+    if "mosaic" in backend:
+        pytest.skip("these kernels are written for Triton")
+    return pytest.importorskip("jax.experimental.pallas.triton")

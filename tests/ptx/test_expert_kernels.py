@@ -25,6 +25,7 @@ def test_the_check_on_first_use_passes(backend, format, gate):
     assert outcome.passed and outcome.same_bits
 
 
+@pytest.mark.usefixtures("triton")
 def test_an_unchosen_expert_is_never_read(backend):
     """Expert 1 begins and ends inside the layout's tiles, beside experts that are chosen."""
     weights, _, gate = mixture(backend, "MXFP4")

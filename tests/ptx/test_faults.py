@@ -109,13 +109,6 @@ def test_weaker_ones_do_not(mistake):
         merge(**mistake)
 
 
-@pytest.fixture
-def triton(backend):
-    if "mosaic" in backend:
-        pytest.skip("these kernels are written for Triton")
-    return pytest.importorskip("jax.experimental.pallas.triton")
-
-
 @pytest.mark.parametrize(
     ("kernel", "message"),
     [
