@@ -40,6 +40,7 @@ class Shelf:
 
     def fill(self, layers: Sequence[ExpertWeights], gate: Gate, threads: int) -> None:
         """Each weight has one layer, in the "cpu" layout."""
+        _register()  # a program that comes from disk is never traced
         _shelves[self.number] += layers
         for layer, weights in enumerate(layers):
             banks = [weight.banks[0] for weight in weights]

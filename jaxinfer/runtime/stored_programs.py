@@ -11,7 +11,6 @@ import pickle
 import sys
 import zlib
 from dataclasses import fields, is_dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +22,20 @@ from jax.stages import Compiled
 from jaxlib.xla_client import get_topology_for_devices
 
 from jaxinfer.cpu import bindings
+from jaxinfer.errors import warn_once
 from jaxinfer.runtime.compile_cache import warn_of_unwritable
 from jaxinfer.sources.saving import replacing
 
 
-@cache
 def _source_digest() -> bytes:
     """A version number would not notice an edited checkout."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.digest()
+
+
+_SOURCE_DIGEST = _source_digest()  # now, since the files may change while the imported code goes on running
 
 
 def _processor(device: jax.Device) -> int:
@@ -57,7 +59,7 @@ class _ValuePickler(pickle.Pickler):
 def _digest(recipe: Any, device: jax.Device) -> str:
     leaves, structure = jax.tree.flatten(recipe)
     shapes = [(leaf.shape, leaf.dtype.name) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf for leaf in leaves]
-    versions = sys.version, jax.__version__, jaxlib.__version__, flax.__version__, _source_digest()
+    versions = sys.version, jax.__version__, jaxlib.__version__, flax.__version__, _SOURCE_DIGEST
     settings = repr(sorted(jax.config.values.items())), os.environ.get("XLA_FLAGS")
     _ValuePickler(data := io.BytesIO()).dump((structure, shapes, versions, settings, device.id, _processor(device)))
     return hashlib.sha256(data.getvalue()).hexdigest()
@@ -79,7 +81,11 @@ class StoredPrograms:
             return None
         bindings.register()
         structure = jax.tree.structure((arguments, {}))
-        return deserialize_and_load(executable, structure, results, self._device.client, [self._device])
+        try:
+            return deserialize_and_load(executable, structure, results, self._device.client, [self._device])
+        except jax.errors.JaxRuntimeError as error:
+            warn_once(f"XLA refuses a program in {self._folder}, so it is compiled again: {error!s:.200}")
+            return None
 
     def save(self, name: str, program: Compiled) -> None:
         executable, _, results = serialize(program)

@@ -12,6 +12,7 @@ import pytest
 from jaxinfer import JaxinferWarning, load_model
 from jaxinfer.runtime import stored_programs
 from jaxinfer.runtime.stored_programs import StoredPrograms
+from tests.models.test_families import DATA
 from tests.ops.backends import needs_kernels
 
 pytestmark = needs_kernels
@@ -20,10 +21,10 @@ START = """
 import json, sys, jax
 from jaxinfer import LLM, SamplingParams
 events = []
-jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: events.append(event))
-llm = LLM(sys.argv[1], backend="cpu", progress=False)
-(result,) = llm.generate("Hello", SamplingParams(max_tokens=20, seed=1, ignore_eos=True))
-print(json.dumps([result.tokens, [event for event in events if "compile" in event]]))
+jax.monitoring.register_event_duration_secs_listener(lambda *_, fun_name=None, **__: events.append(fun_name))
+llm = LLM(sys.argv[1], backend="cpu", expert_placement=sys.argv[2], progress=False)
+(result,) = llm.generate([5, 6, 7], SamplingParams(max_tokens=20, seed=1, ignore_eos=True))
+print(json.dumps([result.tokens, [name for name in events if name]]))
 """
 
 
@@ -37,15 +38,19 @@ def triple():
         return jax.jit(lambda x: {"tripled": 3 * x}).lower(X).compile()
 
 
-def test_a_second_process_traces_nothing_and_gives_the_same_tokens(tiny_folder, tmp_path):
+@pytest.mark.parametrize("experts", ["auto", "host"])
+def test_a_second_process_traces_nothing_and_gives_the_same_tokens(tiny_folder, tmp_path, experts):
+    model = DATA / "granitemoe.gguf" if experts == "host" else tiny_folder
+
     def start(hash_seed):
         environment = os.environ | {"JAXINFER_CACHE_DIR": str(tmp_path), "PYTHONHASHSEED": hash_seed}
-        command = [sys.executable, "-c", START, str(tiny_folder)]
+        command = [sys.executable, "-c", START, str(model), experts]
         return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
 
     (cold_tokens, cold_events), (warm_tokens, warm_events) = start("1"), start("2")
-    assert "/jax/core/compile/jaxpr_trace_duration" in cold_events
-    assert (warm_tokens, warm_events) == (cold_tokens, [])
+    assert "decode" in cold_events and "decode" not in warm_events
+    assert warm_tokens == cold_tokens and len(cold_tokens) == 20
+    assert experts == "host" or not warm_events  # loading the experts compiles a little
 
 
 def test_a_setting_that_no_shape_or_repr_shows_makes_another_program(tiny_folder, tmp_path, triple):
@@ -65,7 +70,7 @@ def test_a_setting_that_no_shape_or_repr_shows_makes_another_program(tiny_folder
 def test_another_environment_compiles_again(tmp_path, monkeypatch, triple, change):
     store(tmp_path).save("triple", triple)
     if change == "source":
-        monkeypatch.setattr(stored_programs, "_source_digest", lambda: b"edited")
+        monkeypatch.setattr(stored_programs, "_SOURCE_DIGEST", b"edited")
     elif change == "flags":
         monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true")
     else:

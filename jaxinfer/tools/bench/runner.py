@@ -123,10 +123,10 @@ class Runner:
             if self._longest_prefill < row.prompt:
                 self.time_row(replace(row, kind="prefill"))
             return peak_memory_gib()
-        if self.backend.name != "cpu":
+        llm, threads = self._open(row), self.backend.threads
+        if self.backend.name != "cpu" or llm.plan.sizes.offloads or llm.plan.replicas > 1:  # no one model to read
             return self.time_row(row)
         # A shared machine's limits drift within seconds, so each round has its own.
-        llm, threads = self._open(row), self.backend.threads
         before, speed, after = machine_limits(llm, threads), self.time_row(row), machine_limits(llm, threads)
         self._limits.setdefault(row, []).append((max(before[0], after[0]), max(before[1], after[1])))
         return speed
