@@ -225,7 +225,9 @@ def test_replicas_may_use_the_host(tiny_folder, four):
 
 @slow
 @pytest.mark.parametrize(("backend", "platform"), [("gpu", "cuda"), ("tpu", "tpu")])
-def test_nanbeige_lowers_for_four_accelerators(four, tmp_path, backend, platform):
+def test_nanbeige_lowers_for_four_accelerators(four, tmp_path, monkeypatch, backend, platform):
+    with contextlib.suppress(ImportError):  # a newer JAX asks which card it lowers for, and these devices are CPUs
+        monkeypatch.setattr("jax._src.gpu_info.get_device_kind", lambda: "NVIDIA H100")
     shutil.copy(Path(__file__).parents[1] / "data/nanbeige/config.json", tmp_path)
     model, backend = describe(tmp_path, quantize="q4_k_m"), Backend(backend)
     plan = make_plan(model.config, model.tensors, backend, Options(), Machine(False, 8 * GIB, 0, devices=4))

@@ -48,7 +48,7 @@ def test_a_second_process_traces_nothing_and_gives_the_same_tokens(tiny_folder, 
         return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
 
     (cold_tokens, cold_events), (warm_tokens, warm_events) = start("1"), start("2")
-    assert "decode" in cold_events and "decode" not in warm_events
+    assert {"forward", "decode"} <= set(cold_events) - set(warm_events)
     assert warm_tokens == cold_tokens and len(cold_tokens) == 20
     assert experts == "host" or not warm_events  # loading the experts compiles a little
 

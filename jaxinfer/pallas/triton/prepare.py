@@ -197,7 +197,8 @@ def prepare(
 ) -> tuple[Prepared, PagePool]:
     """A quantized pool's tails are only read: the queries must see their old rows before new ones replace them."""
     (tokens, heads, dim), quantized = q.shape, pool.format.quantized
-    rows = 8 if tokens <= DECODE_TOKENS and dim != 2 * CHUNK else 16  # jax 0.10 would spill 8 rows of that size
+    rows = 8 if tokens <= DECODE_TOKENS else 16
+    wide_warps = 16 if quantized and dim == 2 * CHUNK and jax.__version_info__ < (0, 11) else 8  # or it would spill
     plan = _Plan(rows, -(-tokens * heads // rows), pool.format, scale, tuning.interpret)
     queries, new_rows = (
         jax.ShapeDtypeStruct((tokens * n, power_of_two(dim)), jnp.float16) for n in (heads, pool.kv_heads)
@@ -213,6 +214,6 @@ def prepare(
             tuple(getattr(pool, name) for name in names),
         ),
         interpret=tuning.interpret,
-        warps=tuning.prepare_warps if dim <= CHUNK else 8,
+        warps=tuning.prepare_warps if dim <= CHUNK else wide_warps,
     )
     return prepared, pool.replace(**dict(zip(names, planes, strict=True)))
