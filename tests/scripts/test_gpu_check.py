@@ -199,6 +199,6 @@ def test_the_whole_report(script, tmp_path):
     arguments += ["--output", str(tmp_path / "report.md"), "--work", str(tmp_path), "--jobs", "2"]
     failed = script("gpu_check.cli").main([*arguments, "--minutes", "30", "--hang-seconds", "900"])
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
-    assert not failed and "no card was used" in report and report.count("\n## ") == 11, report
+    assert not failed and "no card was used" in report and report.count("\n## ") == 12, report
     for row in r"f16 attention \| 0\.\d+", r"tiny \| the same bits", r"depth-70 \| \d", r"Depth 130 \| \d":
         assert re.search(row, report), report
