@@ -17,6 +17,7 @@ from tqdm import tqdm
 from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.engine import prefix_file, startup
 from jaxinfer.engine.core import BaseEngine
+from jaxinfer.engine.drafts.planning import speculation_mode
 from jaxinfer.engine.parallel import Replicas
 from jaxinfer.engine.requests import OPENING_TOKENS, Prompts, Reading, Request, Task, is_conversation, refuse_table
 from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelError, warn_once
@@ -75,7 +76,7 @@ class LLM:
         for name, flag in (("prefix_cache", prefix_cache), ("progress", progress or False)):
             if flag not in (True, False):
                 raise InputError(f"{name}={flag!r:.40} must be True or False")
-        mode = startup.speculation_mode(speculate)
+        mode = speculation_mode(speculate)
         shares, copies = count_devices(devices, replicas)
         description = describe(model, quantize=quantize, revision=revision)
         files = FileWatch(description.source)
@@ -84,9 +85,7 @@ class LLM:
         options = Options(context, kv_cache, memory, kv_placement, device_layers, max_batch, expert_placement)
         chosen = choose_backend(backend, threads)
         groups = choose_devices(devices, replicas, chosen.platform)
-        target, draft = startup.plan_models(
-            description, quantize, chosen, options, speculate if mode == "draft" else None, groups
-        )
+        target, draft = startup.plan_models(description, quantize, chosen, options, speculate, groups, progress)
         self.plan: Plan = target.plan
         self.tokenizer = Tokenizer.load(description.source if tokenizer is None else tokenizer)
         if not self.tokenizer.vocab_size:
@@ -100,6 +99,7 @@ class LLM:
         self._target, self._progress = target, progress
         self._engines = startup.start_engines(target, draft, mode, prompts, bool(prefix_cache), progress)
         self._fingerprint = fingerprint(description.source)  # now, since the files may be replaced later
+        self._draft_fingerprint = fingerprint(target.draft.source) if target.draft else ""
         files.check()
         self.engine: BaseEngine = self._engines[0] if len(groups) == 1 else Replicas(self._engines)
 
@@ -230,7 +230,7 @@ class LLM:
         recipe = f" as {target.quantize.strip().lower()}" if target.quantize else ""
         model = self._fingerprint + recipe
         backend = target.backend.name + (f" x{self.plan.devices}" if self.plan.devices > 1 else "")
-        return {"model": model, "kv_cache": self.plan.kv_cache, "backend": backend}
+        return {"model": model, "kv_cache": self.plan.kv_cache, "backend": backend, "draft": self._draft_fingerprint}
 
     def _results(self, each: list[SamplingParams], request: Callable[[int], Request]) -> list[Result]:
         def failed(index: int, error: str) -> Result:

@@ -47,6 +47,12 @@ class Result:
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     prompt_logprobs: list[TokenLogprob | None] | None = None  # None for the first token, which nothing predicts
     timings: Timings = field(default_factory=Timings, compare=False)
+    steps: int = field(default=0, compare=False)  # of the model, that drew the tokens of all choices
+
+    @property
+    def tokens_per_step(self) -> float:
+        """1 without speculation, and more for every guess that was right."""
+        return tokens_per_step([self])
 
     @property
     def text(self) -> str:
@@ -74,7 +80,12 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for `json.dumps`."""
-        return {"text": self.text, "finish_reason": self.finish_reason, **asdict(self)}
+        return {
+            "text": self.text,
+            "finish_reason": self.finish_reason,
+            "tokens_per_step": self.tokens_per_step,
+            **asdict(self),
+        }
 
 
 @dataclass(frozen=True)
@@ -99,6 +110,11 @@ class Score:
     is_greedy: bool  # greedy decoding would have written it
     tokens: list[int]
     error: str | None = None
+
+
+def tokens_per_step(results: Sequence[Result]) -> float:
+    tokens = sum(len(choice.tokens) for result in results for choice in result.choices)
+    return max(1.0, tokens / max(1, sum(result.steps for result in results)))
 
 
 def throughput(results: Sequence[Result]) -> dict[str, tuple[int, float]]:

@@ -89,6 +89,7 @@ class State(struct.PyTreeNode):
     pools: tuple[PagePool, ...]
     rows: tuple[jax.Array, ...] = ()  # each float32 [sequences, slots, ...], indexed by a batch's `tails`
     window_pools: tuple[int, ...] = struct.field(pytree_node=False, default=())  # their numbers
+    draft: "State | None" = None  # a trained draft's, under the same page ids and rows
 
     def with_pool(self, number: int, pool: PagePool) -> "State":
         return self.replace(pools=(*self.pools[:number], pool, *self.pools[number + 1 :]))
@@ -102,20 +103,19 @@ class State(struct.PyTreeNode):
         return {n: pool for n, pool in pools if unit is (Unit.WINDOW_PAGE if n in self.window_pools else Unit.PAGE)}
 
     def planes(self, unit: Unit = Unit.PAGE) -> list[jax.Array]:
-        """The arrays whose first axis counts this unit."""
-        if unit is Unit.ROW:
-            return list(self.rows)
-        return [plane for pool in self.pools_of(unit).values() for plane in pool.page_planes().values()]
+        """The arrays whose first axis counts this unit. A draft's come last."""
+        own = [plane for pool in self.pools_of(unit).values() for plane in pool.page_planes().values()]
+        return [*(self.rows if unit is Unit.ROW else own), *(self.draft.planes(unit) if self.draft else ())]
 
     def map_planes(self, unit: Unit, change: Callable[[jax.Array, Any], jax.Array], arguments: list[Any]) -> "State":
         """Replaces each of the unit's `planes` by `change(plane, its argument)`."""
-        if unit is Unit.ROW:
-            return self.replace(rows=tuple(map(change, self.rows, arguments)))
         state, remaining = self, iter(arguments)
+        if unit is Unit.ROW:
+            state = state.replace(rows=tuple(change(rows, next(remaining)) for rows in self.rows))
         for number, pool in self.pools_of(unit).items():
             planes = {name: change(plane, next(remaining)) for name, plane in pool.page_planes().items()}
             state = state.with_pool(number, pool.replace(**planes))
-        return state
+        return state.replace(draft=self.draft.map_planes(unit, change, list(remaining))) if self.draft else state
 
 
 def freed_pools(config: ModelConfig) -> dict[PageGeometry, int]:

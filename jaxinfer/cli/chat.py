@@ -132,6 +132,7 @@ def _summary(result: Result, context: int) -> str:
     prompt, written = len(result.prompt_tokens), len(result.tokens)
     parts = [
         f"{written} tokens" + (f", {tokens / seconds:.1f} tokens/s" if tokens and seconds else ""),
+        f"{result.tokens_per_step:.2f} tokens/step",
         f"prompt {prompt} tokens, {result.cached_tokens} cached",
         f"context {prompt + written:,} of {context:,}",
     ]

@@ -28,21 +28,20 @@ def plan(
 ) -> None:
     """Show what fits, without reading weights. --memory describes a card, which need not be here."""
     from jaxinfer.backends.dispatch import BACKENDS, Backend, choose_backend
-    from jaxinfer.engine.startup import probe_groups, speculation_mode
+    from jaxinfer.engine.drafts.planning import DraftPlanner
+    from jaxinfer.engine.startup import probe_groups
     from jaxinfer.loaders.open import describe
     from jaxinfer.loaders.shares import check_count
     from jaxinfer.planner import budget
     from jaxinfer.planner.advice import compare_settings, quantize_advice
     from jaxinfer.planner.footprint import Footprint
-    from jaxinfer.planner.planning import Machine, Options, make_plan
+    from jaxinfer.planner.planning import Machine, Options
     from jaxinfer.planner.search import Planner
     from jaxinfer.runtime.devices import choose_devices, count_devices
     from jaxinfer.sources.files import format_bytes
 
     if bandwidth is not None and not 0 < bandwidth < math.inf:
         raise InputError(f"--bandwidth {bandwidth} must be a positive number of GB/s")
-    if speculation_mode(loading.speculate) == "draft":
-        warn_once("this plan leaves out the draft model, which takes its share of the memory first")
     described = describe(model, quantize=loading.quantize, revision=loading.revision)
     config, tensors = described.config, described.tensors
     names = {field.name for field in dataclasses.fields(Options)}
@@ -69,10 +68,16 @@ def plan(
         if not Planner(footprint, options, machine).plan() and Planner(footprint, options, roomy).plan():
             warn_once(f"this plan needs more host memory than the {format_bytes(machine.host_bytes)} usable here")
             planned_for = roomy
-    chosen = make_plan(config, tensors, backend, options, planned_for)
+    planner = DraftPlanner(described, loading.quantize, backend, options, planned_for)
+    speculation = planner.plan(loading.speculate or "auto")
+    chosen, compared = speculation.plan, (footprint, options, planned_for)
+    if speculation.trained:
+        compared = planner.footprint(speculation.trained), planner.on_device, planned_for
+    elif speculation.small:
+        compared = footprint, options, planner.beside(speculation.small[1])
     speed = bandwidth or (RAM_BANDWIDTH if machine.on_cpu else CARD_BANDWIDTH)
     host_speed = speed if machine.on_cpu else RAM_BANDWIDTH
-    settings = compare_settings(footprint, options, planned_for, speed * 1e9, host_speed * 1e9)
+    settings = compare_settings(*compared, speed * 1e9, host_speed * 1e9, chosen)
     (own,) = (setting for setting in settings if setting.kv_cache == chosen.kv_cache)
     advice = quantize_advice(config, tensors, backend, options, planned_for)
     if as_json:
@@ -99,6 +104,8 @@ def plan(
     print(f"\n{_accounts(chosen)}\n\n{_table(settings)}\n")
     print("The last column is the longest --context that stays on the device, with the smallest batch and step.")
     print(f"Speeds are estimates: the ceiling for one sequence at {speed:g} GB/s (--bandwidth).")
+    if chosen.draft:
+        print("They leave out what the draft gains, which depends on how many of its guesses are right.")
     if devices > 1:
         print(
             f"Bytes and bandwidth are those of each of the {devices} devices; exchanges between them are not counted."

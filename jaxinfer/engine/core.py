@@ -254,6 +254,7 @@ class Engine(BaseEngine):
         steps = min(self.runner.max_steps, lookahead, max(1, round(DISPATCH_SECONDS / self._step_seconds)))
         if self.speculator:
             rows = [(span.sequence, sampler) for span, sampler in zip(spans, samplers, strict=True)]
+            self.copy_rows()  # a trained draft reads them
             drafts = self.speculator.propose(rows, self.runner.sizes.logit_rows - len(spans))
             spans = [self.scheduler.with_draft(span, draft) for span, draft in zip(spans, drafts, strict=True)]
             steps = min(steps, self.speculator.max_plain_steps)
@@ -337,7 +338,8 @@ class Engine(BaseEngine):
 
     def _accept(self, span: Span, draws: list[DrawnToken]) -> None:
         answer, sequence = self._answer(span), span.sequence
-        for draw, guess in zip_longest(draws, span.draft):
+        for index, (draw, guess) in enumerate(zip_longest(draws, span.draft)):
+            answer.steps += not (index and span.drafted)  # the device's own loop takes a step for each draw
             answer.accept(draw)
             if answer.final or guess not in (None, draw.token):  # the draws after a wrong guess followed that guess
                 break

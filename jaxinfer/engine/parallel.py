@@ -112,8 +112,8 @@ class LockstepEngine(Engine):
             for sequence, past, tokens, _ in spans
             for task in [self.tasks[sequence]]
         ]
-        token_cost = self.speculator.token_cost if self.speculator else 0
-        digests, seconds, costs = self._peers.exchange(digest(work), self._step_seconds, token_cost).T
+        own_costs = (self.speculator.token_cost, self.speculator.draft_cost) if self.speculator else ()
+        digests, seconds, *costs = self._peers.exchange(digest(work), self._step_seconds, *own_costs).T
         if len(set(digests)) > 1:  # going on would mix different prompts' attention heads, or deadlock
             raise InputError(
                 "the processes that share this model were asked for different things; make the same calls in each, "
@@ -121,5 +121,5 @@ class LockstepEngine(Engine):
             )
         self._step_seconds = float(seconds.max())
         if self.speculator:
-            self.speculator.token_cost = float(costs.max())
+            self.speculator.token_cost, self.speculator.draft_cost = (float(each.max()) for each in costs)
         return super()._plan(spans)

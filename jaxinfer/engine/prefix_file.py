@@ -1,30 +1,34 @@
 """A prefix's state on disk.
 
-Version 2, in the frame of `sources.saving`: the pages in table order, then the window pages that the next token sees,
-then the row of recurrent state. Each is its part of every plane of its unit. Version 1 had only the pages, and was
-written only for models that have nothing else, so one reader serves both.
+Version 3, in the frame of `sources.saving`: the pages in table order, then the window pages that the next token sees,
+then the row of recurrent state. Each is its part of every plane of its unit, a trained draft's last. The header names
+that draft and gives its bytes in each unit, so that a reader without it can skip them. Version 2 had no draft.
+Version 1 had only the pages, and was written only for models that have nothing else. One reader serves all.
 """
 
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
+
+import numpy as np
 
 from jaxinfer.cache.pool import Unit
 from jaxinfer.config import PAGE_TOKENS
 from jaxinfer.engine.core import Engine
 from jaxinfer.engine.requests import Task
 from jaxinfer.errors import InputError, warn_once
+from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.sequences import Mark, PageStore, Sequence
 from jaxinfer.sources.saving import FileFormat, FrameReader
 
 FORMAT = FileFormat(
     name="a saved prefix",
     magic=b"jaxinfer prefix\n",
-    version=2,
+    version=3,
     max_header_bytes=64 << 20,
     writer="save_prefix",
     remedy="save the prefix again",
     version_remedy="save it again",
-    older_versions=(1,),
+    older_versions=(1, 2),
 )
 _MUST_MATCH = {"model": "another model", "kv_cache": "another cache type"}
 
@@ -36,6 +40,16 @@ def _places(sequence: Sequence) -> list[tuple[Unit, int]]:
     window = [page for _, seen in sorted(sequence.window.items()) for page in seen.pages]
     units = {Unit.PAGE: sequence.pages, Unit.WINDOW_PAGE: window, Unit.ROW: [sequence.tail]}
     return [(unit, place) for unit, places in units.items() for place in places]
+
+
+def _draft_shapes(runner: Runner, unit: Unit) -> list[Any]:
+    """The end of `Programs.shapes`."""
+    draft, shapes = runner.programs.state.draft, runner.programs.shapes(unit)
+    return shapes[len(shapes) - len(draft.planes(unit)) :] if draft else []
+
+
+def _bytes(shapes: list[Any]) -> int:
+    return sum(like.size * like.dtype.itemsize for like in shapes)
 
 
 class _Saving(Task):
@@ -57,7 +71,8 @@ class _Saving(Task):
     def write(self, sequence: Sequence) -> None:
         places = [(unit, place) for unit, place in _places(sequence) if self.runner.programs.shapes(unit)]
         planes = (plane.tobytes() for unit, place in places for plane in self.runner.read(unit, place))
-        FORMAT.write(self.file, {**self.identity, "tokens": self.prompt}, planes)
+        draft_bytes = [_bytes(_draft_shapes(self.runner, unit)) for unit in Unit]
+        FORMAT.write(self.file, {**self.identity, "draft_bytes": draft_bytes, "tokens": self.prompt}, planes)
 
 
 def save_prefix(engine: Engine, tokens: list[int], identity: dict[str, str], path: Path) -> int:
@@ -83,16 +98,23 @@ def load_prefix(engine: Engine, identity: dict[str, str], path: Path) -> int:
 
     def read(store: PageStore) -> int:
         with FORMAT.open(path) as file:
-            return _read_state(engine, store, _checked_tokens(file, identity), file)
+            return _read_state(engine, store, _checked_tokens(file, identity), file, identity["draft"])
 
     return engine.with_pages(read)
 
 
-def _read_state(engine: Engine, store: PageStore, tokens: list[int], file: FrameReader) -> int:
+def _read_state(engine: Engine, store: PageStore, tokens: list[int], file: FrameReader, draft: str) -> int:
     engine.prompts.check_length(len(tokens))
     if not all(0 <= token < engine.runner.config.vocab_size for token in tokens):
         raise file.damaged("it has tokens that the model lacks")
-    shapes = {unit: engine.runner.programs.shapes(unit) for unit in Unit}
+    saved_draft, skipped = _saved_draft(file)
+    shapes, blanks = {unit: engine.runner.programs.shapes(unit) for unit in Unit}, dict[Unit, list[np.ndarray]]()
+    for unit in Unit:
+        if saved_draft == draft:
+            skipped[unit], blanks[unit] = 0, []
+        else:  # the model's own state is all that decides an answer
+            blanks[unit] = [np.zeros(like.shape, like.dtype) for like in _draft_shapes(engine.runner, unit)]
+            del shapes[unit][len(shapes[unit]) - len(blanks[unit]) :]
     sequence = Sequence(tokens)
     try:
         store.attach(sequence, store.resumable(store.match(sequence, len(tokens))))
@@ -101,22 +123,37 @@ def _read_state(engine: Engine, store: PageStore, tokens: list[int], file: Frame
         store.skip(sequence, len(tokens))
         known |= {(Unit.WINDOW_PAGE, page) for seen in sequence.window.values() if seen.entry for page in seen.pages}
         places = _places(sequence)
-        file.expect(sum(like.size * like.dtype.itemsize for unit, _ in places for like in shapes[unit]))
+        file.expect(sum(_bytes(shapes[unit]) + skipped[unit] for unit, _ in places))
         engine.copy_rows()
         for unit, place in places:
-            contents = [file.read_array(like.shape, like.dtype) for like in shapes[unit]]
+            contents = [file.read_array(like.shape, like.dtype) for like in shapes[unit]] + blanks[unit]
+            file.read_array((skipped[unit],), np.uint8)
             if contents and (unit, place) not in known:
                 engine.runner.write(unit, place, contents)
         file.check_sum()
         store.keep(sequence)
     finally:
         store.release(sequence)
+    if draft and tokens and saved_draft != draft:
+        warn_once(
+            f"{file.path} was saved without this draft, which therefore cannot see the prefix and guesses worse. "
+            "Answers stay the same; save the prefix again for full speed"
+        )
     return len(tokens)
 
 
+def _saved_draft(file: FrameReader) -> tuple[Any, dict[Unit, int]]:
+    """The draft's fingerprint, which is empty without one, and its bytes in each unit."""
+    draft, sizes = file.fields(["draft", "draft_bytes"]) if file.version >= 3 else ("", [0] * len(Unit))
+    if not isinstance(sizes, list) or len(sizes) != len(Unit) or any(type(n) is not int or n < 0 for n in sizes):
+        raise file.damaged("its draft's sizes are not numbers of bytes")
+    return draft, dict(zip(Unit, sizes, strict=True))
+
+
 def _checked_tokens(file: FrameReader, identity: dict[str, str]) -> list[int]:
-    tokens, *values = file.fields(["tokens", *identity])
-    saved, path = dict(zip(identity, values, strict=True)), file.path
+    names = [*_MUST_MATCH, "backend"]
+    tokens, *values = file.fields(["tokens", *names])
+    saved, path = dict(zip(names, values, strict=True)), file.path
     if not isinstance(tokens, list) or len(tokens) % PAGE_TOKENS or any(type(token) is not int for token in tokens):
         raise file.damaged("its tokens are not whole pages of ids")
     for name, difference in _MUST_MATCH.items():

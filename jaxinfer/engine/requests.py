@@ -126,6 +126,7 @@ class Request(Task):
             cached_tokens=self.cached,
             prompt_logprobs=None if self.params.prompt_logprobs is None else [None, *self.scores],
             timings=Timings(self._started, start - self._created, first - start, now - first),
+            steps=sum(choice.steps for choice in self.choices),
         )
 
 
@@ -140,6 +141,7 @@ class Answer:
         self.sequence = request.sequences[index]
         self.end_tokens = [*params.stop_token_ids, *(() if params.ignore_eos else constraints.tokenizer.eos_ids)]
         self.logprobs: list[TokenLogprob] | None = None if params.logprobs is None else []
+        self.steps = 0  # of the model, that drew its tokens
         self.final: Choice | None = None
 
     def accept(self, draw: DrawnToken) -> None:

@@ -20,6 +20,8 @@ from jaxinfer.loaders.held import held_tensors, warn_of_widening
 from jaxinfer.loaders.open import open_checkpoint
 from jaxinfer.models.block import Block, Place
 from jaxinfer.models.decoder import Decoder
+from jaxinfer.models.drafts.draft import Draft, Drafter
+from jaxinfer.models.executor import Stack
 from jaxinfer.models.spec import MAX_LOOPS
 from jaxinfer.process import refuse_if_forked
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight, abstract_array
@@ -81,7 +83,12 @@ class _Reader(_Shapes):
 
 
 def _build(config: ModelConfig, maker: _Shapes, shares: int) -> Decoder:
-    """The model holds the parts whose tensors the maker has."""
+    block, outer = _weights(config, maker, shares)
+    return Decoder(block=block, **outer)
+
+
+def _weights(config: ModelConfig, maker: _Shapes, shares: int) -> tuple[Block, Stack]:
+    """The layers' parts whose tensors the maker has, and the weights outside the layers."""
     tensors = maker.tensors
 
     def role(stems: list[str]) -> Any:
@@ -107,7 +114,7 @@ def _build(config: ModelConfig, maker: _Shapes, shares: int) -> Decoder:
         for kind, layers in layers_of.items()
     )
     outer = {stem: role([stem]) for stem in _stems(tensors) if not stem.startswith("blk.")}
-    return Decoder(block=Block(stacks, places, config, maker.backend, shares), **outer)
+    return Block(stacks, places, config, maker.backend, shares), outer
 
 
 def _stems(names: Collection[str]) -> list[str]:
@@ -146,6 +153,14 @@ def assemble(
     hidden = None if progress is None else not progress
     with tqdm(total=total, desc="Loading", unit="B", unit_scale=True, leave=False, disable=hidden) as bar:
         return _build(config, _Reader(checkpoint, names, backend, target, bar.update), shares)
+
+
+def abstract_draft(checkpoint: Checkpoint, drafter: Drafter, backend: Backend) -> Draft:
+    return Draft(*_weights(checkpoint.config, _Shapes(checkpoint.tensors, backend), 1), drafter)
+
+
+def assemble_draft(checkpoint: Checkpoint, drafter: Drafter, backend: Backend, device: jax.Device) -> Draft:
+    return Draft(*_weights(checkpoint.config, _Reader(checkpoint, checkpoint.tensors, backend, device), 1), drafter)
 
 
 def load_weight(checkpoint: Checkpoint, stem: str, backend: Backend, device: jax.Device) -> StackedWeight:

@@ -28,24 +28,27 @@ FORMAT_VERSION_KEY, FORMAT_VERSION = "jaxinfer.format_version", 1  # in the file
 def open_gguf(source: Source) -> StoredModel:
     if source.metadata.get(FORMAT_VERSION_KEY, FORMAT_VERSION) != FORMAT_VERSION:
         raise UnsupportedError(f"{source.name} was converted by a newer jaxinfer; upgrade to read it")
-    tensors = {
-        name: Located(source.files[part] if source.files else None, tensor)
-        for part, header in enumerate(source.headers)
-        for name, tensor in header.tensors.items()
-        if name != ROPE_DIVISORS
-    }
+    tensors = {name: located for name, located in gguf_tensors(source).items() if name != ROPE_DIVISORS}
     shapes = {part: located.tensor.shape for name, located in tensors.items() for part in _unfused_names(name)}
     spec = spec_from_gguf(source.metadata, shapes, _rope_divisors(source), source.name)
     if any(name.startswith(_ENCODERS) for name in tensors):
         announce_text_only(source.name)
     spare = *_ENCODERS, *_draft_blocks(tensors, spec.config.layers)
     tensors = {_usual_name(name): located for name, located in tensors.items() if not name.startswith(spare)}
-    tensors = gather_experts(_unfused(tensors, spec.shapes(), source.name), spec, True, source.name)
+    tensors = gather_experts(unfused(tensors, spec.shapes(), source.name), spec, True, source.name)
     stored = stored_model(source.name, spec, tensors, is_gguf=True)
     tokens = source.metadata.get("tokenizer.ggml.tokens")
     if isinstance(tokens, list) and len(tokens) > spec.config.vocab_size:
         raise ModelError(f"{source.name} has {len(tokens)} tokens, but embeddings for only {spec.config.vocab_size}")
     return stored
+
+
+def gguf_tensors(source: Source) -> dict[str, Located]:
+    return {
+        name: Located(source.files[part] if source.files else None, tensor)
+        for part, header in enumerate(source.headers)
+        for name, tensor in header.tensors.items()
+    }
 
 
 def interleave_heads(rows: np.ndarray, head_dim: int) -> np.ndarray:
@@ -58,7 +61,7 @@ def deinterleave_heads(rows: np.ndarray, head_dim: int) -> np.ndarray:
 
 
 def _draft_blocks(names: Iterable[str], layers: int) -> set[str]:
-    """The prefixes of the blocks after the last layer that predict further tokens. The model runs without them."""
+    """The prefixes of the blocks after the last layer that predict further tokens: a draft, and no part of it."""
     found = (re.match(r"blk\.(\d{1,4})\.(?=nextn\.)", name) for name in names)
     return {match[0] for match in found if match and int(match[1]) >= layers}
 
@@ -76,7 +79,7 @@ def _unfused_names(name: str) -> list[str]:
     return [name]
 
 
-def _unfused(tensors: dict[str, Located], shapes: dict[str, tuple[int, ...]], where: str) -> dict[str, Located]:
+def unfused(tensors: dict[str, Located], shapes: dict[str, tuple[int, ...]], where: str) -> dict[str, Located]:
     """A fused tensor is its parts' rows one after another, so each can be read where it lies."""
     separate = {}
     for name, located in tensors.items():

@@ -1,18 +1,16 @@
 """Opening a model of any format as a checkpoint, or only describing it."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 from jaxinfer.config import ModelConfig
-from jaxinfer.errors import InputError, JaxinferError, warn_once
+from jaxinfer.errors import InputError, warn_once
 from jaxinfer.loaders.checkpoint import TensorInfo
 from jaxinfer.loaders.gguf import open_gguf
 from jaxinfer.loaders.recipes import find_recipe
-from jaxinfer.loaders.safetensors import open_folder
+from jaxinfer.loaders.safetensors import open_folder, shards_on_disk
 from jaxinfer.loaders.stored import StoredModel
 from jaxinfer.loaders.streaming import StreamingCheckpoint
-from jaxinfer.sources import local
 from jaxinfer.sources.resolve import ModelName, Source, resolve
 
 
@@ -58,11 +56,7 @@ def open_checkpoint(
 def _open_stored(source: Source) -> StoredModel:
     if source.folder is None:
         return open_gguf(source)
-    shards = source.files
-    if not shards:
-        with suppress(JaxinferError):  # without its shards, config.json describes the model
-            shards = local.find_shards(source.folder)
-    return open_folder(source.name, source.folder, shards)
+    return open_folder(source.name, source.folder, shards_on_disk(source))
 
 
 def _warn_of_packed_matrices(checkpoint: StreamingCheckpoint) -> None:

@@ -4,21 +4,23 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jaxinfer.backends.widening import to_float32
-from jaxinfer.errors import ModelError, warn_once
+from jaxinfer.errors import JaxinferError, ModelError, warn_once
 from jaxinfer.loaders.experts import gather_experts
 from jaxinfer.loaders.stored import Located, StoredModel, announce_text_only, stored_model
 from jaxinfer.models.hf_config import has_mxfp4_experts, is_multimodal, spec_from_hf
 from jaxinfer.models.parts.experts import EXPERT_ROLES
-from jaxinfer.models.spec import role_of
+from jaxinfer.models.spec import ModelSpec, role_of
 from jaxinfer.quant.formats import MXFP4
-from jaxinfer.sources import layout
+from jaxinfer.sources import layout, local
 from jaxinfer.sources.files import read_json
 from jaxinfer.sources.ggml_types import GGML_TYPES_BY_NAME
 from jaxinfer.sources.gguf_header import StoredTensor
+from jaxinfer.sources.resolve import Source
 from jaxinfer.sources.safetensors_header import BYTES, read_safetensors_header
 
 _DTYPES = {"float32": "F32", "float16": "F16"}
@@ -35,20 +37,9 @@ def open_folder(name: str, folder: Path, shards: Sequence[Path]) -> StoredModel:
     if is_multimodal(config):
         announce_text_only(name)
     if not shards:
-        kind = GGML_TYPES_BY_NAME[_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "BF16")]
-        packed = EXPERT_ROLES if has_mxfp4_experts(config) else ()
-        implied = {
-            key: Located(None, StoredTensor(MXFP4 if role_of(key) in packed and len(shape) == 2 else kind, shape, 0))
-            for key, shape in spec.shapes().items()
-        }
-        return StoredModel(name, spec, implied, is_gguf=False)
+        return StoredModel(name, spec, implied_tensors(spec, config), is_gguf=False)
 
-    found: dict[str, Located] = {}
-    for path in shards:
-        for key, tensor in read_safetensors_header(path).tensors.items():
-            if key in found:
-                raise ModelError(f"{name} holds the tensor {key:.200} in two shards; download it again")
-            found[key] = Located(path, tensor)
+    found = shard_tensors(name, shards)
     if is_multimodal(config):
         found = _text_tensors(found)
     elif _EMBEDDINGS not in found:  # a text model that was loaded from a multimodal checkpoint is saved under its names
@@ -67,6 +58,34 @@ def open_folder(name: str, folder: Path, shards: Sequence[Path]) -> StoredModel:
     # Older checkpoints store RoPE's frequencies.
     found = {key: located for key, located in found.items() if not key.endswith(".rotary_emb.inv_freq")}
     return stored_model(name, spec, gather_experts(found, spec, False, name), is_gguf=False)
+
+
+def shards_on_disk(source: Source) -> Sequence[Path]:
+    """None, unless all are there."""
+    assert source.folder is not None
+    try:
+        return source.files or local.find_shards(source.folder)
+    except JaxinferError:
+        return ()
+
+
+def shard_tensors(name: str, shards: Sequence[Path]) -> dict[str, Located]:
+    found: dict[str, Located] = {}
+    for path in shards:
+        for key, tensor in read_safetensors_header(path).tensors.items():
+            if key in found:
+                raise ModelError(f"{name} holds the tensor {key:.200} in two shards; download it again")
+            found[key] = Located(path, tensor)
+    return found
+
+
+def implied_tensors(spec: ModelSpec, config: Mapping[str, Any]) -> dict[str, Located]:
+    kind = GGML_TYPES_BY_NAME[_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "BF16")]
+    packed = EXPERT_ROLES if has_mxfp4_experts(config) else ()
+    return {
+        key: Located(None, StoredTensor(MXFP4 if role_of(key) in packed and len(shape) == 2 else kind, shape, 0))
+        for key, shape in spec.shapes().items()
+    }
 
 
 def _text_tensors(found: Mapping[str, Located]) -> dict[str, Located]:

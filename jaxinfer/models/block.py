@@ -10,10 +10,9 @@ from flax import struct
 from jax import lax
 
 from jaxinfer.backends.dispatch import Backend
-from jaxinfer.cache.pool import State
 from jaxinfer.config import ModelConfig
 from jaxinfer.layer_spec import LayerSpec, Part
-from jaxinfer.models.executor import Executor, Stack, Weights
+from jaxinfer.models.executor import Carried, Executor, Stack, Weights
 
 Place = tuple[int, int]  # a stack's number, and an index into it
 
@@ -91,23 +90,26 @@ class Block(struct.PyTreeNode):
 
         A pattern is unrolled and its repeats are scanned, so that each part's sizes are static.
         """
+        run.tap(0, x)
         for pattern in patterns(self.config.layer_specs[:layers]):
             body = partial(self._run_repeat, pattern, run, count)
             if pattern.repeats == 1:  # outside any loop, so that it can lend its keys to later layers
-                x, run.state = body(np.int32(0), (x, run.state))
+                x, carried = body(np.int32(0), (x, run.carried))
             else:
-                x, run.state = lax.fori_loop(np.int32(0), np.int32(pattern.repeats), body, (x, run.state))
+                x, carried = lax.fori_loop(np.int32(0), np.int32(pattern.repeats), body, (x, run.carried))
+            run.state, run.taps = carried
         return x
 
     def _run_repeat(
-        self, pattern: Pattern, run: Executor, count: jax.Array, repeat: Any, carry: tuple[jax.Array, State]
-    ) -> tuple[jax.Array, State]:
+        self, pattern: Pattern, run: Executor, count: jax.Array, repeat: Any, carry: tuple[jax.Array, Carried]
+    ) -> tuple[jax.Array, Carried]:
         x, run = carry[0], run.carrying(carry[1])
         period = pattern.period if pattern.repeats > 1 else 0
         for layer in range(pattern.first, pattern.first + pattern.period):
             first, second = (self.bind(number, count).values() for number in (layer, layer + period))
             x = run_layer([_in_repeat(repeat, *pair) for pair in zip(first, second, strict=True)], x, run)
-        return x, run.state
+            run.tap(layer + 1 + repeat * period, x)
+        return x, run.carried
 
 
 def _in_repeat(repeat: jax.Array, first: BoundPart, second: BoundPart) -> BoundPart:

@@ -17,7 +17,9 @@ from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import ModelConfig, cache_format
 from jaxinfer.errors import InputError, whole_number
 from jaxinfer.models.block import Block
-from jaxinfer.models.executor import Executor, scaled
+from jaxinfer.models.drafts.draft import Draft, Guesses, Seen
+from jaxinfer.models.executor import Carried, Executor, scaled
+from jaxinfer.models.taps import Tap, Taps
 from jaxinfer.ops.linear import linear
 from jaxinfer.quant.array import Norm, StackedWeight
 
@@ -64,6 +66,7 @@ class Decoder(nnx.Module):
     per_layer_token_embd: StackedWeight = nnx.data(default=None)
     per_layer_model_proj: StackedWeight = nnx.data(default=None)
     per_layer_proj_norm: Norm = nnx.data(default=None)
+    draft: Draft | None = nnx.data(default=None)  # only in the engine, whose `forward` keeps its cache up to date
 
     @property
     def config(self) -> ModelConfig:
@@ -105,8 +108,23 @@ class Decoder(nnx.Module):
         """
         if layer_rows is None:
             layer_rows = self.layer_rows(tokens, batch.count)
-        passes, state = self.run_passes(self.embed(tokens, batch.count), state, batch, layer_rows)
-        return passes[-1], state
+        taps, x = self.draft.drafter.taps if self.draft else (), self.embed(tokens, batch.count)
+        passes, tapped, new = self.run_tapped(x, state.replace(draft=None), batch, taps, layer_rows)
+        if state.draft:
+            new = new.replace(draft=self._whole_draft().store(Seen(tokens, batch, tapped, passes[-1]), state.draft))
+        return passes[-1], new
+
+    def guess(self, state: State, anchors: jax.Array, batch: RaggedBatch, steps: jax.Array) -> Guesses:
+        """The draft's `Drafter.guess`."""
+        assert state.draft is not None
+        draft = self._whole_draft()
+        return draft.drafter.guess(draft, state.draft, anchors, batch.through(None), steps)
+
+    def _whole_draft(self) -> Draft:
+        """With this model's tables where it has none. They are lent while tracing, so each is an argument once."""
+        assert self.draft is not None
+        tables = {"token_embd": self.token_embd, "output": self.token_embd if self.output is None else self.output}
+        return self.draft.replace(outer=tables | self.draft.outer)
 
     def embed(self, tokens: jax.Array, count: jax.Array) -> jax.Array:
         ids, table = tokens.astype(jnp.int32), self.token_embd.banks[0]
@@ -147,6 +165,19 @@ class Decoder(nnx.Module):
         layers: int | None = None,
     ) -> tuple[jax.Array, State]:
         """Embeddings [T, D] to the stream after each pass, [passes, T, D], through all layers or the first `layers`."""
+        passes, _, state = self.run_tapped(x, state, batch, (), layer_rows, layers)
+        return passes, state
+
+    def run_tapped(
+        self,
+        x: jax.Array,
+        state: State,
+        batch: RaggedBatch,
+        taps: tuple[Tap, ...],
+        layer_rows: jax.Array | None = None,
+        layers: int | None = None,
+    ) -> tuple[jax.Array, jax.Array | None, State]:
+        """`run_passes`, with the streams at any `taps` as a second result, [taps, T, D]."""
         config, count = self.config, batch.count
         found, needed = [pool.keys.shape[1] for pool in state.pools], list(config.pools.values())
         if found != needed:
@@ -154,16 +185,18 @@ class Decoder(nnx.Module):
         run = Executor(config, self.backend, len(x), state, batch)
         if layer_rows is not None:
             run.layer_inputs = self.layer_inputs(x, layer_rows, count)
-        Carry = tuple[jax.Array, State]
+        run.taps = Taps.empty(taps, config, x) if taps else None
+        Carry = tuple[jax.Array, Carried]
 
         def run_pass(carry: Carry, loop: jax.Array) -> tuple[Carry, jax.Array]:
             inner = run.carrying(carry[1])
             inner.start_pass(loop)
             x = self.end_pass(self.block.run_pass(carry[0], inner, count, layers), loop, count)
-            return (x, inner.state), x
+            return (x, inner.carried), x
 
-        (_, state), passes = lax.scan(run_pass, (x, state), jnp.arange(config.num_loops, dtype=jnp.int32))
-        return passes, state
+        loops = jnp.arange(config.num_loops, dtype=jnp.int32)
+        (_, (state, filled)), passes = lax.scan(run_pass, (x, run.carried), loops)
+        return passes, filled.streams if filled else None, state
 
     def logits(self, hidden: jax.Array, count: jax.Array | int) -> jax.Array:
         """The first `count` rows of the final stream [R, D] to float32 [R, V]; the other rows are unspecified."""

@@ -19,6 +19,7 @@ from jaxinfer.config import ModelConfig
 from jaxinfer.cpu import host_experts
 from jaxinfer.formulas import Routing
 from jaxinfer.layer_spec import Geometry, PageGeometry, RowGeometry
+from jaxinfer.models.taps import Taps
 from jaxinfer.ops.linear import linear
 from jaxinfer.ops.paged_attention import partial_attention, scheduled
 from jaxinfer.quant.array import Norm, StackedWeight
@@ -26,6 +27,7 @@ from jaxinfer.quant.array import Norm, StackedWeight
 Stack = dict[str, Any]  # by role, a `StackedWeight`, `Norm` or array over the layers whose part has these tensors
 KeysAndValues = tuple[jax.Array, jax.Array]  # of a step's tokens, float32 [T, Hkv, head]
 Angles = tuple[jax.Array, jax.Array]  # RoPE's cos and sin, float32 [T, head / 2]
+Carried = tuple[State, Taps | None]  # what an `Executor` changes as the layers run
 
 
 class Weights(struct.PyTreeNode):
@@ -135,6 +137,8 @@ class Executor:
         self._first_slots: dict[Geometry, Any] = {}
         self._loans: dict[PageGeometry, Loan] = {}
         self.layer_inputs: jax.Array | None = None  # float32 [T, layers, width], from `Decoder.layer_inputs`
+        self.taps: Taps | None = None
+        self._loop: Any = 0
         for part in config.parts:
             part.prepare(self)
 
@@ -148,15 +152,25 @@ class Executor:
             batch = self.batch.through(geometry.window)
             self._scheduled[geometry, group] = scheduled(batch, self.tokens, group, pool, geometry.window, self.backend)
 
-    def carrying(self, state: State) -> Self:
-        """A copy for the body of a traced loop, which is given the state as an argument."""
+    @property
+    def carried(self) -> Carried:
+        return self.state, self.taps
+
+    def carrying(self, carried: Carried) -> Self:
+        """A copy for the body of a traced loop, which is given what changes as an argument."""
         inner = copy.copy(self)
-        inner.state = state
+        inner.state, inner.taps = carried
         return inner
 
     def start_pass(self, loop: Any) -> None:
         """Each pass has slots of its own, after those of the passes before it."""
         self._first_slots = {geometry: loop * slots for geometry, slots in self.config.slots_per_pass.items()}
+        self._loop = loop
+
+    def tap(self, layers: Any, x: jax.Array) -> None:
+        """Shows any `taps` the stream after that many layers of this pass."""
+        if self.taps is not None:
+            self.taps = self.taps.offered(self._loop, layers, x)
 
     def compute(self, stage: Callable[..., Any], weights: Weights, *inputs: Any) -> Any:
         """Runs a method of a part that needs its weights and no state."""

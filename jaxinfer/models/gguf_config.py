@@ -34,16 +34,27 @@ def spec_from_gguf(
     keys = GgufSettings(metadata, shapes, where, f"{family.architecture}.")
     Settings(metadata, where, "prism.").refuse_unread()  # rotated weights
     keys.require("attention.causal", True)
-    keys.require("hidden_activation", *family.activations)
     if "token_embd.weight" not in shapes:
         raise ModelError(f"{where} lacks the tensor token_embd.weight, so it holds no complete model")
+    return spec_from_keys(family, keys, shapes, rope_divisors, shapes["token_embd.weight"][0])
 
+
+def spec_from_keys(
+    family: Family,
+    keys: GgufSettings,
+    shapes: Mapping[str, tuple[int, ...]],
+    rope_divisors: tuple[float, ...] | None,
+    usual_vocab_size: int,
+) -> ModelSpec:
+    """Refuses any key that neither it nor its caller has read."""
+    where = keys.where
+    keys.require("hidden_activation", *family.activations)
     size_keys = dict(_SIZE_KEYS)
     if not keys.get("feed_forward_length") and "expert_feed_forward_length" in keys:  # Ollama writes 0 for none
         size_keys["ffn_width"] = "expert_feed_forward_length"
     sizes = {field: _size(family, keys, key, field) for field, key in size_keys.items()}
     head_dim = keys.integer(_HEAD_KEYS[0], sizes["width"] // sizes["heads"], maximum=LIMITS["head_dim"])
-    vocab_size = keys.integer("vocab_size", shapes["token_embd.weight"][0], maximum=LIMITS["vocab_size"])
+    vocab_size = keys.integer("vocab_size", usual_vocab_size, maximum=LIMITS["vocab_size"])
     context = keys.integer("context_length")
     rope = family.rope_from_gguf(keys, context, rope_divisors)
     turning = rope.dimensions or head_dim

@@ -49,11 +49,16 @@ def spec_from_hf(values: Mapping[str, Any], where: str) -> ModelSpec:
     defaults = _MISTRAL_DEFAULTS if values["model_type"] == "mistral" else family.hf_defaults
     config = Settings({**defaults, **values}, where)
     _refuse_other_maths(family, config)
+    return spec_from_settings(family, config)
 
+
+def spec_from_settings(family: Family, config: Settings) -> ModelSpec:
+    """Refuses any setting that neither it nor its caller has read."""
+    where = config.where
     width = config.integer("hidden_size", maximum=LIMITS["width"])
     heads = config.integer("num_attention_heads", maximum=LIMITS["heads"])
     layers = config.integer("num_hidden_layers", maximum=LIMITS["layers"])
-    expert_width = values.get("moe_intermediate_size")  # some mixtures state no other
+    expert_width = config.peek("moe_intermediate_size")  # some mixtures state no other
     fields: dict[str, Any] = {
         "vocab_size": config.integer("vocab_size", maximum=LIMITS["vocab_size"]),
         "ffn_width": config.integer("intermediate_size", expert_width, maximum=LIMITS["ffn_width"]),

@@ -31,6 +31,8 @@ def family_of_model_type(model_type: object, where: str) -> Family:
 
 
 def _find(families: dict[str, Family], name: object, where: str) -> Family:
+    if name == "dflash":
+        raise UnsupportedError(f"{where} is a draft, which cannot run alone; load its model, with speculate= naming it")
     if not isinstance(name, str) or name.lower() not in families:
         found = "names no architecture" if name is None else f"has the architecture {name!r:.80}"
         raise UnsupportedError(

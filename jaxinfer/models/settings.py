@@ -24,6 +24,10 @@ class Settings:
         self._read.add(key)
         return self._values.get(key, default)
 
+    def peek(self, key: str) -> Any:
+        """As `get`, but the key does not count as understood."""
+        return self._values.get(key)
+
     def integer(self, key: str, default: int | None = None, *, minimum: int = 1, maximum: int = 1 << 31) -> int:
         value = self._required(key, default)
         if isinstance(value, list) and value:  # GGUF allows one value per layer

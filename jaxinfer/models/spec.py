@@ -104,8 +104,11 @@ class ModelSpec:
     def tensors(self) -> dict[str, Tensor]:
         return {
             name: tensor._replace(hf_name=_renamed(name, self.family.hf_names, "model.layers.") or tensor.hf_name)
-            for name, tensor in declared_tensors(self.config, self.tied).items()
+            for name, tensor in self.declared().items()
         }
+
+    def declared(self) -> dict[str, Tensor]:
+        return declared_tensors(self.config, self.tied)
 
     def gguf_name(self, name: str) -> str:
         return _renamed(name, self.family.gguf_names, "blk.") or name

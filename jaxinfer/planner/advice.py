@@ -55,9 +55,17 @@ def longest_plan(footprint: Footprint, options: Options, machine: Machine) -> Pl
 
 
 def compare_settings(
-    footprint: Footprint, options: Options, machine: Machine, device_bandwidth: float, host_bandwidth: float
+    footprint: Footprint,
+    options: Options,
+    machine: Machine,
+    device_bandwidth: float,
+    host_bandwidth: float,
+    chosen: Plan | None = None,
 ) -> list[Setting]:
-    """The plan that `options` give, and those with the other cache formats. Bandwidths are in bytes per second."""
+    """The `chosen` plan, by default the one that `options` give, and those with the other cache formats.
+
+    Bandwidths are in bytes per second.
+    """
 
     def ceiling(plan: Plan, context: int) -> float:
         device_weights, host_weights = footprint.read_per_token(plan.sizes)
@@ -66,7 +74,7 @@ def compare_settings(
         pages = max(on_device / device_bandwidth, on_host / host_bandwidth)
         return round(1 / (device_weights / device_bandwidth + host_weights / host_bandwidth + pages), 1)
 
-    chosen, settings = Planner(footprint, options, machine).plan(), []
+    chosen, settings = chosen or Planner(footprint, options, machine).plan(), []
     for name, format in CACHE_FORMATS.items():
         named = replace(options, kv_cache=name)
         plan = chosen if chosen and chosen.kv_cache == name else Planner(footprint, named, machine).plan()

@@ -10,6 +10,7 @@ from jaxinfer.backends.dispatch import Backend
 from jaxinfer.cache.pool import abstract_state, freed_pools
 from jaxinfer.config import CACHE_FORMATS, PAGE_TOKENS, CacheFormat, ModelConfig
 from jaxinfer.loaders.checkpoint import TensorInfo
+from jaxinfer.loaders.drafts import DraftCheckpoint
 from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.shares import Split
 from jaxinfer.models.parts.attention import Attention
@@ -87,8 +88,15 @@ class Footprint:
     """For a model that is split over several `devices`, every figure and `config` are one device's."""
 
     def __init__(
-        self, config: ModelConfig, tensors: Mapping[str, TensorInfo], backend: Backend, on_cpu: bool, devices: int = 1
+        self,
+        config: ModelConfig,
+        tensors: Mapping[str, TensorInfo],
+        backend: Backend,
+        on_cpu: bool,
+        devices: int = 1,
+        draft: DraftCheckpoint | None = None,
     ) -> None:
+        """A trained `draft` counts too."""
         self.left_in_file = tensors[LAYER_TABLE].nbytes if LAYER_TABLE in tensors else 0
         tensors = {name: info for name, info in tensors.items() if name != LAYER_TABLE}
         if devices > 1:
@@ -109,11 +117,20 @@ class Footprint:
         self._streams_a_copy = layout not in ("cpu", "gguf")
         host = backend if on_cpu and not self._streams_a_copy else Backend("cpu")
         self._on_host = _held_bytes(config, tensors, host)
+        self.draft, self.draft_weights = draft, 0
+        if draft:
+            held = held_tensors(draft.tensors, backend).values()
+            self.draft_weights = sum(tensor_bytes(info, layout) for info in held)
+            self.row_bytes += 4 * config.width * draft.drafter.keeps_stream
+
+    @property
+    def can_move_embedding(self) -> bool:
+        return self.embedding > 0 and not (self.on_cpu or self.devices > 1 or self.draft)
 
     def device(self, sizes: Sizes) -> dict[str, int]:
         moved = sum(self.layers[: sizes.host_layers]) + sum(self.experts[: sizes.host_experts])
         return {
-            "weights": self.weights - moved - self.embedding * sizes.host_embedding,
+            "weights": self.weights + self.draft_weights - moved - self.embedding * sizes.host_embedding,
             "cache": self._cache(sizes.format, sizes.device_pages, sizes.tails, sizes.window_pages or 0),
             "scratch": self._scratch(sizes),
             "logits": self._logits(sizes),
@@ -122,7 +139,8 @@ class Footprint:
 
     def page_bytes(self, format: CacheFormat) -> int:
         """One page of the pools that grow with a sequence."""
-        return format.page_bytes(self.config) - self.window_page_bytes(format)
+        drafts = format.page_bytes(self.draft.config) if self.draft else 0
+        return format.page_bytes(self.config) - self.window_page_bytes(format) + drafts
 
     def window_page_bytes(self, format: CacheFormat) -> int:
         """One page of the others."""
@@ -141,9 +159,10 @@ class Footprint:
 
     def _cache(self, format: CacheFormat, pages: int, tails: int, window_pages: int) -> int:
         total = pages * self.page_bytes(format) + window_pages * self.window_page_bytes(format)
-        total += tails * (format.tail_bytes(self.config) + self.row_bytes)
-        if self._layout == "tpu":
-            total += retiled_bytes(abstract_state(self.config, format, pages, tails, window_pages).pools)
+        configs = [self.config, self.draft.config] if self.draft else [self.config]
+        total += tails * (sum(map(format.tail_bytes, configs)) + self.row_bytes)
+        for config in configs if self._layout == "tpu" else ():
+            total += retiled_bytes(abstract_state(config, format, pages, tails, window_pages).pools)
         return total
 
     def host(self, sizes: Sizes) -> dict[str, int]:
@@ -172,6 +191,8 @@ class Footprint:
             largest = max(largest, *attending)
         floats = (3 + config.num_loops) * config.width + largest
         floats += 3 * config.layers * config.layer_input_width  # the table's rows, the projection and their sum
+        if self.draft:  # the taps with their spare place, and then the same side by side; or the head's two halves
+            floats += (2 * len(self.draft.drafter.taps) + 2) * config.width
         if sizes.host_pages or sizes.host_layers or sizes.host_experts:  # separate programs cannot reuse q, k and v
             floats += max((part.heads + 2 * part.kv_heads) * part.head_dim for part in self._attention)
         if self.devices > 1:  # the partial sums that `add_up` gathers
@@ -188,7 +209,19 @@ class Footprint:
         tables = (
             4 * sizes.logit_rows * sizes.table_pages * (1 + bool(sizes.window) + -(-sizes.host_pages // STREAM_PAGES))
         )
-        return max(decode, prefill - self._logits(sizes)) + tables + self._sampling_settings(sizes)
+        largest = max(decode, max(prefill, self._guessing(sizes)) - self._logits(sizes))
+        return largest + tables + self._sampling_settings(sizes)
+
+    def _guessing(self, sizes: Sizes) -> int:
+        """A run of the draft: its logits, what its largest part holds, and attention outside the whole pages."""
+        if not self.draft:
+            return 0
+        config, drafter = self.draft.config, self.draft.drafter
+        rows, queries = drafter.rows(sizes.logit_rows), config.heads * config.head_dim
+        floats = 3 * config.vocab_size + max(part.activations(config.width) for part in config.parts)
+        floats += 4 * config.heads * PAGE_TOKENS + (4 if self.on_cpu else DECODE_SPLITS) * queries
+        keys = config.kv_heads * config.head_dim * (8 * PAGE_TOKENS + 2 * config.layers * drafter.width)
+        return 4 * rows * (drafter.width * floats + keys)
 
     def _staging(self, sizes: Sizes) -> int:
         """Two blocks of pages and two layers: one in use while the next arrives."""

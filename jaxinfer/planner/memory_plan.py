@@ -93,6 +93,9 @@ class Plan:
     snapshots: int = 0  # how many more of those the cache has room for beside a full batch
     left_in_file: int = 0  # bytes of per-layer embeddings, whose rows are read as tokens need them
     host_expert_layers: int = 0  # the first layers, whose experts are in RAM
+    # With a draft: its bytes of `weights` and `cache`, which `device` includes, and how many tokens `max_context` and
+    # `device_context` have lost to it, as `context_cost` and `device_context_cost`.
+    draft: Mapping[str, int] | None = None
 
     @property
     def device_bytes(self) -> int:
@@ -126,4 +129,15 @@ class Plan:
             + [f"the experts of {sizes.host_experts} of {layers} layers"] * (sizes.host_experts > sizes.host_layers)
             + [f"the cache{beyond}"] * bool(sizes.host_pages)
         )
-        return f"{text}; on the host, at most {format_bytes(self.host_bytes)}: {', '.join(moved)}" if moved else text
+        if moved:
+            text += f"; on the host, at most {format_bytes(self.host_bytes)}: {', '.join(moved)}"
+        return f"{text}; {_draft_cost(self.draft)}" if self.draft else text
+
+
+def _draft_cost(draft: Mapping[str, int]) -> str:
+    in_all, on_device = draft["context_cost"], draft["device_context_cost"]
+    cost = f"{in_all:,} tokens of context" if in_all else "no context"
+    return (
+        f"the draft's weights ({format_bytes(draft['weights'])}) and cache ({format_bytes(draft['cache'])}) cost {cost}"
+        + f" ({on_device:,} tokens on the device)" * (on_device != in_all)
+    )

@@ -70,8 +70,7 @@ class Planner:
         """Cache formats, places for the embedding and shapes of step, the best first. Pools are still to be sized."""
         names = AUTO_FORMATS if self.options.kv_cache == "auto" else (self.options.kv_cache,)
         formats = [CACHE_FORMATS[name] for name in names]
-        may_move = self.footprint.embedding and not self.machine.on_cpu and self.machine.devices == 1
-        places = (False, True) if may_move else (False,)
+        places = (False, True) if self.footprint.can_move_embedding else (False,)
         for host_experts, format, host_embedding in product(self._expert_choices(), formats, places):
             shapes = self._shapes(format, host_embedding, host_experts)
             if format == formats[-1]:

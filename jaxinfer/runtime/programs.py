@@ -118,6 +118,13 @@ def decode(
     return loop.drawn, loop.done, loop.state
 
 
+def guess(
+    model: Decoder, state: State, anchors: jax.Array, batch: RaggedBatch, steps: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The tokens that a trained draft expects after each row's newest one, and its confidence in them."""
+    return model.guess(state, anchors, batch, steps)[:2]
+
+
 def copy_row(state: State, source: jax.Array, target: jax.Array) -> State:
     """Copies one sequence's recurrent state, a slot at a time so that it needs little scratch memory."""
 
@@ -126,8 +133,8 @@ def copy_row(state: State, source: jax.Array, target: jax.Array) -> State:
         piece = lax.dynamic_slice(rows, (source, slot, *rest), (1, 1, *rows.shape[2:]))
         return lax.dynamic_update_slice(rows, piece, (target, slot, *rest))
 
-    copied = (lax.fori_loop(np.int32(0), np.int32(rows.shape[1]), copy_slot, rows) for rows in state.rows)
-    return state.replace(rows=tuple(copied))
+    slots = [np.int32(rows.shape[1]) for rows in state.planes(Unit.ROW)]
+    return state.map_planes(Unit.ROW, lambda rows, count: lax.fori_loop(np.int32(0), count, copy_slot, rows), slots)
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,6 +202,7 @@ def _writing(unit: Unit) -> Program:
 FORWARD = Program(forward, _step_arguments, (WHOLE, POOL_HEADS), donates=1)
 STORE = Program(store, _step_arguments, POOL_HEADS, donates=1)
 DECODE = Program(decode, _decode_arguments, (WHOLE, WHOLE, POOL_HEADS), donates=1)
+GUESS = Program(guess, lambda of, rows: (*_step_arguments(of, rows)[:4], _ints()))
 PICK = Program(pick, lambda of, tokens, rows: (of.hidden(tokens), _ints(rows)))
 SAMPLE = Program(sample, lambda of, rows: (of.model, of.hidden(rows), _ints(), of.packer.abstract(rows)))
 LOGITS = Program(Decoder.logits, lambda of, rows: (of.model, of.hidden(rows), _ints()))
@@ -216,13 +224,17 @@ class Programs:
         smaller = (FEW_ROWS, DECODE_TOKENS) if platform != "cpu" else (1,) if adds_in_xla else ()
         self.row_counts = [*(rows for rows in smaller if rows < sizes.logit_rows), sizes.logit_rows]
         self.lengths = sorted({*self.row_counts, sizes.chunk})
-        self.skips_layers = model.config.storing_layers < model.config.layers and not sizes.offloads
+        self.skips_layers = model.config.storing_layers < model.config.layers and not (sizes.offloads or model.draft)
+        self.guess_rows = sorted({1, model.draft.drafter.rows(sizes.logit_rows)}) if model.draft else []
         self._options = (
             GPU_OPTIONS if platform == "gpu" else CPU_KERNEL_OPTIONS if model.backend.name == "cpu" else None
         )
         self.packer = SamplingPacker(model.config.vocab_size, sizes.tokens_in(sizes.table_pages), device)
         self.model = self._placed(model)
         state = abstract_state(model.config, sizes.format, sizes.device_pages, sizes.tails, sizes.window_pages)
+        if draft := model.draft:
+            own = draft.drafter.abstract_state(draft.block.config, sizes.format, sizes.device_pages, sizes.tails)
+            state = state.replace(draft=own)
         self.state = self._placed(state)
         self._compiled: dict[Key, Callable[..., Any]] = {}
 
@@ -243,6 +255,7 @@ class Programs:
         """All that generating text can need."""
         keys: list[Key] = [(program, rows) for program in (DECODE, SAMPLE) for rows in self.row_counts]
         keys += [(FORWARD, length) for length in self.lengths]
+        keys += [(GUESS, rows) for rows in self.guess_rows]
         if self.skips_layers:
             keys += [(STORE, self.lengths[-1]), *((PICK, rows, self.lengths[-1]) for rows in self.row_counts)]
         if self.sizes.recurrent:

@@ -21,6 +21,7 @@ from jaxinfer.runtime.programs import (
     DECODE_STEPS,
     END_TOKENS,
     FORWARD,
+    GUESS,
     LOGITS,
     PICK,
     READ,
@@ -118,6 +119,13 @@ class Runner:
         drawn, done, self.state = program(self.model, self.state, *step, settings, ends, np.int32(steps))
         count, drawn = _to_host((done, drawn))
         return [_draws(drawn, np.s_[:count, row]) for row in range(len(spans))]
+
+    def guess(self, spans: list[Span], steps: int) -> list[tuple[list[int], list[float]]]:
+        """For each span of one token: the trained draft's next `steps` tokens, and its confidence in each."""
+        rows = next(rows for rows in self.programs.guess_rows if rows >= len(spans))
+        guesses = self.programs[GUESS, rows](self.model, self.state, *self._layout(spans, rows), np.int32(steps))
+        tokens, confidence = (np.nan_to_num(field[: len(spans), :steps]).tolist() for field in _to_host(guesses))
+        return list(zip(tokens, confidence, strict=True))
 
     def sample(
         self, hidden: jax.Array, rows: list[int], samplers: list[ChoiceSampler], drafts: list[list[int]]

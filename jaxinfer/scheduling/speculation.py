@@ -14,6 +14,7 @@ MATCHES = (2, 3, 4, 6, 8, 12, 20)  # lengths of a repeated ending that are told 
 PRIORS = (0.25, 0.4, 0.55, 0.65, 0.75, 0.85, 0.92)  # how often the token after it repeats too
 PRIOR_WEIGHT = 4  # a prior counts as this many observations
 DECAY = 0.95  # of earlier observations, with each new one
+PLAIN_EVERY = 64  # steps: drafts' costs are measured against a plain step, which has to be of about the same depth
 
 Row = tuple[Sequence, ChoiceSampler]
 
@@ -21,15 +22,18 @@ Row = tuple[Sequence, ChoiceSampler]
 class Speculator:
     """Verifies a guess when its chance of being kept pays for its place in the step.
 
-    A step of n tokens is taken to cost `1 + token_cost * (n - 1)`, and `token_cost` follows what is measured.
+    A step of n tokens is taken to cost `1 + token_cost * (n - 1)`, and a run of any draft `draft_cost` of the plain
+    step. Both follow what is measured, so drafts shorten where they are dear: deep in a text, and in a wide batch.
     """
 
-    def __init__(self, token_cost: float) -> None:
-        self.token_cost = token_cost
+    def __init__(self, token_cost: float, draft_cost: float = 0.0) -> None:
+        self.token_cost, self.draft_cost = token_cost, draft_cost
+        self._usual_token_cost = token_cost
         self.max_plain_steps = sys.maxsize  # tokens to decode before `propose` is asked again
         self.drafted = 0
         self.replayed = 0.0  # the share of guesses that are computed again, as recurrent state is after a wrong one
         self._plain_seconds: dict[int, float] = {}  # by rows
+        self._since_plain: dict[int, tuple[int, int]] = {}  # by rows: steps, and the tokens that the rows had then
 
     def propose(self, rows: list[Row], room: int) -> list[list[int]]:
         """A draft for each decoding row, of at most `room` tokens in all."""
@@ -46,12 +50,36 @@ class Speculator:
         plain = self._plain_seconds.get(rows)
         if not drafted:
             self._plain_seconds[rows] = seconds if plain is None else 0.7 * plain + 0.3 * seconds
+            if self.draft_cost:  # a cost so high that it has ended all drafting would never be measured again
+                self.token_cost -= 0.01 * max(0.0, self.token_cost - self._usual_token_cost)
         elif plain:
             measured = (seconds / plain - 1) * (1 + self.token_cost * (rows - 1)) / drafted
             self.token_cost += 0.2 * (min(max(measured, 0.02), 0.6) - self.token_cost)
 
-    def worthwhile(self, chances: list[list[float]], room: int, extra_cost: float = 0.0) -> list[int]:
-        """How many guesses to verify per row, from each one's chance of being right if those before it are."""
+    def draft_timed(self, rows: int, seconds: float) -> None:
+        if plain := self._plain_seconds.get(rows):
+            self.draft_cost += 0.2 * (min(seconds / plain, 1.0) - self.draft_cost)
+
+    def needs_plain_step(self, rows: list[Row]) -> bool:
+        """Whether to leave this step without drafts, so as to time it. A good draft would never leave one so."""
+        depth = sum(len(sequence.tokens) for sequence, _ in rows)
+        steps, then = self._since_plain.get(len(rows), (PLAIN_EVERY, depth))
+        has_moved = abs(depth - then) > 512 + then // 4
+        if has_moved:
+            self._plain_seconds.pop(len(rows), None)
+        is_due = has_moved or steps >= PLAIN_EVERY
+        self._since_plain[len(rows)] = (0, depth) if is_due else (steps + 1, then)
+        if is_due:
+            self.max_plain_steps = 1
+        return is_due
+
+    def worthwhile(
+        self, chances: list[list[float]], room: int, extra_cost: float = 0.0, fixed_cost: float = 0.0
+    ) -> list[int]:
+        """How many guesses to verify per row, from each one's chance of being right if those before it are.
+
+        Guesses that are yet to be made cost `extra_cost` each, and `fixed_cost` plain steps for having any.
+        """
         guesses = []
         for row, each in enumerate(chances):
             kept = 1.0
@@ -60,13 +88,14 @@ class Speculator:
                 guesses.append((kept, row))
         lengths = [0] * len(chances)
         gain, cost = float(len(chances)), 1 + self.token_cost * (len(chances) - 1)  # of the step without drafts
+        plain_rate, cost = gain / cost, cost * (1 + fixed_cost)
         guess_cost = self.token_cost * (1 + self.replayed) + extra_cost
         for kept, row in sorted(guesses, reverse=True)[:room]:
             if kept / guess_cost <= 1.1 * gain / cost:  # 1.1: verifying also gives up the decode loop on the device
                 break
             gain, cost = gain + kept, cost + guess_cost
             lengths[row] += 1
-        return lengths
+        return lengths if gain / cost > plain_rate else [0] * len(chances)
 
 
 @dataclass
@@ -112,14 +141,19 @@ def _match_class(matched: int) -> int:
 class PromptLookup(Speculator):
     """Guesses that a sequence goes on as it did when its ending last occurred."""
 
-    def __init__(self, token_cost: float) -> None:
-        super().__init__(token_cost)
+    def __init__(self, token_cost: float, draft_cost: float = 0.0) -> None:
+        super().__init__(token_cost, draft_cost)
         self._histories: WeakKeyDictionary[Sequence, _History] = WeakKeyDictionary()
 
     def propose(self, rows: list[Row], room: int) -> list[list[int]]:
+        guesses, chances = self.look_up(rows)
+        return [guess[:length] for guess, length in zip(guesses, self.worthwhile(chances, room), strict=True)]
+
+    def look_up(self, rows: list[Row]) -> tuple[list[list[int]], list[list[float]]]:
+        """Each row's guess, and the chances of its tokens."""
         self.max_plain_steps = sys.maxsize
         if len(rows) > MAX_ROWS:
-            return [[] for _ in rows]
+            return [[] for _ in rows], [[] for _ in rows]
         histories = []
         for sequence, sampler in rows:
             history = _History()
@@ -129,5 +163,4 @@ class PromptLookup(Speculator):
                 if history.hits[len(MATCHES) - 1] > 4:  # it has copied long passages, and may soon again
                     self.max_plain_steps = 2
             histories.append(history)
-        lengths = self.worthwhile([history.chances() for history in histories], room)
-        return [history.guess[:length] for history, length in zip(histories, lengths, strict=True)]
+        return [history.guess for history in histories], [history.chances() for history in histories]

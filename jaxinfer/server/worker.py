@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from jaxinfer.engine.core import BaseEngine
 from jaxinfer.engine.requests import Request
-from jaxinfer.results import Chunk, throughput
+from jaxinfer.results import Chunk, throughput, tokens_per_step
 
 log = logging.getLogger("jaxinfer.server")
 HUNG_UP = "the client hung up"
@@ -63,7 +63,8 @@ class Job:
         return (
             f"{self.label} | prompt {sum(len(result.prompt_tokens) for result in results)} tokens, "
             f"{sum(result.cached_tokens for result in results)} cached, {prefill} | "
-            f"generated {sum(len(choice.tokens) for choice in choices)} tokens, {decode} | "
+            f"generated {sum(len(choice.tokens) for choice in choices)} tokens, {decode}, "
+            f"{tokens_per_step(results):.2f} tokens/step | "
             + (self.error or ", ".join(sorted({choice.finish_reason for choice in choices})))
         )
 

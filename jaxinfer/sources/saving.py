@@ -101,6 +101,7 @@ class FrameReader:
         if len(start) < _START.size or not start.startswith(format.magic):
             raise InputError(f"{path} is not {format.name}; {format.writer} writes one")
         _, version, length = _START.unpack(start)
+        self.version: int = version
         if version not in (known := (*format.older_versions, format.version)):
             raise InputError(
                 f"{path} has format version {version} and this jaxinfer reads {' and '.join(map(str, known))}; "

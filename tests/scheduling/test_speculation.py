@@ -2,7 +2,7 @@ import random
 from types import SimpleNamespace
 
 from jaxinfer.config import CACHE_FORMATS
-from jaxinfer.engine.draft import DraftModel
+from jaxinfer.engine.drafts.small_model import DraftModel
 from jaxinfer.planner.memory_plan import Sizes
 from jaxinfer.scheduling.sequences import Sequence
 from jaxinfer.scheduling.speculation import PromptLookup

@@ -1,5 +1,6 @@
 """Speculation with a smaller model of the same vocabulary."""
 
+import sys
 import time
 from dataclasses import dataclass
 
@@ -41,18 +42,18 @@ class _DraftState:
 class DraftModel(Speculator):
     """The draft samples with the row's own settings and random numbers, so it tends to draw the same token.
 
-    Its cache is f16, where taking tokens back costs nothing. `draft_cost` is its step as a share of the target's,
-    and follows what is measured.
+    Its cache is f16, where taking tokens back costs nothing. `draft_cost` is one of its steps.
     """
 
     def __init__(self, runner: Runner, token_cost: float, draft_cost: float) -> None:
-        super().__init__(token_cost)
-        self.runner, self.draft_cost = runner, draft_cost
+        super().__init__(token_cost, draft_cost)
+        self.runner = runner
         self.context = runner.sizes.tokens_in(runner.sizes.table_pages)
         self._reset()
 
     def propose(self, rows: list[Row], room: int) -> list[list[int]]:
-        if len(rows) > self.runner.sizes.rows:
+        self.max_plain_steps = sys.maxsize
+        if len(rows) > self.runner.sizes.rows or self.needs_plain_step(rows):
             return [[] for _ in rows]
         for gone in self.states.keys() - {sequence for sequence, _ in rows}:
             self.store.release(self.states.pop(gone).sequence)
@@ -71,10 +72,6 @@ class DraftModel(Speculator):
                 state.sequence.computed += 1
                 state.guess = [draw.token for draw in draws]
         return [self.states[row[0]].guess[:length] if length else [] for row, length in zip(rows, lengths, strict=True)]
-
-    def draft_timed(self, rows: int, seconds: float) -> None:
-        if plain := self._plain_seconds.get(rows):
-            self.draft_cost += 0.2 * (min(seconds / plain, 1.0) - self.draft_cost)
 
     def recover(self) -> None:
         self.runner.recover()

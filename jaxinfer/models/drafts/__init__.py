@@ -1,0 +1,1 @@
+"""Trained drafts: small networks that guess a model's next tokens from its own hidden states."""
