@@ -76,8 +76,12 @@ def states_head(source: Source) -> bool:
     if source.folder is None:
         return _kind(source) in _WITH_HEADS and bool(source.metadata.get(f"{_kind(source)}.nextn_predict_layers"))
     config = _config(source)
-    text = config.get("text_config") if isinstance(config.get("text_config"), dict) else config
-    return str(config.get("model_type")).startswith("qwen3_5") and bool(text.get("mtp_num_hidden_layers"))
+    return str(config.get("model_type")).startswith("qwen3_5") and bool(_head_blocks(config))
+
+
+def _head_blocks(config: dict[str, Any]) -> Any:
+    text = config.get("text_config")
+    return (text if isinstance(text, dict) else config).get("mtp_num_hidden_layers")
 
 
 def _config(source: Source) -> dict[str, Any]:
@@ -130,7 +134,7 @@ def _head_gguf(source: Source) -> StoredModel | None:
 def _head_folder(source: Source) -> StoredModel | None:
     config = _config(source)
     model = spec_from_hf(config, f"the {layout.CONFIG} of {source.name}")
-    _refuse_more_blocks((config.get("text_config") or config).get("mtp_num_hidden_layers"), source)
+    _refuse_more_blocks(_head_blocks(config), source)
     if not (shards := shards_on_disk(source)):
         spec = specs.head_spec(model, ())
         return StoredModel(source.name, spec, implied_tensors(spec, config), is_gguf=False)

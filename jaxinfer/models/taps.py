@@ -37,8 +37,8 @@ class Taps(struct.PyTreeNode):
         entries = np.full(self.places, len(self.wanted), np.int32)
         for entry, tap in enumerate(self.wanted):
             entries[tap] = entry
-        entry = jnp.asarray(entries)[loop, layers]
-        return self.replace(buffer=lax.dynamic_update_index_in_dim(self.buffer, stream, entry, 0))
+        own = jnp.asarray(entries)[loop, layers]
+        return self.replace(buffer=lax.dynamic_update_index_in_dim(self.buffer, stream, own, 0))
 
     @property
     def streams(self) -> jax.Array:

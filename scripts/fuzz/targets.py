@@ -5,8 +5,10 @@ import json
 import shutil
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -19,13 +21,16 @@ from jaxinfer.backends.dispatch import choose_backend
 from jaxinfer.backends.widening import widen
 from jaxinfer.batch.inputs import read_rows
 from jaxinfer.batch.records import Schema
+from jaxinfer.engine.drafts.planning import DraftPlanner
 from jaxinfer.engine.requests import Prompts
 from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.grammar.constraints import Constraints
+from jaxinfer.loaders.assemble import abstract_draft, abstract_model
 from jaxinfer.loaders.held import held_tensors
-from jaxinfer.loaders.open import open_checkpoint
+from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.loaders.recipes import RECIPES
 from jaxinfer.planner.planning import Machine, Options, make_plan
+from jaxinfer.runtime.programs import GUESS, Programs
 from jaxinfer.sources.gguf_header import read_header
 from jaxinfer.sources.resolve import resolve
 from jaxinfer.sources.sampling_defaults import sampling_defaults
@@ -43,6 +48,7 @@ from tests.tiny_models import GOLDEN, hf_config, hf_weights, write_folder
 CONVERTED = GOLDEN.parent / "converted" / "version-1.gguf"
 GGUFS = [CONVERTED, CONVERTED, *sorted(GOLDEN.glob("*.gguf"))]  # only the first has merges and a template
 MIXTURES = [GOLDEN.parent / "families" / name for name in ("qwen3moe", "gemma4moe", "gpt-oss", "gpt-oss-mxfp4")]
+DRAFTS, DRAFT_NAMES = GOLDEN.parent / "drafts", ("dspark", "dspark-causal", "dflash", "qwen35", "qwen35moe")
 TEXT = "the cat in a hat <|im_end|></s> é\0"
 PARAMS = SamplingParams(max_tokens=4, seed=0, logprobs=1, ignore_eos=True)
 
@@ -103,6 +109,36 @@ def safetensors(folder: Path) -> Iterator[Case]:
 
 
 @contextmanager
+def drafts(folder: Path) -> Iterator[Case]:
+    """A trained draft's GGUF or folder, and a model's own head: the choice, the plan, the tensors and the trace."""
+    backend = choose_backend("cpu", 1)
+
+    def read(path: Path, is_head: bool) -> None:
+        target = describe(path if is_head else DRAFTS / "looped.gguf")
+        planner = DraftPlanner(target, None, backend, Options(), Machine(True, 1 << 30, 0))
+        chosen = planner.plan("auto" if is_head else path)
+        if draft := chosen.trained:
+            for name, info in draft.tensors.items():
+                assert sum(chunk.nbytes for chunk in draft.read(name)) == info.nbytes
+            model = abstract_model(target.config, target.tensors, backend)
+            model = replace(model, draft=abstract_draft(draft, draft.drafter, backend))
+            Programs(model, chosen.plan.sizes, None, "cpu").trace(GUESS, 1)
+
+    folders = [
+        damaged_folders([shutil.copytree(DRAFTS / name, folder / name)], partial(read, is_head="qwen" in name))
+        for name in DRAFT_NAMES
+    ]
+
+    def case(draw: Random) -> None:
+        if draw.random() < 0.5:
+            return draw.choice(folders)(draw)
+        name = draw.choice(DRAFT_NAMES)
+        read(damaged_gguf(folder / "draft.gguf", draw, [DRAFTS / f"{name}.gguf"]), "qwen" in name)
+
+    yield case
+
+
+@contextmanager
 def experts(folder: Path) -> Iterator[Case]:
     """Each form in which GGUFs and folders keep experts."""
     in_folder = damaged_folders([shutil.copytree(model, folder / model.name) for model in MIXTURES])
@@ -114,7 +150,7 @@ def experts(folder: Path) -> Iterator[Case]:
     yield case
 
 
-def damaged_folders(models: list[Path]) -> Case:
+def damaged_folders(models: list[Path], read: Callable[[Path], None] = read_without_running) -> Case:
     def case(draw: Random) -> None:
         path = draw.choice(sorted(draw.choice(models).iterdir()))
         clean = path.read_bytes()
@@ -127,7 +163,7 @@ def damaged_folders(models: list[Path]) -> Case:
             changed = (damage_json if path.suffix == ".json" else damage_bytes)(clean, draw)
         path.write_bytes(changed)
         try:
-            read_without_running(path.parent)
+            read(path.parent)
         finally:
             path.write_bytes(clean)
 
@@ -482,7 +518,7 @@ def shapes(folder: Path) -> Iterator[Case]:
     yield case
 
 
-_FILES = gguf, safetensors, experts, prefix, state, tables
+_FILES = gguf, safetensors, drafts, experts, prefix, state, tables
 TARGETS: dict[str, Target] = {
     target.__name__: target for target in (*_FILES, tool_calls, replies, harmony, schemas, requests, weights, shapes)
 }

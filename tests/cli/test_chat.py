@@ -38,7 +38,7 @@ def test_turns_build_on_each_other_and_reuse_the_cache(chat, tiny_llm):
     messages = [{"role": role, "content": content} for role, content in turns]
     assert second == tiny_llm.chat(messages, SamplingParams(temperature=0, regex=GREEDY[-1]))[0].text
     assert (status, again) == (0, first)
-    assert re.search(r"[\d.]+ tokens/s \| prompt \d+ tokens, 64 cached", err.splitlines()[1])
+    assert re.search(r"[\d.]+ tokens/s \| [\d.]+ tokens/step \| prompt \d+ tokens, 64 cached", err.splitlines()[1])
 
 
 def test_piped_text_may_be_utf_16_and_other_encodings_are_named(chat):

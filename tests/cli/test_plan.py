@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from jaxinfer.cli import main
 from jaxinfer.planner import budget
 from jaxinfer.planner.budget import GIB
+from tests.drafts.pairs import NANBEIGE_DSPARK, five_layers
 
 
 @pytest.fixture
@@ -80,8 +82,34 @@ def test_this_machines_ram_does_not_veto_a_plan_for_another(plan, monkeypatch):
     assert plan(f"{flags} --host-memory 3GiB")[0] == 1
 
 
-def test_a_draft_model_is_not_ignored_silently(plan):
-    assert "leaves out the draft model" in plan("--memory 8GiB --speculate small.gguf")[2]
+def test_a_trained_draft_is_counted_with_the_context_that_it_costs(plan, tmp_path):
+    draft = five_layers(tmp_path / "draft", **NANBEIGE_DSPARK)
+    flags = "--memory 8GiB --host-memory 16GiB --quantize q4_0"
+    alone, report = (json.loads(plan(f"{flags} --json {more}")[1]) for more in ("", f"--speculate {draft}"))
+    assert alone["draft"] is None and report["kv_cache"] == alone["kv_cache"]
+    assert report["draft"]["weights"] == pytest.approx(455 * 2**20, rel=0.002)  # as published for 4.5 bits
+    assert report["device"]["weights"] == alone["device"]["weights"] + report["draft"]["weights"]
+    assert report["kv_bytes_per_token"] * 44 == alone["kv_bytes_per_token"] * 49
+    assert report["device_bytes"] <= 8 * GIB and not report["host_bytes"]
+    lost = alone["max_context"] - report["max_context"], alone["device_context"] - report["device_context"]
+    assert (report["draft"]["context_cost"], report["draft"]["device_context_cost"]) == lost and lost[1] > 15_000
+    assert (
+        "cost {:,} tokens of context ({:,} tokens on the device)".format(*lost)
+        in plan(f"{flags} --speculate {draft}")[1]
+    )
+
+    status, _, err = plan(f"{flags} --speculate {draft} --context 200000")
+    (fitting,) = re.findall(r"context=(\d+)", err)
+    assert status == 1 and "DSpark draft" in err and plan(f"{flags} --speculate {draft} --context {fitting}")[0] == 0
+
+
+def test_a_small_model_is_counted_too(plan, tmp_path):
+    flags, small = "--memory 8GiB --host-memory 16GiB --quantize q4_0 --json", five_layers(tmp_path / "small")
+    alone, report = (json.loads(plan(f"{flags} {more}")[1]) for more in ("", f"--speculate {small}"))
+    assert report["draft"]["cache"] == 2 * 8192 * 20 * 1024  # two sequences in f16
+    assert report["device"]["weights"] == alone["device"]["weights"] + report["draft"]["weights"]
+    assert report["device_bytes"] <= report["memory"] == 8 * GIB
+    assert report["draft"]["device_context_cost"] == alone["device_context"] - report["device_context"] > 0
 
 
 @pytest.mark.parametrize("flags", ["--memory much", "--bandwidth 0", "--host-memory 0", "--backend abacus"])

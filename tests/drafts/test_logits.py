@@ -28,15 +28,16 @@ from tests.tiny_models import read_rows
 pytestmark = pytest.mark.filterwarnings("ignore:.*reference")  # the fixtures' narrow rows have no GPU kernels
 
 # Of the RMS error in logits whose own RMS is 1 or more. The first is the families' bound for an f16 cache. The second
-# allows eight roundings to 8 bits: of a q8 cache, or of the operands that Pallas kernels multiply BF16 weights by.
+# allows eight roundings to 8 bits: of a q8 cache, or of a Pallas kernel's operands, which on a TPU have no more.
 FINE, COARSE = 2e-3, 8 * 2.0**-8
 guess = jax.jit(Decoder.guess)
 
 
 def load(name, backend="auto", kv_cache="f16", **settings):
     backend, target = choose_backend(backend), target_of(name)
-    device, draft = default_device(backend), open_draft(resolve(DATA / name), describe(target))
-    model = assemble(open_checkpoint(target), backend, progress=False)
+    kind = "f16" if backend.name in OPERAND_BITS else None  # a GPU would round what it multiplies by BF16 to that
+    device, draft = default_device(backend), open_draft(resolve(DATA / name), describe(target), kind)
+    model = assemble(open_checkpoint(target, quantize=kind), backend, progress=False)
     model = replace(model, draft=assemble_draft(draft, replace(draft.drafter, **settings), backend, device))
     rows = Room(4, 4) if model.config.rows else None
     sizes = Sizes(CACHE_FORMATS[kv_cache], 2, 32, 32, table_pages=3, device_pages=6, recurrent=rows)
@@ -97,8 +98,8 @@ def check(name, **options):
     assert compared > 0.75
 
 
-QUICK = ["dspark.gguf", "dspark-causal", "dflash.gguf", "qwen35.gguf"]
-OTHERS = ["dspark", "dspark-causal.gguf", "dflash", "qwen35", "qwen35moe", "qwen35moe.gguf"]
+QUICK = ["dspark.gguf", "dflash.gguf", "qwen35.gguf"]
+OTHERS = ["dspark", "dspark-causal", "dspark-causal.gguf", "dflash", "qwen35", "qwen35moe", "qwen35moe.gguf"]
 
 
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=slow) for name in OTHERS)])
@@ -106,7 +107,7 @@ def test_logits_match_llama_cpps_over_rounds_with_partial_acceptance(name):
     check(name)
 
 
-@pytest.mark.parametrize("name", ["dspark", pytest.param("qwen35", marks=slow)])
+@pytest.mark.parametrize("name", ["dspark-causal", *(pytest.param(name, marks=slow) for name in ("dspark", "qwen35"))])
 def test_with_a_quantized_cache(name):
     check(name, kv_cache="q8")
 

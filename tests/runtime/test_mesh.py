@@ -21,6 +21,7 @@ from jaxinfer.runtime.mesh import MeshPrograms, load_shares
 from jaxinfer.runtime.programs import DECODE, FORWARD, Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.sequences import Sequence, Span
+from tests.drafts.pairs import LOOPED
 from tests.engine.checks import scheduling
 from tests.loaders.test_shares import AWKWARD
 from tests.loaders.test_weight_types import float_tensors, write_models
@@ -198,6 +199,17 @@ def test_replicas_give_the_bits_of_one(tiny_folder, tiny_llm, four, tmp_path):
                 leaf.devices() == {device} for leaf in jax.tree.leaves((engine.runner.model, engine.runner.state))
             )
     assert (tmp_path / "two").read_bytes() == (tmp_path / "one").read_bytes()
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:.*no tokenizer")
+def test_each_replica_has_the_trained_draft(four):
+    prompts = [IDS[:70], IDS[70:]]
+    with LLM(LOOPED, speculate="off", **ON_CPU) as llm:
+        expected = answers(llm, prompts)
+    with LLM(LOOPED, replicas=2, speculate=LOOPED.with_name("dspark"), **ON_CPU) as llm:
+        assert answers(llm, prompts) == expected
+        assert all(engine.speculator.draft_cost != 0.15 for engine in llm.engine.engines)  # it ran, and was timed
 
 
 @slow

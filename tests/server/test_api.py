@@ -172,7 +172,8 @@ def test_each_request_is_logged_with_its_cached_tokens(server, caplog):
         wait_for(lambda: "128 cached" in caplog.text)
     assert reply.usage.prompt_tokens_details.cached_tokens == 128
     speed = r"[\d.]+ tokens/s"
-    assert re.search(rf"prompt 160 tokens, 128 cached, {speed} \| generated 12 tokens, {speed} \| length", caplog.text)
+    generated = rf"generated 12 tokens, {speed}, \d\.\d\d tokens/step"
+    assert re.search(rf"prompt 160 tokens, 128 cached, {speed} \| {generated} \| length", caplog.text)
 
 
 def test_32_clients_get_their_solo_answers_and_leak_nothing(server):

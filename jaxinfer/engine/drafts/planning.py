@@ -91,10 +91,8 @@ class DraftPlanner:
 
     def _with_own_head(self, alone: Plan) -> Speculation:
         """The head is optional, so it may neither fail a load nor cost the usual context."""
-        name, wanted = self.target.source.name, self.options.context or min(AUTO_CONTEXT, alone.max_context)
-        if self.machine.devices > 1:
-            why = "the model is split over several devices"
-        elif not verifying_pays(self.backend, alone) or self._asks_for_host():
+        name, wanted = self.target.source.name, self._usual_context(alone)
+        if not verifying_pays(self.backend, alone) or self._asks_for_host():
             why = "part of the model or of its cache is on the host"
             why += ", which a shorter context= would avoid" * (not alone.sizes.host_layers + alone.sizes.host_experts)
         else:
@@ -111,6 +109,9 @@ class DraftPlanner:
         warn_once(f"The draft head of {name} is not used: {why}. With speculate='lookup' or 'off' it is not looked for")
         return Speculation(alone)
 
+    def _usual_context(self, alone: Plan) -> int:
+        return self.options.context or min(AUTO_CONTEXT, alone.max_context)
+
     def _asks_for_host(self) -> bool:
         options, footprint = self.options, self.footprint(None)
         has_host_experts = options.expert_placement == "host" and footprint.mixture is not None
@@ -125,7 +126,9 @@ class DraftPlanner:
                 "kv_placement='host' and expert_placement='host', or use speculate='lookup'"
             )
         warn_of_widening(draft.config, draft.tensors, self.backend)
-        plan = self._fitted(draft, alone.kv_cache) or self._fitted(draft, self.options.kv_cache)
+        plan = self._fitted(draft, alone.kv_cache)
+        if not self._suits(plan, alone):
+            plan = self._fitted(draft, self.options.kv_cache)
         if plan is None:
             footprint = self.footprint(draft)
             shorter = longest_plan(footprint, self.on_device, self.machine)
@@ -137,8 +140,11 @@ class DraftPlanner:
             )
         return Speculation(self._counted(plan, draft, alone), draft)
 
+    def _suits(self, plan: Plan | None, alone: Plan) -> bool:
+        """Another cache type would change the answers, so the model keeps its own unless that halves the context."""
+        return plan is not None and 2 * plan.max_context >= self._usual_context(alone)
+
     def _fitted(self, draft: DraftCheckpoint, kv_cache: str) -> Plan | None:
-        """Try the cache type that the model has alone first, since another would change its answers."""
         plan = Planner(self.footprint(draft), replace(self.on_device, kv_cache=kv_cache), self.machine).plan()
         return plan and replace(plan, kv_placement=self.options.kv_placement)
 
@@ -152,7 +158,7 @@ class DraftPlanner:
         if plan.kv_cache != alone.kv_cache:
             warn_once(
                 f"To make room for the draft, the cache is {plan.kv_cache} instead of {alone.kv_cache}, so answers "
-                "match those without it only within rounding. A shorter context= avoids that"
+                f"match those without it only within rounding. kv_cache={alone.kv_cache!r} keeps it, with less context"
             )
         if self.options.max_batch and plan.max_batch < alone.max_batch:
             warn_once(f"max_batch={self.options.max_batch} is lowered to {plan.max_batch} to make room for the draft")
@@ -167,7 +173,8 @@ class DraftPlanner:
         draft, own = self._small_model(source)
         rest = self.beside(own)
         plan = Planner(self.footprint(None), replace(self.options, kv_cache=alone.kv_cache), rest).plan()
-        plan = plan or make_plan(self.target.config, self.target.tensors, self.backend, self.options, rest)
+        if plan is None or not self._suits(plan, alone):
+            plan = make_plan(self.target.config, self.target.tensors, self.backend, self.options, rest)
         device = {name: size + own.device[name] * (name != "reserve") for name, size in plan.device.items()}
         plan = replace(plan, device=device, memory=self.machine.device_bytes)
         return Speculation(self._with_cost(plan, alone, own.device["weights"], own.device["cache"]), small=(draft, own))
