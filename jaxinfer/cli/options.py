@@ -82,7 +82,7 @@ class ModelFlags(WeightFlags):
     replicas: Annotated[int | None, _hardware(help="Copies of the model that share the prompts. Default: 1.")] = None
     max_batch: Annotated[int | None, _memory(help="Most sequences that run at once.")] = None
     prefix_cache: Annotated[bool | None, _hardware(help="Compute shared prefixes once. Default: on.")] = None
-    speculate: Annotated[str | None, _hardware(help="Speculation: auto, lookup, off, or a draft model.")] = None
+    speculate: Annotated[str | None, _hardware(help="Speculation: auto, lookup, off, or a draft.")] = None
 
     def find_text_model(self, model: str) -> Any:
         """What to give `LLM` in a command that takes only text, once it is known to have a tokenizer."""

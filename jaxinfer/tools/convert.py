@@ -7,6 +7,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from jaxinfer.errors import InputError, warn_once
+from jaxinfer.loaders.drafts import states_head
 from jaxinfer.loaders.gguf_writer import write_gguf
 from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.loaders.recipes import find_recipe, was_quantized
@@ -45,6 +46,8 @@ def convert(
     metadata = _carried_metadata(source, description.config.vocab_size)
     checkpoint = open_checkpoint(source, quantize=quantize, threads=threads, progress=progress)
     _warn_about_llama_cpp(checkpoint.stored.spec)
+    if states_head(source):
+        warn_once(f"{path} leaves out any draft head of {source.name}; to use that one, name the source in speculate=")
     total = sum(info.nbytes for info in checkpoint.tensors.values())
     hidden = None if progress is None else not progress
     with tqdm(total=total, desc="Converting", unit="B", unit_scale=True, leave=False, disable=hidden) as bar:

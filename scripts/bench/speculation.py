@@ -1,4 +1,4 @@
-"""What speculation costs and gains for one sequence. Each figure alternates with plain decoding in the same process.
+"""What speculation costs and gains for one sequence. Its steps alternate with plain decoding's, in one process.
 
 python scripts/bench/speculation.py trained MODEL       a DSpark draft of random weights, built for the model
 python scripts/bench/speculation.py named MODEL DRAFT   any real draft, on chat prompts
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from build_random_model import random_tensor
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.config import PAGE_TOKENS
+from jaxinfer.engine.requests import Prompts, Request
 from jaxinfer.loaders.gguf_writer import add_keys
 from jaxinfer.loaders.open import describe
 from jaxinfer.loaders.recipes import RECIPES
@@ -89,88 +91,79 @@ class WholeBlocks(Speculator):
         return [tokens for tokens, _ in guesses]
 
 
-def seconds_per_token(llm: LLM, prompt: list[int], params: SamplingParams) -> float:
-    """Of the first few after the prompt. They lie within one page, so no draft is cut short."""
-    engine: Any = llm.engine
-    request = engine.prompts.completion(prompt, params)
-    (sequence,) = request.sequences
-    engine.add(request)
-    engine.wait(lambda: len(sequence.tokens) > len(prompt) + 1)
-    began, before = time.perf_counter(), len(sequence.tokens)
-    engine.wait(lambda: len(sequence.tokens) >= before + TIMED_STEPS)
-    seconds = (time.perf_counter() - began) / (len(sequence.tokens) - before)
-    engine.cancel(request)
-    return seconds
+def race(llms: list[LLM], make: Callable[[Prompts], Request], tokens: int) -> tuple[list[float], Request]:
+    """Each engine's seconds for a token, up to that many after the first, and the last engine's request.
 
+    The engine that is behind takes the next step, so a machine whose speed drifts slows both alike.
+    """
+    requests, seconds = [make(llm.engine.prompts) for llm in llms], [0.0] * len(llms)
 
-def alternate(rounds: int, first: Callable[[], float], second: Callable[[], float]) -> list[tuple[float, float]]:
-    """Pairs of results, with each going first in turn."""
-    return [(first(), second()) if n % 2 else (second(), first())[::-1] for n in range(rounds)]
+    def written(own: int) -> list[int]:
+        return requests[own].choices[0].sampler.generated
 
-
-def spread(values: list[float]) -> dict[str, float]:
-    return {name: round(of(values), 3) for name, of in (("median", statistics.median), ("min", min), ("max", max))}
-
-
-def decode_speed(llm: LLM, run: Callable[[LLM], Any], results: list[Any]) -> float:
-    (result,) = run(llm)
-    results.append(result)
-    return (len(result.tokens) - 1) / result.timings.decode
-
-
-def compare_answers(plain: LLM, drafting: LLM, run: Callable[[LLM], Any], rounds: int) -> dict[str, Any]:
-    """Each run starts with a speculator that has measured nothing yet."""
-    engine: Any = drafting.engine
-    fresh, results = engine.speculator, list[Any]()
-
-    def with_draft() -> float:
-        engine.speculator = copy.deepcopy(fresh, {id(fresh.runner): fresh.runner})
-        return decode_speed(drafting, run, results)
-
-    pairs = alternate(rounds, lambda: decode_speed(plain, run, results), with_draft)
-    engine.speculator = fresh
-    if any(result.tokens != results[0].tokens for result in results):
+    for own, llm in enumerate(llms):
+        llm.engine.add(requests[own])
+        llm.engine.wait(partial(written, own))
+    while going := [own for own, request in enumerate(requests) if not request.done and len(written(own)) <= tokens]:
+        own, began = min(going, key=lambda own: len(written(own))), time.perf_counter()
+        llms[own].engine.step()
+        seconds[own] += time.perf_counter() - began
+    for llm, request in zip(llms, requests, strict=True):
+        llm.engine.cancel(request)
+    if written(0)[:tokens] != written(1)[:tokens]:
         raise SystemExit("the draft changed an answer")
+    return [each / (len(written(own)) - 1) for own, each in enumerate(seconds)], requests[-1]
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+
+
+def compare_answers(llms: list[LLM], make: Callable[[Prompts], Request], args: argparse.Namespace) -> dict[str, str]:
+    """Each answer starts with a speculator that has measured nothing yet."""
+    engine: Any = llms[1].engine
+    fresh, runs = engine.speculator, []
+    for _ in range(args.rounds):
+        engine.speculator = copy.deepcopy(fresh, {id(fresh.runner): fresh.runner})
+        runs.append(race(llms, make, args.tokens))
+    engine.speculator = fresh
     return {
-        "tokens": len(results[0].tokens),
-        "plain tokens/s": spread([alone for alone, _ in pairs]),
-        "speed-up": spread([helped / alone for alone, helped in pairs]),
-        "most tokens per step": round(max(result.tokens_per_step for result in results), 2),
+        "plain tokens/s": spread([1 / plain for (plain, _), _ in runs]),
+        "speed-up": spread([plain / helped for (plain, helped), _ in runs]),
+        "tokens per step": spread([request.result.tokens_per_step for _, request in runs if request.result]),
     }
 
 
-def trained(plain: LLM, drafting: LLM, args: argparse.Namespace) -> dict[str, Any]:
-    engine: Any = drafting.engine
+def trained(llms: list[LLM], args: argparse.Namespace) -> dict[str, Any]:
+    engine: Any = llms[1].engine
+    # It ends early in a page, so that no timed draft is cut short at the page's end.
     prompt = np.random.default_rng(0).integers(300, 1000, args.depth // PAGE_TOKENS * PAGE_TOKENS + 1).tolist()
     # Sampled from the whole vocabulary, since greedy text from random weights repeats, and lookup would guess it.
     params = SamplingParams(max_tokens=args.tokens, temperature=1.0, top_k=0, top_p=1.0, seed=0, ignore_eos=True)
+
+    def make(prompts: Prompts) -> Request:
+        return prompts.completion(prompt, params)
+
     own, engine.speculator = engine.speculator, WholeBlocks(engine.runner)
-    steps = alternate(
-        args.step_rounds, *(lambda llm=llm: seconds_per_token(llm, prompt, params) for llm in (plain, drafting))
-    )
+    steps = [race(llms, make, TIMED_STEPS)[0] for _ in range(1 + args.step_rounds)][1:]
     costs, guessing, engine.speculator = [whole / step for step, whole in steps], engine.speculator.seconds, own
-    report = {
+    arithmetic = PUBLISHED_TOKENS_PER_ROUND / statistics.median(costs)
+    return {
         "plain step, ms": spread([1e3 * step for step, _ in steps]),
-        "the draft's run, ms": spread([1e3 * seconds for seconds in guessing]),
+        "the draft's run, ms": spread([1e3 * seconds for seconds in guessing[TIMED_STEPS:]]),
         f"a round of {BLOCK}, in plain steps": spread(costs),
-        f"speed-up at {PUBLISHED_TOKENS_PER_ROUND} tokens a round (arithmetic)": round(
-            PUBLISHED_TOKENS_PER_ROUND / statistics.median(costs), 2
-        ),
+        f"speed-up at {PUBLISHED_TOKENS_PER_ROUND} tokens a round (arithmetic)": round(arithmetic, 2),
+        "nothing accepted": args.rounds and compare_answers(llms, make, args),
     }
-    if args.rounds:
-        report["nothing accepted"] = compare_answers(
-            plain, drafting, lambda llm: llm.generate(prompt, params), args.rounds
-        )
-    return report
 
 
-def named(plain: LLM, drafting: LLM, args: argparse.Namespace) -> dict[str, Any]:
+def named(llms: list[LLM], args: argparse.Namespace) -> dict[str, Any]:
     params = SamplingParams(max_tokens=args.tokens, temperature=0)
 
-    def chat(text: str) -> Callable[[LLM], Any]:
-        return lambda llm: llm.chat([{"role": "user", "content": text}], params)
+    def chat(text: str, prompts: Prompts) -> Request:
+        return prompts.chat([{"role": "user", "content": text}], params)
 
-    return {name: compare_answers(plain, drafting, chat(text), args.rounds) for name, text in PROMPTS.items()}
+    return {name: compare_answers(llms, partial(chat, text), args) for name, text in PROMPTS.items()}
 
 
 def main() -> None:
@@ -193,7 +186,7 @@ def main() -> None:
         draft = args.draft or build_draft(args.model, Path(folder) / "draft.gguf")
         with LLM(args.model, speculate="off", **options) as plain, LLM(args.model, speculate=draft, **options) as llm:
             machine = {"cpu": cpu_name(), "backend": str(llm._target.backend), "plan": str(llm.plan)}
-            print(json.dumps(machine | (named if args.draft else trained)(plain, llm, args), indent=1))
+            print(json.dumps(machine | (named if args.draft else trained)([plain, llm], args), indent=1))
 
 
 if __name__ == "__main__":

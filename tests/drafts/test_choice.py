@@ -15,6 +15,7 @@ from jaxinfer.loaders.open import describe
 from jaxinfer.planner.budget import GIB
 from jaxinfer.planner.planning import Machine, Options
 from jaxinfer.sources.resolve import resolve
+from jaxinfer.tools.convert import convert
 from tests.drafts.pairs import DATA, LOOPED, NANBEIGE_DSPARK, edited_folder, five_layers
 from tests.models import test_families
 from tests.models.test_settings import ODD_VALUES
@@ -137,6 +138,12 @@ def test_auto_takes_the_models_own_head_where_verifying_pays(name):
 def test_a_head_may_have_a_file_of_its_own(tmp_path):
     head = edited_gguf("qwen35", tmp_path / "mtp-q.gguf", keep=lambda name: name.startswith(("blk.4.", "token_embd")))
     assert choose(PLAIN_QWEN, head).trained.drafter.name == "MTP"
+
+
+def test_convert_says_that_it_leaves_the_head_out(tmp_path):
+    with pytest.warns(JaxinferWarning, match="leaves out any draft head"):
+        converted = convert(DATA / "qwen35.gguf", tmp_path / "m.gguf")
+    assert not choose(converted).trained and choose(converted, DATA / "qwen35.gguf").trained
 
 
 def test_a_model_without_its_head_loads_quietly(tmp_path):

@@ -2,20 +2,24 @@ import json
 import re
 import shutil
 import socket
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
+from jaxinfer.backends.dispatch import Backend
+from jaxinfer.engine.drafts.planning import DraftPlanner
 from jaxinfer.errors import CapacityError, InputError, JaxinferWarning, ModelError, UnsupportedError
 from jaxinfer.loaders.open import describe, open_checkpoint
+from jaxinfer.planner.planning import Machine, Options
 from jaxinfer.sources import gguf_header, hub_client
 from jaxinfer.sources.layout import choose_gguf
 from jaxinfer.sources.resolve import resolve
 from tests.tiny_models import GOLDEN, hf_config, read_raw_gguf, write_folder, write_raw_gguf
 
-LLAMA3 = GOLDEN / "llama3-q5_k_m.gguf"
+LLAMA3, DRAFTS = GOLDEN / "llama3-q5_k_m.gguf", GOLDEN.parent / "drafts"
 SMALL = (GOLDEN / "qwen2-q4_0.gguf").read_bytes()
 QUANTS = {"m-Q4_K_M.gguf": SMALL, "m.q8_0.gguf": SMALL + b"\0", "mmproj-m-Q4_K_M.gguf": b"x", "config.json": b"{}"}
 
@@ -28,6 +32,17 @@ def contents(folder):
 def sharded(tmp_path_factory):
     extras = {"pytorch_model.bin": b"x", "consolidated.safetensors": b"x", "onnx/config.json": b"x"}
     return contents(write_folder(tmp_path_factory.mktemp("model"), shards=2)) | extras
+
+
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_a_draft_is_planned_without_its_weights_and_fetched_to_load(hub, is_gguf):
+    files = {"d-dspark.gguf": (DRAFTS / "dspark.gguf").read_bytes()} if is_gguf else contents(DRAFTS / "dspark")
+    hub.publish(files)
+    planner = DraftPlanner(describe(DRAFTS / "looped.gguf"), None, Backend("cpu"), Options(), Machine(True, 1 << 30, 0))
+    described = planner.plan("owner/repo")
+    assert set(hub.downloads) <= {"config.json"}
+    fetched = replace(planner, fetch=resolve).plan("owner/repo")
+    assert set(hub.downloads) == set(files) and fetched.trained.source.files and fetched.plan == described.plan
 
 
 def test_a_folder_is_fetched_once_and_then_needs_no_request(hub, sharded):
