@@ -62,8 +62,14 @@ def make(path: Path, work: Path, sdist: Path | None, more_wheels: Sequence[str])
     print(f"wrote {path} ({size / 1e6:.1f} MB); on the host, run: python {path.name}")
 
 
+def family_fixtures(root: Path) -> list[Path]:
+    """A tiny GGUF of each family. Its expected logits lie beside it."""
+    return [path for path in sorted(root.glob("tests/data/families/*.gguf")) if "multimodal" not in path.name]
+
+
 def source_files(root: Path) -> Iterator[Path]:
     yield from (root / name for name in _PACKED_FILES)
+    yield from (path.with_suffix(suffix) for path in family_fixtures(root) for suffix in (".gguf", ".npz"))
     for folder in _PACKED:
         files = sorted((root / folder).rglob("*"))
         yield from (file for file in files if file.is_file() and file.suffix not in (".pyc", ".so"))

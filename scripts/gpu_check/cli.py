@@ -12,11 +12,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from build_random_model import SHAPES
-
 from gpu_check import bundle
 from gpu_check.jobs import VARIANTS, JobList
 from gpu_check.report import TITLES, Report
+from gpu_check.shapes import REAL_SHAPES
 from gpu_check.supervisor import SCRIPTS, Limits, Supervisor
 from gpu_check.unpack import DEFAULT_WORK
 from gpu_check.worker import Result
@@ -27,7 +26,7 @@ from jaxinfer.tools.bench.process import cpu_name
 from jaxinfer.tools.bench.rows import parse_row
 
 SECTIONS = [name for name in TITLES if name != "problems"]
-USUAL_SECTIONS = [name for name in SECTIONS if name not in ("llama.cpp", "cpu", "tiles", "build")]
+USUAL_SECTIONS = [name for name in SECTIONS if name not in ("llama.cpp", "cpu", "families", "tiles", "build")]
 _COMMON_FORMATS, _COMMON_CACHES = ["Q4_K", "Q6_K"], ["q4", "f16"]  # checked first
 _SHARED_MEMORY = 0.95  # of the card, among jobs that run at once: what a process takes outside its pool is a guess
 
@@ -80,7 +79,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--minutes", type=float, default=8, help="whatever still runs after this is ended")
     add("--sections", nargs="+", default=["usual"], choices=["usual", *SECTIONS])
     add("--variants", nargs="+", choices=VARIANTS, help="this card's tiles, an RTX 5060's, and Mosaic GPU; default all")
-    add("--shape", nargs="+", default=["nanbeige"], choices=SHAPES, help="of the random models; kernels take the first")
+    add("--shape", nargs="+", default=["nanbeige"], choices=REAL_SHAPES, help="of the models; kernels take the first")
     add("--model", help="a model of yours, in place of the random ones")
     add("--real-model", type=existing_path, help="a trained chat model, for the section `answer`")
     add("--formats", nargs="+", default=[*_COMMON_FORMATS, *FORMATS], choices=FORMATS, type=str.upper)
@@ -115,7 +114,8 @@ def check(options: argparse.Namespace) -> Report:
         card = Card("the interpreter: no card was used, and the times mean nothing", 80, 80)
         model = "tiny, with random weights"
     else:
-        card, model = find_card(), f"{', '.join(SHAPES[name].title for name in options.shape)} shape, random weights"
+        card = find_card()
+        model = f"{', '.join(REAL_SHAPES[name].title for name in options.shape)} shape, random weights"
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "flax"))
     host = f"{os.cpu_count()} x {cpu_name()}"
     heading = f"# jaxinfer on {card.description}\n\n{versions}; {host}. Model: {options.model or model}."

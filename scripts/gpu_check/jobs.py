@@ -9,6 +9,7 @@ from typing import Any
 
 from build_random_model import tensor_bytes, tensor_table
 
+from gpu_check.bundle import family_fixtures
 from gpu_check.shapes import ALL_SHAPES
 from gpu_check.supervisor import SCRIPTS, Job
 from gpu_check.tasks.variants import Variant
@@ -56,6 +57,10 @@ class JobList:
                 yield self._job(f"matmul-{part}", "kernels:matmuls", variant, 1, formats=formats)
             for part, caches in enumerate(_in_groups(options.caches, 2), 1):
                 yield self._job(f"attention-{part}", "kernels:attentions", variant, 1, shape=shape, caches=caches)
+            if variant != "mosaic":  # which leaves these ops to XLA
+                for part, formats in enumerate(_in_groups(options.formats, 3), 1):
+                    yield self._job(f"experts-{part}", "kernels:experts", variant, 1, formats=formats)
+                yield self._job("float-ops", "kernels:float_ops", variant, 1)
         if "answer" in wanted and options.real_model:
             yield self._job("answer", "engine:answer", variant, 2, model=str(options.real_model))
         yield from self._engines(variant, is_first)
@@ -63,6 +68,9 @@ class JobList:
             fixtures = [str(path.with_suffix(".gguf")) for path in sorted(GOLDEN.glob("*.npz"))]
             for part, paths in enumerate(_in_groups(fixtures, 3), 1):
                 yield self._job(f"golden-{part}", "kernels:golden", variant, 1, paths=paths)
+        if "families" in wanted:
+            for path in family_fixtures(SCRIPTS.parent):
+                yield self._job(path.stem, "kernels:family", variant, 1, path=path)
         if "plan" in wanted and variant == ("consumer" if "consumer" in options.variants else options.variants[0]):
             model, needs, _ = next(self._models())
             job = self._job("plan", "memory:small_card", variant, None, (*needs, *self._cpu_library()), model=model)

@@ -22,6 +22,7 @@ TITLES = {
     "cpu": "Tokens a second on the CPU, in turn with llama.cpp at its fastest setting",
     "matmul": "Matmul on the shape of the feed-forward network's last matrix",
     "attention": "Attention for one token in one layer",
+    "families": "Each family's logits, in a prefill and a short step: the share of the allowed error",
     "tiles": "Tuned tiles",
     "build": "Builds",
 }
