@@ -12,7 +12,7 @@ from jaxinfer.errors import JaxinferError as JaxinferError
 from jaxinfer.errors import JaxinferWarning as JaxinferWarning
 from jaxinfer.errors import ModelError as ModelError
 from jaxinfer.errors import UnsupportedError as UnsupportedError
-from jaxinfer.process import hearing_ctrl_c  # which also has to listen before the first fork
+from jaxinfer.process import hearing_ctrl_c, without_collecting  # which also has to listen before the first fork
 
 if TYPE_CHECKING:
     from jaxinfer import ops as ops
@@ -57,7 +57,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("importlib.metadata").version(__name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxinfer' has no attribute {name!r}")
-    with hearing_ctrl_c():
+    with hearing_ctrl_c(), without_collecting():
         return getattr(importlib.import_module(f"jaxinfer.{_HOMES[name]}"), name)
 
 

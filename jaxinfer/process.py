@@ -8,6 +8,7 @@ JAX's threads do not survive a fork, so a child that computes would wait for the
 
 import _thread
 import atexit
+import gc
 import os
 import signal
 import sys
@@ -105,6 +106,18 @@ def _resend() -> None:
         os.kill(os.getpid(), signal.SIGINT)  # a real signal also ends a wait
     else:
         _thread.interrupt_main()
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """For importing JAX, where the garbage collector would take a fifth of the time and find next to nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def inherited_jax() -> bool:

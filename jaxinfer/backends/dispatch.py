@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import jax
 
 from jaxinfer.backends import first_use
-from jaxinfer.backends.kernels import REFERENCE, Kernels, with_rope
+from jaxinfer.backends.kernels import REFERENCE, Kernels
 from jaxinfer.config import BACKENDS, PALLAS_PLATFORMS
 from jaxinfer.cpu import bindings, library
 from jaxinfer.cpu.threads import available_threads
@@ -107,7 +107,6 @@ def _kernels(backend: Backend) -> Kernels:
     ops: dict[str, Any] = {
         op: forward_only(partial(getattr(bindings, op), threads=backend.threads)) for op in bindings.OPS
     }
-    ops["attention"] = with_rope(ops["attention"], ops["rope"])
     return Kernels("cpu", bindings.repack, **ops)
 
 

@@ -24,14 +24,14 @@ def copy_rows(format: Format, rows: np.ndarray, planes: Sequence[np.ndarray]) ->
     planes[0][...] = plain_rows(format, rows)
 
 
-def with_rope(attend: Callable[..., Any], rope: Callable[..., Any] = rowwise_reference.rope) -> Callable[..., Any]:
-    """`Kernels.attention`, from a kernel that takes one number for its slot and leaves RoPE to another."""
+def with_rope(attend: Callable[..., Any]) -> Callable[..., Any]:
+    """`Kernels.attention`, from a kernel that takes one number for its slot and leaves RoPE to XLA."""
 
     def attention(
         q: Any, new: Any, pool: Any, batch: Any, slot: Any, *rest: Any, angles: Any = None, feeds: Any = None
     ) -> Any:
         if angles is not None:
-            q, new = rowwise_reference.turned(rope, q, new, angles, batch.count)
+            q, new = rowwise_reference.turned(rowwise_reference.rope, q, new, angles, batch.count)
         return attend(q, new, pool, batch, jnp.int32(sum(jax.tree.leaves(slot))), *rest)
 
     return attention

@@ -111,14 +111,18 @@ def attention(
     new: tuple[jax.Array, jax.Array] | None,
     pool: PagePool,
     batch: RaggedBatch,
-    slot: jax.Array,
+    slot: Any,
     window: int | None,
     scale: float,
+    angles: tuple[jax.Array, jax.Array] | None = None,
+    feeds: StackedWeight | None = None,
     *,
     threads: int,
 ) -> tuple[jax.Array, jax.Array, PagePool]:
     planes, structure = jax.tree.flatten(pool)
-    operands = [q, slot, *(jnp.asarray(a, jnp.int32) for a in (batch.starts, batch.past, batch.pages, batch.tails))]
+    numbers = sum(jax.tree.leaves(slot)), batch.starts, batch.past, batch.pages, batch.tails
+    no_angles = [np.zeros((len(q), 0), np.float32)] * 2
+    operands = [q, *(jnp.asarray(array, jnp.int32) for array in numbers), *(angles or no_angles)]
     written = planes if new else []
     results = [_floats(*q.shape), _floats(*q.shape[:2]), *(jax.ShapeDtypeStruct(p.shape, p.dtype) for p in written)]
     in_place = {len(operands) + i: 2 + i for i in range(len(written))}

@@ -102,6 +102,10 @@ static Values attention(CacheShape shape, int group, int window, int step, int t
   const int tokens = shape.dim == 16 ? 1200 : 150, dim = shape.dim, pages = tokens / kPageTokens + 2,
             page = dim * kPageTokens;
   const Values q = normal(tokens * group * dim, 6), k = normal(tokens * dim, 7), v = normal(tokens * dim, 8);
+  const int pairs = dim / 2 - (group > 1);  // which leaves two channels of padding
+  Values cosines = normal(tokens * pairs, 9), sines = cosines;
+  for (int i = 0; i < tokens * pairs; ++i) cosines[i] = std::cos(cosines[i]), sines[i] = std::sin(sines[i]);
+  const Angles angles{cosines.data(), sines.data(), pairs};
   std::vector<uint8_t> keys(pages * page * shape.key_bits / 8), values(pages * page * shape.value_bits / 8), tails[2];
   std::vector<uint16_t> key_ranges(pages * 2 * dim), value_ranges(pages * 2 * kPageTokens);
   for (auto& tail : tails) tail.resize(2 * page);
@@ -131,7 +135,8 @@ static Values attention(CacheShape shape, int group, int window, int step, int t
                    starts,
                    &past,
                    table.data(),
-                   &tail},
+                   &tail,
+                   angles_after(angles, past)},
                   threads);
   }
   return out;

@@ -147,7 +147,7 @@ def test_head_shapes_and_windows(backend, cache_name, shape):
     ("cache_name", "dim", "counts"), [("q4", 64, [70, 3]), ("f16", 128, [1, 1]), ("q8", 40, [2, 1])]
 )
 def test_rope_and_the_next_matmul_fuse_without_changing_a_bit(backend, cache_name, dim, counts):
-    if choose_backend(backend).kernels.schedule is None:
+    if backend != "cpu" and choose_backend(backend).kernels.schedule is None:
         pytest.skip("this back end fuses and schedules nothing")
     sequences, tokens = Sequences(backend, cache_name, [140, 70], group=2, dim=dim), sum(counts)
     sequences.step([63, 66], 129)

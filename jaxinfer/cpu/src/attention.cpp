@@ -125,7 +125,8 @@ class Attention {
       __builtin_prefetch(exact.keys + 2 * (d * kPageTokens + run.position % kPageTokens), 1);
     for (int i = 0; i < run.count; ++i) {
       const int64_t at = (int64_t{run.token + i} * call_.kv_heads + head) * dim;
-      vector_.write_token(call_.k + at, call_.v + at, dim, (run.position + i) % kPageTokens, exact);
+      vector_.write_token(call_.k + at, call_.v + at, angles_after(call_.angles, run.token + i), dim,
+                          (run.position + i) % kPageTokens, exact);
     }
     if (!quantized_ || !run.fills_page()) return;
     if (const int32_t id = table(run)[run.page()]; id >= 0)
@@ -146,7 +147,7 @@ class Attention {
     block.count = std::min(kBlockQueries, run.count * group() - at.first);
     block.position = run.position, block.token_stride = call_.heads;
     block.q = call_.q + head * call_.shape.dim, block.out = call_.out + head * call_.shape.dim;
-    block.log_totals = call_.log_totals + head;
+    block.log_totals = call_.log_totals + head, block.angles = angles_after(call_.angles, run.token);
     block.pool = pool_page(0, at.head), block.page_stride = call_.page_stride, block.table = table(run);
     block.own_page = run.page();
     // From the run's page, not from this block's tokens, so that every query in a page takes the same steps.

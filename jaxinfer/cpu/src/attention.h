@@ -15,6 +15,7 @@ struct AttentionCall {
   int64_t page_stride;  // heads from one page, or tail, to the next
   int sequences, table_pages;
   const int32_t *starts, *past, *tables, *tail_ids;
+  Angles angles;  // by which q and k are still to be turned
 };
 
 void run_attention(const AttentionCall &call, int threads);

@@ -71,13 +71,13 @@ void check_batch(const AttentionCall& call, int64_t tokens, int64_t pages, int64
 
 // The operands are the pool's planes, then k and v if there are any. The planes are then results too, in place.
 ffi::Error attention(ffi::BufferR3<ffi::F32> q, Scalar slot_index, Ints starts, Ints past,
-                     ffi::BufferR2<ffi::S32> tables, Ints tail_ids, ffi::RemainingArgs operands, FloatResult out,
-                     FloatResult log_totals, ffi::RemainingRets written, int32_t key_bits, int32_t value_bits,
-                     int32_t window, float scale, int32_t threads) {
+                     ffi::BufferR2<ffi::S32> tables, Ints tail_ids, ffi::BufferR2<ffi::F32> cos, Floats sin,
+                     ffi::RemainingArgs operands, FloatResult out, FloatResult log_totals, ffi::RemainingRets written,
+                     int32_t key_bits, int32_t value_bits, int32_t window, float scale, int32_t threads) {
   return guarded([&] {
     const int64_t tokens = q.dimensions()[0], heads = q.dimensions()[1], dim = q.dimensions()[2];
     require(dim > 0 && dim % 16 == 0 && dim <= kMaxHeadDim, "the head size is not a multiple of 16 up to 512");
-    const bool quantized = key_bits<16, stores = written.size()> 0;
+    const bool quantized = key_bits < 16, stores = written.size() > 0;
     require((key_bits == value_bits && (key_bits == 16 || key_bits == 8 || key_bits == 4)) ||
                 (key_bits == 4 && value_bits == 2),
             "the cache format is not known");
@@ -99,6 +99,10 @@ ffi::Error attention(ffi::BufferR3<ffi::F32> q, Scalar slot_index, Ints starts, 
     call.q = q.typed_data(), call.out = out->typed_data(), call.log_totals = log_totals->typed_data();
     require(out->element_count() == q.element_count() && int64_t(log_totals->element_count()) == tokens * heads,
             "the results do not fit the queries");
+    const int64_t pairs = cos.dimensions()[1];
+    require(cos.dimensions()[0] == tokens && 2 * pairs <= dim && sin.element_count() == cos.element_count(),
+            "the angles do not fit the heads");
+    call.angles = {cos.typed_data(), sin.typed_data(), int(pairs)};
     call.pool.keys = plane(0, pages, dim * kPageTokens * key_bits / 8);
     call.pool.values = plane(1, pages, dim * kPageTokens * value_bits / 8);
     if (quantized) {
@@ -224,7 +228,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_linear, linear, ffi::Ffi::Bind()
     .Attr<ffi::Span<const int32_t>>("recipe").Attr<float>("eps").Attr<int32_t>("threads"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_attention, attention, ffi::Ffi::Bind()
     .Arg<ffi::BufferR3<ffi::F32>>().Arg<Scalar>().Arg<Ints>().Arg<Ints>().Arg<ffi::BufferR2<ffi::S32>>().Arg<Ints>()
-    .RemainingArgs().Ret<Floats>().Ret<Floats>().RemainingRets()
+    .Arg<ffi::BufferR2<ffi::F32>>().Arg<Floats>().RemainingArgs().Ret<Floats>().Ret<Floats>().RemainingRets()
     .Attr<int32_t>("key_bits").Attr<int32_t>("value_bits").Attr<int32_t>("window").Attr<float>("scale").Attr<int32_t>("threads"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxinfer_rms_norm, rms_norm, ffi::Ffi::Bind()
     .Arg<Floats>().Arg<ffi::BufferR2<ffi::F32>>().Arg<Scalar>().Arg<Scalar>().Ret<Floats>()

@@ -11,7 +11,7 @@
 
 namespace jaxinfer {
 
-constexpr int kInterfaceVersion = 5;
+constexpr int kInterfaceVersion = 6;
 constexpr int kPanel = 256;       // activations are handled this many at a time
 constexpr int kBlockTokens = 64;  // their activations stay in cache while the tiles pass
 constexpr int kCrossedTokens = 2 * kBlockTokens, kCrossedGroup = 8;  // see vector/token_tile.h
@@ -88,6 +88,16 @@ static inline Page page_after(Page page, CacheShape shape, int64_t heads) {
   return page;
 }
 
+// RoPE's, each [tokens, pairs]. Channels past the pairs are padding. With no pairs, heads stay as they are.
+struct Angles {
+  const float *cos, *sin;
+  int pairs;
+};
+
+static inline Angles angles_after(Angles angles, int64_t tokens) {
+  return {angles.cos + tokens * angles.pairs, angles.sin + tokens * angles.pairs, angles.pairs};
+}
+
 // Up to kBlockQueries queries that share a KV head and a page. They run over (token, head in the group).
 struct QueryBlock {
   CacheShape shape;
@@ -98,6 +108,7 @@ struct QueryBlock {
   int64_t token_stride;  // heads per token
   const float* q;        // at token 0 and the group's first head, like `out` and `log_totals`
   float *out, *log_totals;
+  Angles angles;         // at token 0
   Page pool;             // this head's part of the pool's page 0
   int64_t page_stride;   // heads from one page of the pool to the next
   const int32_t* table;  // negative: held elsewhere
@@ -152,7 +163,7 @@ struct Kernels {
   // Copies kCrossedGroup tokens from `panels` to `crossed`. Null where that form does not pay.
   void (*cross_tokens)(const Activations&, const CoarseForm&, int64_t first_token);
   void (*project)(const Projection&, const Activations&, int64_t first_tile, int64_t end_tile);
-  void (*write_token)(const float* key, const float* value, int dim, int row, const Page& exact);
+  void (*write_token)(const float* key, const float* value, Angles, int dim, int row, const Page& exact);
   void (*pack_page)(const Page& exact, CacheShape, bool is_first, const Page& packed);
   // Writes the block's softmax states over one split of the pages before its own.
   void (*attend_split)(const QueryBlock&, int split, float* states);

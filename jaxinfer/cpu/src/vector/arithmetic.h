@@ -112,6 +112,17 @@ INLINE Ints add_scaled(Ints totals, Ints sums, Ints factor) {
   return kNarrowSums ? dot_shorts(totals, sums, factor) : totals + sums * factor;
 }
 
+// `dot_bytes` with the same four bytes in every lane, where they meet only one vector of codes.
+INLINE Ints dot_bytes_once(Ints sums, Ints codes, const int8_t* four) {
+#if defined(JAXINFER_ISA_avx512vnni) && !defined(JAXINFER_EMULATED)
+  // The instruction can repeat them as it loads them, but GCC spends another on that.
+  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(codes), "m"(*reinterpret_cast<const int32_t*>(four)));
+  return sums;
+#else
+  return dot_bytes(sums, codes, all_words(four));
+#endif
+}
+
 INLINE Ints widen(Ints sums) { return add_scaled(Ints{}, sums, as_factor(Ints{} + 1)); }
 
 INLINE Words gather(const uint32_t* table, Words indices) {

@@ -68,7 +68,8 @@ struct Queries {
 
   void read(bool rotated) const {
     for (int i = 0; i < block.count; ++i) {
-      const float* source = block.q + head(i) * dim;
+      const Angles angles = angles_after(block.angles, positions[i] - block.position);
+      const float* source = turned(block.q + head(i) * dim, angles, dim, q + i * dim);
       for (int d = 0; d < dim; d += kLanes) store(q + i * dim + d, load<Floats>(source + d) * (block.scale * kLog2E));
       if (rotated) hadamard(q + i * dim, dim);
     }

@@ -97,10 +97,11 @@ INLINE void dot_quads(const Group& block, int run, int first_quad, int quads, co
     Ints codes[Group::vectors];
     UNROLLED_FOR (int v = 0; v < Group::vectors; ++v) codes[v] = block.codes(run, quad, v);
     UNROLLED_FOR (int t = 0; t < Tokens; ++t) {
-      const Ints four = all_words(x[t].codes + column + 4 * quad);
+      const int8_t* four = x[t].codes + column + 4 * quad;
       UNROLLED_FOR (int v = 0; v < Group::vectors; ++v)
-        sums[t][v] =
-            kSignedBytes<W> ? dot_signed_bytes(sums[t][v], codes[v], four) : dot_bytes(sums[t][v], codes[v], four);
+        sums[t][v] = kSignedBytes<W>       ? dot_signed_bytes(sums[t][v], codes[v], all_words(four))
+                     : Group::vectors == 1 ? dot_bytes_once(sums[t][v], codes[v], four)
+                                           : dot_bytes(sums[t][v], codes[v], all_words(four));
     }
   }
 }

@@ -3,7 +3,9 @@
 
 INLINE void store_saturated(uint16_t* to, Floats x) { store_halves(to, clamp(x, -65504, 65504)); }
 
-void write_token(const float* key, const float* value, int dim, int row, const Page& exact) {
+void write_token(const float* key, const float* value, Angles angles, int dim, int row, const Page& exact) {
+  alignas(64) float room[kMaxHeadDim];
+  key = turned(key, angles, dim, room);
   uint16_t *keys = reinterpret_cast<uint16_t*>(exact.keys), *values = reinterpret_cast<uint16_t*>(exact.values);
   for (int d = 0; d < dim; d += kLanes) {
     uint16_t halves[kLanes];

@@ -69,7 +69,7 @@ INLINE void prefetch_results(const Projection& p, const Piece& piece) {
 }
 
 void project_piece(const Projection& p, const Activations& x, const Piece& piece) {
-  if (piece.tokens > kTileTokens) prefetch_results(p, piece);
+  prefetch_results(p, piece);
   TileRow totals[kCrossedTokens], gates[kCrossedTokens];
   if (p.gate.tiles) multiply(p.gate, x, piece, gates);
   multiply(p.matrix, x, piece, totals);

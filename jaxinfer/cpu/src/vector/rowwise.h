@@ -24,6 +24,14 @@ void rope(const float* x, const float* cos, const float* sin, int64_t heads, int
     }
 }
 
+// One head after RoPE, which is written to `room` if there are angles.
+INLINE const float* turned(const float* head, Angles angles, int dim, float* room) {
+  if (!angles.pairs) return head;
+  rope(head, angles.cos, angles.sin, 1, 2 * angles.pairs, room);
+  for (int d = 2 * angles.pairs; d < dim; ++d) room[d] = 0;
+  return room;
+}
+
 // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
 INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
 
