@@ -89,6 +89,18 @@ def test_product_is_accurate_and_independent_of_the_batch(backend, format):
         np.testing.assert_array_equal(product(x[part], weight), together[part])
 
 
+@pytest.mark.parametrize("rows", [4096, 4100])
+def test_a_result_that_outgrows_the_cpus_caches(backend, rows):
+    if backend != "cpu":
+        pytest.skip("only the CPU kernels store it in another way")
+    raw, values = random_rows(Q4_K, rows, 256)
+    weight, x = ops.pack(raw, "Q4_K", backend=backend), activations(270, 256)
+    product = jax.jit(partial(ops.matmul, backend=backend))
+    together = np.asarray(product(x, weight))
+    assert_product(together[-3:], x[-3:], values, backend, Q4_K)
+    np.testing.assert_array_equal(together, np.vstack([product(part, weight) for part in np.split(x, 3)]))
+
+
 @pytest.mark.parametrize("format", [Q4_K, Q4_0, F16], ids=lambda format: format.name)
 def test_live_count_threads_and_bad_neighbours_change_nothing(backend, format):
     raw, values = random_rows(format, 200, columns_for(format))

@@ -98,6 +98,18 @@ INLINE void store_some(float* to, int64_t count, Floats x) {
   for (int i = 0; i < count; ++i) to[i] = x[i];
 }
 
+// Writes an aligned vector without first reading its line. Other threads see it after `finish_streaming`.
+#if defined(JAXINFER_ISA_avx512vnni) && !defined(JAXINFER_EMULATED)
+INLINE void stream(float* to, Floats x) { _mm512_stream_ps(to, x); }
+INLINE void finish_streaming() { _mm_sfence(); }
+#elif (defined(JAXINFER_ISA_avx2) || defined(JAXINFER_ISA_avxvnni)) && !defined(JAXINFER_EMULATED)
+INLINE void stream(float* to, Floats x) { _mm256_stream_ps(to, x); }
+INLINE void finish_streaming() { _mm_sfence(); }
+#else
+INLINE void stream(float* to, Floats x) { store(to, x); }
+INLINE void finish_streaming() {}
+#endif
+
 // Adds the sums that `dot_bytes` kept, each times a factor, to int32 totals.
 INLINE Ints as_factor(Ints factor) { return kNarrowSums ? (factor & 0xffff) | Ints(Words(factor) << 16) : factor; }
 

@@ -68,8 +68,16 @@ INLINE void prefetch_results(const Projection& p, const Piece& piece) {
     }
 }
 
+// A result that outgrows a core's caches is not worth reading into them, unless it is there as the residual.
+INLINE bool is_streamed(const Projection& p, int64_t tokens) {
+  constexpr int64_t kLeastBytes = 4 << 20;
+  const bool has_whole_lines = p.rows % kTileRows == 0 && reinterpret_cast<uintptr_t>(p.out) % 64 == 0;
+  return has_whole_lines && !p.residual && tokens * p.rows * int64_t{sizeof(float)} >= kLeastBytes;
+}
+
 void project_piece(const Projection& p, const Activations& x, const Piece& piece) {
-  prefetch_results(p, piece);
+  const bool streamed = is_streamed(p, x.tokens);
+  if (!streamed) prefetch_results(p, piece);
   TileRow totals[kCrossedTokens], gates[kCrossedTokens];
   if (p.gate.tiles) multiply(p.gate, x, piece, gates);
   multiply(p.matrix, x, piece, totals);
@@ -82,7 +90,7 @@ void project_piece(const Projection& p, const Activations& x, const Piece& piece
         Floats value = biased(totals[i][v], p.matrix.bias);
         if (p.gate.tiles) value = gated(p.activation, biased(gates[i][v], p.gate.bias), value);
         if (p.residual) value += load_some(p.residual + at, left);
-        store_some(p.out + at, left, value);
+        streamed ? stream(p.out + at, value) : store_some(p.out + at, left, value);
       }
     }
 }
@@ -99,4 +107,5 @@ void project(const Projection& p, const Activations& x, int64_t first_tile, int6
       project_piece(p, x, {tile, 1, 1, token, tokens});
     token += tokens, left -= tokens;
   }
+  if (is_streamed(p, x.tokens)) finish_streaming();
 }
