@@ -98,6 +98,18 @@ INLINE void store_some(float* to, int64_t count, Floats x) {
   for (int i = 0; i < count; ++i) to[i] = x[i];
 }
 
+// Writes an aligned vector without first reading its line. Other threads see it after `finish_streaming`.
+#if defined(JAXINFER_ISA_avx512vnni) && !defined(JAXINFER_EMULATED)
+INLINE void stream(float* to, Floats x) { _mm512_stream_ps(to, x); }
+INLINE void finish_streaming() { _mm_sfence(); }
+#elif (defined(JAXINFER_ISA_avx2) || defined(JAXINFER_ISA_avxvnni)) && !defined(JAXINFER_EMULATED)
+INLINE void stream(float* to, Floats x) { _mm256_stream_ps(to, x); }
+INLINE void finish_streaming() { _mm_sfence(); }
+#else
+INLINE void stream(float* to, Floats x) { store(to, x); }
+INLINE void finish_streaming() {}
+#endif
+
 // Adds the sums that `dot_bytes` kept, each times a factor, to int32 totals.
 INLINE Ints as_factor(Ints factor) { return kNarrowSums ? (factor & 0xffff) | Ints(Words(factor) << 16) : factor; }
 
@@ -110,6 +122,17 @@ INLINE Ints byte_as_factor(Words bytes, int index) {
 
 INLINE Ints add_scaled(Ints totals, Ints sums, Ints factor) {
   return kNarrowSums ? dot_shorts(totals, sums, factor) : totals + sums * factor;
+}
+
+// `dot_bytes` with the same four bytes in every lane, where they meet only one vector of codes.
+INLINE Ints dot_bytes_once(Ints sums, Ints codes, const int8_t* four) {
+#if defined(JAXINFER_ISA_avx512vnni) && !defined(JAXINFER_EMULATED)
+  // The instruction can repeat them as it loads them, but GCC spends another on that.
+  asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(codes), "m"(*reinterpret_cast<const int32_t*>(four)));
+  return sums;
+#else
+  return dot_bytes(sums, codes, all_words(four));
+#endif
 }
 
 INLINE Ints widen(Ints sums) { return add_scaled(Ints{}, sums, as_factor(Ints{} + 1)); }
