@@ -147,6 +147,7 @@ class Engine(BaseEngine):
         if speculator and runner.sizes.recurrent:
             speculator.replayed = 0.5  # about every other draft ends in a wrong guess
         self.prefix_cache = prefix_cache
+        self.hidden_from_draft: set[tuple[int, ...]] = set()  # the first pages of prefixes loaded without its cache
         self.scheduler = self.new_scheduler()
         self.tasks: dict[Sequence, Task] = {}  # of every sequence in the scheduler
         self._inbox: deque[tuple[Task, str | None]] = deque()  # to add, or to end with this error

@@ -80,6 +80,8 @@ def save_prefix(engine: Engine, tokens: list[int], identity: dict[str, str], pat
     tokens = tokens[: len(tokens) // PAGE_TOKENS * PAGE_TOKENS]
     if not tokens:
         warn_once(f"a prefix is kept in pages of {PAGE_TOKENS} tokens, so a shorter one saves no work")
+    if tuple(tokens[:PAGE_TOKENS]) in engine.hidden_from_draft:  # the prefix cache may serve those blank pages again
+        identity = {**identity, "draft": ""}
     with FORMAT.create(path) as file:
         task = _Saving(engine, tokens, identity, file)
         if tokens:
@@ -110,7 +112,7 @@ def _read_state(engine: Engine, store: PageStore, tokens: list[int], file: Frame
     saved_draft, skipped = _saved_draft(file)
     shapes, blanks = {unit: engine.runner.programs.shapes(unit) for unit in Unit}, dict[Unit, list[np.ndarray]]()
     for unit in Unit:
-        if saved_draft == draft:
+        if draft and saved_draft == draft:
             skipped[unit], blanks[unit] = 0, []
         else:  # the model's own state is all that decides an answer
             blanks[unit] = [np.zeros(like.shape, like.dtype) for like in _draft_shapes(engine.runner, unit)]
@@ -135,9 +137,10 @@ def _read_state(engine: Engine, store: PageStore, tokens: list[int], file: Frame
     finally:
         store.release(sequence)
     if draft and tokens and saved_draft != draft:
+        engine.hidden_from_draft.add(tuple(tokens[:PAGE_TOKENS]))
         warn_once(
             f"{file.path} was saved without this draft, which therefore cannot see the prefix and guesses worse. "
-            "Answers stay the same; save the prefix again for full speed"
+            "Answers stay the same; for full speed, save the prefix again from an LLM that has not loaded this file"
         )
     return len(tokens)
 

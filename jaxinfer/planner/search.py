@@ -99,7 +99,7 @@ class Planner:
     def _shapes(self, format: CacheFormat, host_embedding: bool, host_experts: int) -> Iterator[Sizes]:
         """From the fastest step to the smallest."""
         rows = self.options.max_batch or (QUANTIZED_BATCH if format.quantized or host_experts else F16_BATCH)
-        chunk, mixture = CHUNK, self.footprint.mixture
+        chunk, mixture, draft = CHUNK, self.footprint.mixture, self.footprint.draft
         if mixture and host_experts and self.footprint.streams_experts:
             wanted = 2 ** math.ceil(math.log2(TOKENS_PER_EXPERT * mixture.experts / mixture.used))
             chunk = min(max(wanted, CHUNK), MAX_CHUNK)
@@ -109,7 +109,7 @@ class Planner:
                 format,
                 rows,
                 chunk=max(chunk, rows),
-                logit_rows=max(rows, MIN_LOGIT_ROWS),
+                logit_rows=max(rows, MIN_LOGIT_ROWS, draft.drafter.logit_rows(rows) if draft else 0),
                 table_pages=format.pages_for(self.options.context or self.config.context),
                 device_pages=0,
                 pages_stay_on_host=self.pages_stay_on_host,

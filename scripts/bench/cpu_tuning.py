@@ -70,9 +70,9 @@ def slow_a_core() -> None:
 def with_a_slower_core(model: str, rounds: int, steps: int) -> str:
     """Another process takes a part of one core, in short bursts."""
     child = multiprocessing.get_context("spawn").Process(target=slow_a_core, daemon=True)
-    child.start()
-    rival, rows = psutil.Process(child.pid), []
-    with closing(child), closing(Runner(model, steps, {"backend": "cpu"})) as runner:
+    with closing(Runner(model, steps, {"backend": "cpu"})) as runner, closing(child):
+        child.start()
+        rival, rows = psutil.Process(child.pid), []
         try:
             for row in map(parse_row, ("prefill-128", "decode-1", "decode-16")):
                 runner.time_row(row)

@@ -150,6 +150,9 @@ def test_a_model_without_its_head_loads_quietly(tmp_path):
     folder = edited_folder("qwen35", tmp_path / "m", lambda old: {k: v for k, v in old.items() if "mtp" not in k})
     with warnings.catch_warnings(action="error"):
         assert not choose(folder).trained and not choose(PLAIN_QWEN).trained
+        assert not choose(folder, kv_placement="host", context=512).trained
+    with pytest.raises(ModelError, match="setting, but not its weights"):
+        choose(folder, folder)
 
 
 def test_auto_says_why_it_leaves_a_head_out(tmp_path):
@@ -166,6 +169,41 @@ def test_auto_says_why_it_leaves_a_head_out(tmp_path):
     ):
         with pytest.warns(JaxinferWarning, match=f"draft head of .* is not used: .*{why}"):
             assert not choose(model, **options).trained
+
+
+def test_auto_takes_no_context_or_batch_for_a_head(tmp_path):
+    path, outcomes = shutil.copy(DATA / "qwen35.gguf", tmp_path / "tight.gguf"), set()
+    roomy = choose(path, path, max_batch=4).plan
+    for spare in range(-roomy.device["cache"], 1, roomy.device["cache"] // 12):
+        machine = Machine(True, roomy.device_bytes + spare, 0)
+        alone = choose(path, "off", machine, max_batch=4, kv_cache="f16").plan
+        with warnings.catch_warnings(action="ignore"):
+            auto = choose(path, "auto", machine, max_batch=4, kv_cache="f16")
+        outcomes.add(bool(auto.trained))
+        assert (auto.plan.max_context, auto.plan.max_batch) == (alone.max_context, alone.max_batch)
+    assert outcomes == {False, True}
+
+
+def test_a_small_model_leaves_the_context_whole_at_the_price_of_the_cache_type(tmp_path):
+    """SmolLM2's sizes, and the plan that they have always had, on which saved prefixes depend."""
+    for name, width, inner, heads, kv_heads, layers in ("1.7B", 2048, 8192, 32, 32, 24), ("135M", 576, 1536, 9, 3, 30):
+        sizes = {"hidden_size": width, "intermediate_size": inner, "num_attention_heads": heads, "head_dim": 64}
+        sizes |= {"num_key_value_heads": kv_heads, "num_hidden_layers": layers, "vocab_size": 49152}
+        five_layers(
+            tmp_path / name, model_type="llama", max_position_embeddings=8192, tie_word_embeddings=True, **sizes
+        )
+    target = describe(tmp_path / "1.7B", quantize="q4_k_m")
+    planner = DraftPlanner(target, "q4_k_m", Backend("cpu"), Options(), Machine(True, 9 * GIB // 4, 0))
+    with warnings.catch_warnings(action="ignore"):
+        plan = planner.plan(tmp_path / "135M").plan
+    assert (plan.kv_cache, plan.max_context) == ("q4", 8192)
+
+
+@pytest.mark.parametrize("options", [{"max_batch": 4}, {"kv_cache": "q4"}])
+def test_a_plan_has_room_to_verify_four_blocks(options, tmp_path):
+    draft = five_layers(tmp_path / "d", **NANBEIGE_DSPARK)
+    chosen = choose(DATA.parent / "nanbeige", draft, Machine(True, 20 * GIB, 0), **options)
+    assert chosen.plan.sizes.logit_rows == 4 * (7 + 1)
 
 
 def choose_or_none(path, machine, **options):

@@ -193,6 +193,11 @@ def test_a_saved_prefix_serves_with_the_draft_or_without(pair, tmp_path):
         for llm in (pair.llm, pair.plain):
             results = llm.generate(PROMPTS[2], PARAMS[2])
             assert results[0].cached_tokens == 128 and answers(results) == pair.expected[2:3]
+        pair.llm.save_prefix(STEM, tmp_path / "still-without")  # from the pages that were loaded
+        with pytest.warns(JaxinferWarning, match="still-without was saved without this draft"):
+            pair.llm.load_prefix(tmp_path / "still-without")
+        assert pair.plain.load_prefix(tmp_path / "still-without") == 128
+    pair.llm.engine.hidden_from_draft.clear()
 
 
 def test_tokens_per_step_counts_the_models_steps(pair, monkeypatch):

@@ -90,27 +90,26 @@ class DraftPlanner:
         return open_draft(source, self.target, self.quantize, self.backend.threads if self.machine.on_cpu else None)
 
     def _with_own_head(self, alone: Plan) -> Speculation:
-        """The head is optional, so it may neither fail a load nor cost the usual context."""
-        name, wanted = self.target.source.name, self._usual_context(alone)
-        if not verifying_pays(self.backend, alone) or self._asks_for_host():
-            why = "part of the model or of its cache is on the host"
-            why += ", which a shorter context= would avoid" * (not alone.sizes.host_layers + alone.sizes.host_experts)
+        """Nobody asked for the head, so it may neither fail a load nor take anything from the plan."""
+        try:
+            if not (self._open(self.target.source) and (head := self._open(self.fetch(self.target.source)))):
+                return Speculation(alone)
+            plan = self._fitted(head, alone.kv_cache)
+        except (ModelError, UnsupportedError) as error:
+            why = str(error)
         else:
-            source = self.fetch(self.target.source)
-            try:
-                if (head := self._open(source)) is None:
-                    return Speculation(alone)
-                plan = self._fitted(head, alone.kv_cache)
-                if plan and plan.max_context >= wanted:
-                    return Speculation(self._counted(plan, head, alone), head)
-                why = f"it leaves no room for {wanted:,} tokens of {alone.kv_cache} cache"
-            except (ModelError, UnsupportedError) as error:
-                why = str(error)
+            if self._asks_for_host() or not verifying_pays(self.backend, alone):
+                why = "part of the model or of its cache is on the host"
+            elif plan is None:
+                why = f"it leaves no room for {alone.max_context:,} tokens of {alone.kv_cache} cache"
+            elif loss := _loss(plan, alone):
+                why = f"it would {loss}. To accept that, name the model itself in speculate="
+            else:
+                warn_of_widening(head.config, head.tensors, self.backend)
+                return Speculation(self._counted(plan, head, alone), head)
+        name = self.target.source.name
         warn_once(f"The draft head of {name} is not used: {why}. With speculate='lookup' or 'off' it is not looked for")
         return Speculation(alone)
-
-    def _usual_context(self, alone: Plan) -> int:
-        return self.options.context or min(AUTO_CONTEXT, alone.max_context)
 
     def _asks_for_host(self) -> bool:
         options, footprint = self.options, self.footprint(None)
@@ -142,7 +141,8 @@ class DraftPlanner:
 
     def _suits(self, plan: Plan | None, alone: Plan) -> bool:
         """Another cache type would change the answers, so the model keeps its own unless that halves the context."""
-        return plan is not None and 2 * plan.max_context >= self._usual_context(alone)
+        usual = self.options.context or min(AUTO_CONTEXT, alone.max_context)
+        return plan is not None and 2 * plan.max_context >= usual
 
     def _fitted(self, draft: DraftCheckpoint, kv_cache: str) -> Plan | None:
         plan = Planner(self.footprint(draft), replace(self.on_device, kv_cache=kv_cache), self.machine).plan()
@@ -171,10 +171,7 @@ class DraftPlanner:
     def _with_small_model(self, source: Source, alone: Plan) -> Speculation:
         """It has a plan of its own, and takes its share of the memory first."""
         draft, own = self._small_model(source)
-        rest = self.beside(own)
-        plan = Planner(self.footprint(None), replace(self.options, kv_cache=alone.kv_cache), rest).plan()
-        if plan is None or not self._suits(plan, alone):
-            plan = make_plan(self.target.config, self.target.tensors, self.backend, self.options, rest)
+        plan = make_plan(self.target.config, self.target.tensors, self.backend, self.options, self.beside(own))
         device = {name: size + own.device[name] * (name != "reserve") for name, size in plan.device.items()}
         plan = replace(plan, device=device, memory=self.machine.device_bytes)
         return Speculation(self._with_cost(plan, alone, own.device["weights"], own.device["cache"]), small=(draft, own))
@@ -190,10 +187,12 @@ class DraftPlanner:
                 f"the draft model has {draft.config.vocab_size:,} tokens and {target.source.name} has "
                 f"{target.config.vocab_size:,}; speculate needs a model with the same vocabulary"
             )
+        if states_head(source):
+            raise ModelError(f"{source.name} has a draft head's setting, but not its weights; use speculate='lookup'")
         if draft.config.rows:
             raise UnsupportedError(
                 f"the draft model {draft.source.name} has recurrent layers, which cannot take a wrong guess back; "
-                "choose a draft model without them, or 'lookup'"
+                "choose a draft model without them, a file with a draft head, or 'lookup'"
             )
         context = min(DRAFT_CONTEXT, draft.config.context, self.options.context or target.config.context)
         small = Options(context=context, kv_cache="f16", kv_placement="device", max_batch=DRAFT_ROWS)
@@ -204,6 +203,15 @@ class DraftPlanner:
         if plan is None or plan.sizes.offloads:
             raise CapacityError(f"the draft model {draft.source.name} does not fit; choose a smaller one, or 'lookup'")
         return draft, plan
+
+
+def _loss(plan: Plan, alone: Plan) -> str | None:
+    """What a draft takes from the plan for the model `alone`, in words."""
+    if plan.max_context < alone.max_context:
+        return f"shorten the context from {alone.max_context:,} tokens to {plan.max_context:,}"
+    if plan.max_batch < alone.max_batch or plan.sizes.chunk < alone.sizes.chunk:
+        return f"leave room for batches of only {plan.max_batch}, in steps of {plan.sizes.chunk} tokens"
+    return None
 
 
 def _explained(error: JaxinferError) -> JaxinferError:

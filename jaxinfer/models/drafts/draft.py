@@ -21,6 +21,7 @@ from jaxinfer.models.taps import Tap
 from jaxinfer.ops.paged_attention import partial_attention, scheduled
 
 MAX_ROWS = 4  # sequences; a wider batch is bound by arithmetic, and has no room to verify long drafts
+MAX_VERIFIED = 32  # tokens in a step; a card runs more with the tiles of a prefill
 
 
 class Seen(NamedTuple):
@@ -63,6 +64,10 @@ class Drafter(ABC):
 
         Only the first `steps` guesses are specified. Nothing is stored, so there is nothing to take back.
         """
+
+    def logit_rows(self, sequences: int) -> int:
+        """The rows of logits that verify its guesses, in a plan for batches of that many sequences."""
+        return min(min(sequences, MAX_ROWS) * (self.length + 1), MAX_VERIFIED)
 
     def rows(self, logit_rows: int) -> int:
         """The most sequences that it guesses for at once, in a plan with room for that many rows of logits."""
