@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jaxinfer.backends.dispatch import Backend
+from jaxinfer.cpu import library
 from jaxinfer.engine.core import Engine
 from jaxinfer.engine.drafts.planning import DraftPlanner, verifying_pays
 from jaxinfer.engine.drafts.small_model import DraftModel
@@ -145,10 +146,13 @@ def _check_alike(peers: Peers, models: list[PlannedModel], *options: Any) -> Non
 def _speculator(mode: str, target: PlannedModel, runner: Runner, small: Runner | None) -> Speculator | None:
     """The costs are first estimates, which measurements then replace."""
     plan, token_cost = target.plan, 0.2 if target.backend.platform == "cpu" else 0.05
+    if target.backend.name == "cpu" and library.instruction_set() == "avx2":
+        token_cost = 0.3  # it has no instruction for byte dot products
     if mixture_of(target.description.config):
         token_cost = 0.5  # each drafted token reads further experts
     if target.draft:
-        return TrainedDraft(runner, target.draft.drafter, token_cost, 0.15)
+        drafter = target.draft.drafter  # it reads about a fifth of the model's bytes, for a block of tokens
+        return TrainedDraft(runner, drafter, token_cost, 0.2 * (1 + token_cost * (drafter.width - 1)))
     if small and plan.draft:
         own = plan.device["weights"] + plan.host["weights"] - plan.draft["weights"]
         return DraftModel(small, token_cost, min(plan.draft["weights"] / own, 0.25))

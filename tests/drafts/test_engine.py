@@ -69,6 +69,17 @@ class Bound:
     can_speculate = False
 
 
+class Oracle(Speculator):
+    """Knows the text, and guesses two tokens of it."""
+
+    def __init__(self, text):
+        super().__init__(0)
+        self.text = text
+
+    def propose(self, rows, room):
+        return [self.text[len(sequence.tokens) : -1][:2] for sequence, _ in rows]
+
+
 class Listener(Speculator):
     """Asks the draft at every token, and verifies nothing."""
 
@@ -205,9 +216,10 @@ def test_tokens_per_step_counts_the_models_steps(pair, monkeypatch):
     run = engine._run
     monkeypatch.setattr(engine.runner, "max_steps", 1)
     monkeypatch.setattr(engine, "_run", lambda plan: steps.append(plan) or run(plan))
-    with scheduling(pair.llm, speculator=Eager(pair.llm, 0.01)):
-        (result,) = pair.llm.generate(PROMPTS[0], replace(PARAMS[1], n=1, max_tokens=140))
-    assert result.tokens_per_step == result.to_dict()["tokens_per_step"] == 140 / len(steps) > 1.1
+    (choice,), _ = pair.expected[0]
+    with scheduling(pair.llm, speculator=Oracle([*PROMPTS[0], *choice.tokens])):
+        (result,) = pair.llm.generate(PROMPTS[0], PARAMS[0])
+    assert result.tokens_per_step == result.to_dict()["tokens_per_step"] == 140 / len(steps) > 2.5
     assert re.search(rf"\| {140 / len(steps):.2f} tokens/step \|", _summary(result, 512))
     assert pair.plain.generate(PROMPTS[0], PARAMS[0])[0].tokens_per_step == 1
 
