@@ -18,6 +18,6 @@ struct AttentionCall {
   Angles angles;  // by which q and k are still to be turned
 };
 
-void run_attention(const AttentionCall &call, int threads);
+void run_attention(const AttentionCall& call, int threads);
 
 }  // namespace jaxinfer

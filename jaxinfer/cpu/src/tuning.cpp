@@ -10,7 +10,7 @@ namespace {
 
 Tuning from_table() {
 #if defined(__x86_64__)
-  if (__builtin_cpu_is("amd")) return {2, 2048};  // measured on Zen 5
+  if (__builtin_cpu_is("amd")) return {2, 2048};  // measured on Zen 3 and Zen 5
 #endif
   return {4, 512};  // measured on Ice Lake
 }
