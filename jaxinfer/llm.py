@@ -1,36 +1,40 @@
-"""Load a model once, then generate, chat, stream and score."""
+"""Load a model once, then generate, chat, stream, score, classify, embed and rerank."""
 
-import dataclasses
-import math
+import asyncio
 import os
 import sys
-import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
-from numbers import Number
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from contextlib import aclosing
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
-from tqdm import tqdm
 
+from jaxinfer import vllm_names
 from jaxinfer.backends.dispatch import choose_backend
-from jaxinfer.engine import prefix_file, startup
+from jaxinfer.engine import calls, prefix_file, startup
+from jaxinfer.engine.background import Worker
+from jaxinfer.engine.calls import Call, listed, listed_prompts, params_for
 from jaxinfer.engine.core import BaseEngine
 from jaxinfer.engine.drafts.planning import speculation_mode
 from jaxinfer.engine.parallel import Replicas
-from jaxinfer.engine.requests import OPENING_TOKENS, Prompts, Reading, Request, Task, is_conversation, refuse_table
-from jaxinfer.errors import InputError, JaxinferError, JaxinferWarning, ModelError, warn_once
+from jaxinfer.engine.reading.labels import Classifier
+from jaxinfer.engine.reading.scores import Logits, failed_score, scoring
+from jaxinfer.engine.reading.vectors import Embedder, Reranker
+from jaxinfer.engine.requests import OPENING_TOKENS, Prompts, Request, is_conversation
+from jaxinfer.errors import InputError, ModelError, UnsupportedError, warn_once
 from jaxinfer.loaders.open import describe
+from jaxinfer.loaders.retrieval import read_retrieval
 from jaxinfer.loaders.shares import check_count
 from jaxinfer.planner.budget import claim_device_memory
 from jaxinfer.planner.memory_plan import Plan
 from jaxinfer.planner.planning import Options
 from jaxinfer.process import hearing_ctrl_c, refuse_if_forked
-from jaxinfer.results import Choice, Chunk, Result, Score
-from jaxinfer.runtime.devices import Devices, choose_devices, count_devices
+from jaxinfer.results import Chunk, Classification, Result, Score
+from jaxinfer.runtime.devices import Devices, choose_devices, count_devices, spans_processes
 from jaxinfer.sampling_params import SamplingParams, narrow_tools
 from jaxinfer.sources.fingerprint import FileWatch, fingerprint
+from jaxinfer.sources.resolve import resolve
 from jaxinfer.sources.sampling_defaults import sampling_defaults
 from jaxinfer.text.chat.template import ChatTemplate, continuing
 from jaxinfer.text.tokenizer import NO_TOKENIZER, Tokenizer
@@ -39,15 +43,15 @@ PathLike = str | os.PathLike[str]
 Prompt = str | Sequence[int] | np.ndarray
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams | None] | None
-T = TypeVar("T", bound=Task)
 
 
 class LLM:
     """A loaded model with its cache and scheduler. docs/reference/llm.md describes every option.
 
-    Calls from several threads share one batch. `engine` serves jaxinfer's own commands and may change.
+    Calls from threads and asyncio tasks share one batch. `engine` serves jaxinfer's own commands and may change.
     """
 
+    @vllm_names.in_llm
     @hearing_ctrl_c()
     def __init__(
         self,
@@ -98,21 +102,23 @@ class LLM:
         startup.prepare_in_background(self.tokenizer)
         self._target, self._progress = target, progress
         self._engines = startup.start_engines(target, draft, mode, prompts, bool(prefix_cache), progress)
-        self._fingerprint = fingerprint(description.source)  # now, since the files may be replaced later
+        on_disk = resolve(description.source)
+        self._fingerprint = fingerprint(on_disk)  # now, since the files may be replaced later
+        prompts.retrieval = read_retrieval(on_disk, description.config, self.tokenizer)
         self._draft_fingerprint = fingerprint(target.draft.source) if target.draft else ""
         files.check()
         self.engine: BaseEngine = self._engines[0] if len(groups) == 1 else Replicas(self._engines)
+        self._worker = Worker(self.engine)
 
+    @vllm_names.in_calls
     def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
         """Continues one prompt or many, each text or token ids, and returns their results in order.
 
         `params` is one `SamplingParams`, or one per prompt. A prompt that cannot run gets an `error` and a warning.
         """
-        items = _listed(prompts, "prompts")
-        items = [items] if items and isinstance(items[0], Number) else items
-        each = _params_for(params, len(items))
-        return self._results(each, lambda index: self.engine.prompts.completion(items[index], each[index]))
+        return self._completions(prompts, params).run(self.engine, self._progress)
 
+    @vllm_names.in_calls
     def chat(
         self,
         conversations: Messages | Iterable[Messages],
@@ -124,17 +130,10 @@ class LLM:
         continue_final_message: bool = False,
     ) -> list[Result]:
         """Answers one list of OpenAI-style messages, or many. `tool_choice` overrides the one in `params`."""
-        items = _listed(conversations, "conversations")
-        if items and all(isinstance(item, str) for item in items):
-            raise InputError("chat takes messages such as [{'role': 'user', 'content': 'Hello'}]; generate takes text")
-        items = [items] if is_conversation(items) else items
-        tools, tool_choice = narrow_tools(tools, tool_choice)
-        template_args = continuing(template_args, continue_final_message)
-        each, prompts = _params_for(params, len(items), tool_choice), self.engine.prompts
-        if not prompts.template.available:
-            prompts.render([], None, None)  # raises with the remedy, once for the whole call
-        return self._results(each, lambda index: prompts.chat(items[index], each[index], tools, template_args))
+        call = self._chats(conversations, params, tools, tool_choice, continuing(template_args, continue_final_message))
+        return call.run(self.engine, self._progress)
 
+    @vllm_names.in_calls
     def stream(
         self,
         prompt_or_messages: Prompt | Messages,
@@ -149,50 +148,135 @@ class LLM:
 
         The last chunk has the whole `result`. A prompt that cannot run raises here.
         """
-        self.engine.check_open()
+        template_args = continuing(template_args, continue_final_message)
+        return calls.chunks(self.engine, self._streamed(prompt_or_messages, params, tools, tool_choice, template_args))
+
+    @vllm_names.in_calls
+    async def agenerate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
+        """`generate` for asyncio. Cancelling the task cancels its requests."""
+        return await self._completions(prompts, params).run_in_background(self._background())
+
+    @vllm_names.in_calls
+    async def achat(
+        self,
+        conversations: Messages | Iterable[Messages],
+        params: Params = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        tool_choice: Any = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> list[Result]:
+        """`chat` for asyncio. Cancelling the task cancels its requests."""
+        call = self._chats(conversations, params, tools, tool_choice, continuing(template_args, continue_final_message))
+        return await call.run_in_background(self._background())
+
+    @vllm_names.in_calls
+    async def astream(
+        self,
+        prompt_or_messages: Prompt | Messages,
+        params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        tool_choice: Any = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> AsyncGenerator[Chunk, None]:
+        """`stream` for `async for`. A prompt that cannot run raises in place of the first chunk."""
+        worker, arguments = self._background(), continuing(template_args, continue_final_message)
+        request = await asyncio.to_thread(self._streamed, prompt_or_messages, params, tools, tool_choice, arguments)
+        async with aclosing(calls.chunks_in_background(worker, request)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    @vllm_names.in_calls
+    def render(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Any] | None = None,
+        tool_choice: Any = None,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+    ) -> str:
+        """The prompt that `chat` would use. In this text, a message's control-token text looks like the template's."""
         tools, tool_choice = narrow_tools(tools, tool_choice)
         template_args = continuing(template_args, continue_final_message)
-        (settings,), prompts = _params_for(params, 1, tool_choice), self.engine.prompts
-        if is_conversation(prompt_or_messages):
-            return self._chunks(prompts.chat(prompt_or_messages, settings, tools, template_args, stream=True))
-        if tools or template_args:
-            raise InputError(
-                "tools, template_args and continue_final_message apply to chat messages, and this prompt is text or ids"
-            )
-        return self._chunks(prompts.completion(prompt_or_messages, settings, stream=True))
+        return self.engine.prompts.render(messages, None if tool_choice == "none" else tools, template_args).text
 
-    def score(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> list[Score]:
-        """How likely each continuation is after its context. Both are text or token ids."""
-        items = _listed(pairs, "pairs")
-        items = [items] if len(items) == 2 and all(isinstance(item, str) for item in items) else items
+    @vllm_names.in_calls
+    def score(
+        self, pairs: Iterable[tuple[Prompt | Messages, Prompt]], *, template_args: Mapping[str, Any] | None = None
+    ) -> list[Score]:
+        """How likely each continuation is after its context. Both are text or token ids; a context may be messages."""
+        items, prompts = listed(pairs, "pairs"), self.engine.prompts
+        if len(items) == 2 and isinstance(items[1], str) and (isinstance(items[0], str) or is_conversation(items[0])):
+            items = [items]
+        call = Call(len(items), lambda at: scoring(prompts, items[at], template_args), lambda _, why: failed_score(why))
+        return call.run(self.engine, self._progress)
 
-        def reading(index: int) -> Reading:
-            if not isinstance(items[index], list | tuple) or len(items[index]) != 2:
-                raise InputError(f"score takes (context, continuation) pairs, not {items[index]!r:.80}")
-            return self.engine.prompts.scoring(*items[index])
+    @vllm_names.in_calls
+    def classify(
+        self,
+        items: Prompt | Messages | Iterable[Prompt | Messages],
+        labels: Iterable[str],
+        *,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[Classification]:
+        """For one item or many, each label's probability as the text's continuation or as the messages' whole answer.
 
-        def score(task: Reading) -> Score:
-            if task.error:
-                return failed(0, task.error)
-            each, tokens = [entry.logprob for entry in task.scores], [entry.token for entry in task.scores]
-            return Score(math.fsum(each), each, all(entry.token in entry.top for entry in task.scores), tokens)
+        The model does not reason first. An item that cannot run gets an `error` and a warning.
+        """
+        each = listed_prompts(items, "items", conversations=True)
+        classifier = Classifier(self.engine.prompts, labels, template_args)
+        call = Call(len(each), lambda at: classifier.task(each[at]), lambda _, why: Classification(None, {}, why))
+        return call.run(self.engine, self._progress)
 
-        def failed(index: int, error: str) -> Score:
-            return Score(math.nan, [], False, [], error)
+    @vllm_names.in_calls
+    def embed(
+        self,
+        texts: Prompt | Iterable[Prompt],
+        *,
+        pooling: str | None = None,
+        dimensions: int | None = None,
+        instruction: str | None = None,
+    ) -> np.ndarray:
+        """Float32 [texts, dimensions] of unit length. `pooling` is "mean" or "last"; by default the model's own.
 
-        return self._run_all(len(items), reading, score, failed)
+        An `instruction` makes the texts queries, in Qwen3-Embedding's form. A text that cannot run raises.
+        """
+        each, embedder = listed_prompts(texts, "texts"), Embedder(self.engine.prompts, pooling, dimensions, instruction)
+        vectors = np.empty((len(each), embedder.dimensions), np.float32)
+        return calls.fill(
+            vectors, "texts", lambda at: embedder.ids(each[at]), embedder.task_for, self.engine, self._progress
+        )
+
+    @vllm_names.in_calls
+    def rerank(self, query: str, documents: str | Iterable[str], *, instruction: str | None = None) -> np.ndarray:
+        """Float32 [documents]: the probability that each answers the query. A document that cannot run raises."""
+        each, reranker = listed(documents, "documents"), Reranker(self.engine.prompts, instruction)
+        reranker.ids(query, "")  # a fault of the query's is no document's
+        scores = np.empty(len(each), np.float32)
+        return calls.fill(
+            scores,
+            "documents",
+            lambda at: reranker.ids(query, each[at]),
+            reranker.task_for,
+            self.engine,
+            self._progress,
+        )
 
     @hearing_ctrl_c()
     def logits(self, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """Float32 [tokens, vocabulary]: row i predicts the token after the i-th, exactly as in `generate`."""
-        if isinstance(token_ids, str) or not (listed := _listed(token_ids, "token_ids")):
+        if isinstance(token_ids, str) or not (given := listed(token_ids, "token_ids")):
             raise InputError("logits takes one or more token ids; `llm.tokenizer.encode` makes them from text")
-        ids = self.engine.prompts.token_ids(listed)
+        ids = self.engine.prompts.token_ids(given)
         self.engine.prompts.check_length(len(ids))
-        (task,) = self.engine.run([Reading(ids, range(len(ids)), logits=True)])
+        (task,) = self.engine.run([Logits(ids)])
         if task.error:
             raise ModelError(task.error)
-        return np.stack(task.logits or [])
+        return np.stack(task.rows)
 
     @hearing_ctrl_c()
     def save_prefix(self, text: Prompt | Messages, path: PathLike) -> int:
@@ -232,78 +316,41 @@ class LLM:
         backend = target.backend.name + (f" x{self.plan.devices}" if self.plan.devices > 1 else "")
         return {"model": model, "kv_cache": self.plan.kv_cache, "backend": backend, "draft": self._draft_fingerprint}
 
-    def _results(self, each: list[SamplingParams], request: Callable[[int], Request]) -> list[Result]:
-        def failed(index: int, error: str) -> Result:
-            return Result([], [Choice() for _ in range(each[index].n)], error, each[index].seed)
+    def _completions(self, prompts: Any, params: Params) -> Call[Result]:
+        items = listed_prompts(prompts, "prompts")
+        each = params_for(params, len(items))
+        return calls.generating(each, lambda index: self.engine.prompts.completion(items[index], each[index]))
 
-        return self._run_all(len(each), request, lambda done: done.result, failed)
+    def _chats(self, conversations: Any, params: Params, tools: Any, tool_choice: Any, arguments: Any) -> Call[Result]:
+        items = listed(conversations, "conversations")
+        if items and all(isinstance(item, str) for item in items):
+            raise InputError("chat takes messages such as [{'role': 'user', 'content': 'Hello'}]; generate takes text")
+        items = [items] if is_conversation(items) else items
+        tools, tool_choice = narrow_tools(tools, tool_choice)
+        each, prompts = params_for(params, len(items), tool_choice), self.engine.prompts
+        if not prompts.template.available:
+            prompts.render([], None, None)  # raises with the remedy, once for the whole call
+        return calls.generating(each, lambda index: prompts.chat(items[index], each[index], tools, arguments))
 
-    def _run_all(
-        self, count: int, build: Callable[[int], T], finish: Callable[[T], Any], failed: Callable[[int, str], Any]
-    ) -> list[Any]:
-        """Tasks are built as the queue has room, so only their outcomes pile up."""
+    def _streamed(self, prompt: Any, params: Params, tools: Any, tool_choice: Any, template_args: Any) -> Request:
         self.engine.check_open()
-        outcomes: list[Any] = [None] * count
-        indices: dict[T, int] = {}
-        shown = self._progress if count > 1 else False
+        tools, tool_choice = narrow_tools(tools, tool_choice)
+        (settings,), prompts = params_for(params, 1, tool_choice), self.engine.prompts
+        if is_conversation(prompt):
+            return prompts.chat(prompt, settings, tools, template_args, stream=True)
+        if tools or template_args:
+            raise InputError(
+                "tools, template_args and continue_final_message apply to chat messages, and this prompt is text or ids"
+            )
+        return prompts.completion(prompt, settings, stream=True)
 
-        def tasks() -> Iterator[T]:
-            for index in range(count):
-                try:
-                    task = build(index)
-                except JaxinferError as error:
-                    outcomes[index] = failed(index, str(error))
-                    bar.update()
-                else:
-                    indices[task] = index
-                    yield task
-
-        with (
-            hearing_ctrl_c(),
-            tqdm(total=count, unit="prompt", disable=None if shown is None else not shown, leave=False) as bar,
-            closing(self.engine.run(tasks())) as ended,
-        ):
-            for task in ended:
-                outcomes[indices.pop(task)] = finish(task)
-                bar.update()
-        if errors := [(index, outcome.error) for index, outcome in enumerate(outcomes) if outcome.error]:
-            which = f"{len(errors)} of {count} prompts failed, first at index {errors[0][0]}" if count > 1 else "Failed"
-            warnings.warn(f"{which}: {errors[0][1]}", JaxinferWarning, stacklevel=4)
-        return outcomes
-
-    def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
-        try:
-            self.engine.add(request)
-            while not request.done or request.chunks:
-                with hearing_ctrl_c():
-                    self.engine.wait(lambda: request.chunks or request.done)
-                if request.chunks:
-                    yield request.chunks.popleft()
-        finally:
-            self.engine.cancel(request)
-        if request.error:
-            warnings.warn(f"Failed: {request.error}", JaxinferWarning, stacklevel=2)
-
-
-def _listed(given: Any, name: str) -> list[Any]:
-    if isinstance(given, str | Mapping):
-        return [given]
-    refuse_table(given)
-    if isinstance(given, bytes | set | frozenset) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
-        raise InputError(f"{name} must be a list, not {given!r:.60}")
-    return given.tolist() if hasattr(given, "tolist") else list(given)
-
-
-def _params_for(params: Any, count: int, tool_choice: Any = None) -> list[SamplingParams]:
-    one = not isinstance(params, list | tuple)
-    each = [SamplingParams() if item is None else item for item in ([params] if one else params)]
-    if not all(isinstance(item, SamplingParams) for item in each):
-        raise InputError(f"params must be a SamplingParams, or a list with one per prompt, not {params!r:.80}")
-    if not one and len(each) != count:
-        raise InputError(f"there are {count} prompts and {len(each)} SamplingParams; give one, or one per prompt")
-    if tool_choice is not None:
-        each = [dataclasses.replace(item, tool_choice=tool_choice) for item in each]
-    return each * count if one else each
+    def _background(self) -> Worker:
+        if spans_processes(self._target.groups[0]):
+            raise UnsupportedError(
+                "the processes that share this model must take each step alike, which asyncio's timing does not "
+                "allow; call generate, chat or stream in each"
+            )
+        return self._worker
 
 
 def _path(path: Any) -> Path:

@@ -25,6 +25,11 @@ class Choice:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form
     logprobs: list[TokenLogprob] | None = None
 
+    @property
+    def token_ids(self) -> list[int]:
+        """vLLM's name for `tokens`."""
+        return self.tokens
+
 
 @dataclass(frozen=True)
 class Timings:
@@ -78,6 +83,16 @@ class Result:
     def logprobs(self) -> list[TokenLogprob] | None:
         return self.choices[0].logprobs
 
+    @property
+    def outputs(self) -> list[Choice]:
+        """vLLM's name for `choices`."""
+        return self.choices
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        """vLLM's name for `prompt_tokens`."""
+        return self.prompt_tokens
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data for `json.dumps`."""
         return {
@@ -109,6 +124,15 @@ class Score:
     token_logprobs: list[float]
     is_greedy: bool  # greedy decoding would have written it
     tokens: list[int]
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Classification:
+    """One item's likeliest label. An item that cannot run has an `error`, no `label` and no `probabilities`."""
+
+    label: str | None
+    probabilities: dict[str, float]  # in the order of the labels, adding up to 1
     error: str | None = None
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, get_args
 
+from jaxinfer import vllm_names
 from jaxinfer.errors import InputError
 
 Check = Callable[[str, Any], Any]  # from a setting's name and value to the value's one stored form
@@ -251,6 +252,7 @@ class SamplingParams:
         return self.tool_choice not in ("auto", "none")
 
 
+SamplingParams.__init__ = vllm_names.in_sampling_params(SamplingParams.__init__)  # type: ignore[method-assign]
 FIELD_NAMES = tuple(spec.name for spec in dataclasses.fields(SamplingParams))
 
 

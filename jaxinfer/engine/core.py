@@ -5,18 +5,17 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate, zip_longest
-from typing import NamedTuple, TypeVar
+from itertools import accumulate, islice, zip_longest
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from jaxinfer.engine.requests import NOT_FINITE, Answer, Prompts, Task, token_logprob
+from jaxinfer.engine.requests import NOT_FINITE, Answer, Prompts, Reads, Task, token_logprob
 from jaxinfer.errors import InputError
 from jaxinfer.process import inherited_jax, refuse_if_forked, uninterrupted
-from jaxinfer.results import TokenLogprob
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.scheduling.scheduler import Scheduler
 from jaxinfer.scheduling.sequences import DrawnToken, PageStore, Sequence, Span
@@ -41,8 +40,7 @@ class Outcome:
 
     draws: list[DrawnToken]
     finite: bool = True  # false if the model gave NaN or infinity, so that its pages must not be shared
-    scores: list[TokenLogprob] = field(default_factory=list)
-    logits: list[np.ndarray] = field(default_factory=list)
+    read: list[Any] = field(default_factory=list)  # what its task `reads`, for each wanted position
 
 
 class BaseEngine(ABC):
@@ -283,21 +281,30 @@ class Engine(BaseEngine):
         advanced = list(dict.fromkeys(self.tasks[span.sequence] for span in plan.spans))
         for span, outcome in zip(plan.spans, outcomes, strict=True):
             sequence, task = span.sequence, self.tasks[span.sequence]
-            task.scores += outcome.scores
-            if task.logits is not None:
-                task.logits += outcome.logits
-            sequence.wanted = sequence.wanted[len(outcome.scores) + len(outcome.logits) :]
-            if not outcome.finite or any(math.isnan(score.logprob) for score in outcome.scores):
+            if outcome.read:
+                task.take(sequence, outcome.read)
+                sequence.wanted = sequence.wanted[len(outcome.read) :]
+            if not outcome.finite:
                 task.answers.get(sequence, task).fail(NOT_FINITE)
                 self._remove(sequence)
             elif span.samples:
                 self._accept(span, outcome.draws)
             else:
-                self.scheduler.advance(sequence, span.end)
-                if not sequence.pending:
-                    task.computed(sequence)
-                    self._remove(sequence)
+                self._advance_reading(span)
+        for sequence in [sequence for task in advanced if task.done and task.error for sequence in task.sequences]:
+            self._remove(sequence)
         return advanced
+
+    def _advance_reading(self, span: Span) -> None:
+        sequence = span.sequence
+        self.scheduler.advance(sequence, span.end)
+        if sequence.pending:
+            return
+        if sequence.fork and sequence.fork.branches:
+            self.scheduler.store.take_next_branch(sequence, sequence.fork)
+        else:
+            self.tasks[sequence].computed(sequence)
+            self._remove(sequence)
 
     def _decode(self, spans: list[Span], steps: int) -> list[Outcome]:
         answers = [self._answer(span) for span in spans]
@@ -317,24 +324,42 @@ class Engine(BaseEngine):
                 samplers += [self._answer(span).sampler] * (1 + span.drafted)
                 drafts += [span.draft[:count] for count in range(1 + span.drafted)]
         draws, finite = self.runner.sample(hidden, rows, samplers, drafts)
-        outcomes = []
-        for span, end in zip(spans, ends, strict=True):
-            own = picked[span.sequence]
-            outcomes.append(Outcome(draws[own], bool(finite[own.start]), *self._read_wanted(span, hidden, end)))
-        return outcomes
+        outcomes = {span.sequence: Outcome(draws[picked[span.sequence]]) for span in spans}
+        for sequence, outcome in outcomes.items():
+            outcome.finite = bool(finite[picked[sequence].start])
+        for reads in Reads:
+            readers = [
+                (span, end)
+                for span, end in zip(spans, ends, strict=True)
+                if span.wanted and self.tasks[span.sequence].reads is reads
+            ]
+            if readers:
+                self._read_wanted(reads, readers, hidden, outcomes)
+        return list(outcomes.values())
 
-    def _read_wanted(self, span: Span, hidden: jax.Array, end: int) -> tuple[list[TokenLogprob], list[np.ndarray]]:
-        """The scores or the logits of the span's wanted positions. Its rows of `hidden` stop at `end`."""
-        wanted, task = span.sequence.wanted, self.tasks[span.sequence]
-        first, last = wanted.start, min(wanted.stop, span.end)
-        rows = range(end - span.end + first, end - span.end + last)
-        if not rows:
-            return [], []
-        if task.logits is not None:
-            return [], [row for block in self.runner.logits(hidden, rows) for row in np.array(block)]
-        targets = task.prompt[first + 1 : last + 1]
-        scores = zip(targets, self.runner.score(hidden, rows, targets), strict=True)
-        return [token_logprob(target, *score, task.top) for target, score in scores], []
+    def _read_wanted(
+        self, reads: Reads, readers: list[tuple[Span, int]], hidden: jax.Array, outcomes: dict[Sequence, Outcome]
+    ) -> None:
+        """Adds the spans' wanted positions to their outcomes. They go together, to share the output matrix's passes.
+
+        Each span comes with the end of its rows in `hidden`.
+        """
+        rows = [end - span.end + position for span, end in readers for position in span.wanted]
+        values: Iterator[Any]
+        if reads is Reads.SCORES:
+            asked = [(self.tasks[span.sequence], span) for span, _ in readers]
+            targets = [(token, task.top) for task, span in asked for token in task.targets(span.sequence, span.wanted)]
+            scores = self.runner.score(hidden, rows, [token for token, _ in targets])
+            values = (token_logprob(token, *score, top) for (token, top), score in zip(targets, scores, strict=True))
+        elif reads is Reads.LOGITS:
+            values = (row for block in self.runner.logits(hidden, rows) for row in np.array(block))
+        else:
+            values = iter(self.runner.states(hidden, rows))
+        for span, _ in readers:
+            outcome = outcomes[span.sequence]
+            outcome.read = list(islice(values, len(span.wanted)))
+            if reads is Reads.SCORES and any(math.isnan(score.logprob) for score in outcome.read):
+                outcome.finite = False
 
     def _accept(self, span: Span, draws: list[DrawnToken]) -> None:
         answer, sequence = self._answer(span), span.sequence

@@ -108,7 +108,7 @@ class LockstepEngine(Engine):
 
     def _plan(self, spans: list[Span]) -> StepPlan:
         work = [
-            (past, tokens, sequence.pages, sequence.wanted, task.logits is None, getattr(task, "params", None))
+            (past, tokens, sequence.pages, sequence.wanted, task.reads, getattr(task, "params", None))
             for sequence, past, tokens, _ in spans
             for task in [self.tasks[sequence]]
         ]

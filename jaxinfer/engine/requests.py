@@ -7,11 +7,10 @@ import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from enum import Enum
 from typing import Any
 
-import numpy as np
-
-from jaxinfer.errors import CapacityError, InputError
+from jaxinfer.errors import CapacityError, InputError, warn_once
 from jaxinfer.grammar.choice import ChoiceSampler
 from jaxinfer.grammar.constraints import Constraints
 from jaxinfer.results import Choice, Chunk, FinishReason, Result, Timings, TokenLogprob
@@ -20,6 +19,7 @@ from jaxinfer.scheduling.sequences import DrawnToken, Mark, Sequence
 from jaxinfer.text.chat.template import ChatPrompt, ChatTemplate, raw_prompt
 from jaxinfer.text.reply.markup import ReplyFormat
 from jaxinfer.text.reply.output import Delta, Output
+from jaxinfer.text.retrieval import Retrieval
 
 NOT_FINITE = "the model produced NaN or infinity for this prompt; its weights may be damaged"
 ALL_BANNED = "logit_bias bans every token that the other settings allow"
@@ -33,21 +33,37 @@ def token_logprob(
     return TokenLogprob(token, logprob, dict(list(zip(top, top_logprobs, strict=True))[:keep]))
 
 
+class Reads(Enum):
+    """What each of a sequence's `wanted` positions yields."""
+
+    SCORES = "scores"  # the next token's `TokenLogprob`
+    LOGITS = "logits"  # float32 [V]
+    STATES = "states"  # the final stream, float32 [D], which needs no output matrix
+
+
 class Task:
     """What the engine runs: one or more sequences, and a place for what they yield."""
+
+    reads = Reads.SCORES
 
     def __init__(self, prompt: list[int], sequences: list[Sequence]) -> None:
         self.prompt, self.sequences = prompt, sequences
         self.answers: dict[Sequence, Answer] = {}  # of the sequences that sample
         self.error: str | None = None
         self.done = False
-        # A sequence's `wanted` positions yield the next token's score, or their logits if that list is not None.
         self.scores: list[TokenLogprob] = []
-        self.logits: list[np.ndarray] | None = None
         self.top = 0  # alternatives to keep beside each score
 
     def started(self, cached: int) -> None:
         """One of its sequences is in the step that begins now, with `cached` tokens in the cache."""
+
+    def targets(self, sequence: Sequence, positions: range) -> list[int]:
+        """The tokens to score after the sequence's next wanted positions."""
+        return self.prompt[positions.start + 1 : positions.stop + 1]
+
+    def take(self, sequence: Sequence, read: list[Any]) -> None:
+        """Gets what it `reads` at the sequence's next wanted positions. Each comes once, even after preemption."""
+        self.scores += read
 
     def computed(self, sequence: Sequence) -> None:
         """A sequence that samples nothing has been read to its end, and still holds its pages."""
@@ -55,15 +71,6 @@ class Task:
 
     def fail(self, error: str) -> None:
         self.error, self.done = error, True
-
-
-class Reading(Task):
-    """Runs tokens through the model without sampling, for the scores or logits of the `wanted` positions."""
-
-    def __init__(self, tokens: list[int], wanted: range, *, logits: bool = False) -> None:
-        super().__init__(tokens, [Sequence(tokens[: wanted.stop], wanted=wanted)])
-        self.logits, self.top = [] if logits else None, 1
-        self.done = not wanted
 
 
 class Request(Task):
@@ -214,8 +221,15 @@ def _is_message(item: Any) -> bool:
 class Prompts:
     """Makes tasks, without weights. Any thread may call it; a prompt that cannot run raises a JaxinferError."""
 
-    def __init__(self, template: ChatTemplate, vocab_size: int, context: int, defaults: Mapping[str, Any]) -> None:
-        self.template, self.tokenizer = template, template.tokenizer
+    def __init__(
+        self,
+        template: ChatTemplate,
+        vocab_size: int,
+        context: int,
+        defaults: Mapping[str, Any],
+        retrieval: Retrieval | None = None,
+    ) -> None:
+        self.template, self.tokenizer, self.retrieval = template, template.tokenizer, retrieval
         self.vocab_size, self.context, self.defaults = vocab_size, context, defaults
         self.constraints = Constraints(self.tokenizer, vocab_size)
         self.seeds: random.Random | None = None  # where several processes must draw the same ones
@@ -241,33 +255,21 @@ class Prompts:
             sequence.ending = Mark.TOOL_RESULT if role == "tool" else Mark.PROMPT
         return request
 
-    def render(self, messages: Any, tools: Any, template_args: Mapping[str, Any] | None) -> ChatPrompt:
-        prompt = self.template.prompt(messages, tools, template_args)
-        self._check_ids(prompt.ids)
+    def render(
+        self, messages: Any, tools: Any, template_args: Mapping[str, Any] | None, *, skip_reasoning: bool = False
+    ) -> ChatPrompt:
+        prompt = self.template.prompt(messages, tools, template_args, skip_reasoning=skip_reasoning)
+        self.check_ids(prompt.ids)
         return prompt
-
-    def scoring(self, context: Any, continuation: Any) -> Reading:
-        """Two texts are encoded together, and the continuation starts at the first token that differs."""
-        ids = self.token_ids(context)
-        if not isinstance(continuation, str):
-            whole, start = ids + self._check_ids(_integers(continuation)), len(ids)
-        elif isinstance(context, str) and context:
-            whole = self.token_ids(context + continuation)
-            start = next((at for at, (a, b) in enumerate(zip(ids, whole, strict=False)) if a != b), len(ids))
-            if start == 0 or (start >= len(whole) and continuation):  # nothing would predict it
-                return self.scoring(ids, continuation)
-        else:
-            rest = self.tokenizer.encode_parts(self.tokenizer.controls.split(continuation), False, whole=context == "")
-            whole, start = ids + self._check_ids(rest), len(ids)
-        self.check_length(len(whole) - 1)
-        return Reading(whole, range(start - 1, len(whole) - 1))
 
     def token_ids(self, prompt: Any) -> list[int]:
         """Text is encoded with its control tokens and one BOS, and ids are taken as they are."""
+        if isinstance(prompt, Mapping) and prompt.keys() & {"prompt", "prompt_token_ids"}:  # as vLLM takes them
+            raise InputError("a prompt is the text or the list of token ids itself, without a dict around it")
         if is_conversation(prompt) or _is_message(prompt):
             raise InputError("this prompt is chat messages; pass them to chat")
-        ids = raw_prompt(self.tokenizer, prompt) if isinstance(prompt, str) else _integers(prompt)
-        return self._check_ids(ids or raw_prompt(self.tokenizer, ""))
+        ids = raw_prompt(self.tokenizer, prompt) if isinstance(prompt, str) else integers(prompt)
+        return self.check_ids(ids or raw_prompt(self.tokenizer, ""))
 
     def check_length(self, tokens: int, room: int = 0) -> None:
         if tokens + room > self.context:
@@ -281,19 +283,21 @@ class Prompts:
 
     def _request(self, ids: list[int], params: SamplingParams, reply: ReplyFormat | None, stream: bool) -> Request:
         self.check_length(len(ids), room=1)
+        if self.retrieval and self.retrieval.pooling.mode:
+            warn_once(f"{self.retrieval.pooling.name} is made to embed or rerank, so what it generates means little")
         if self.seeds and params.seed is None:
             params = replace(params, seed=self.seeds.getrandbits(31))
         params = params.resolved(self.defaults)
         return Request(ids, params, self.context, self.constraints, reply, stream=stream)
 
-    def _check_ids(self, ids: list[int]) -> list[int]:
+    def check_ids(self, ids: list[int]) -> list[int]:
         if ids and (min(ids) < 0 or max(ids) >= self.vocab_size):
             bad = next(token for token in ids if not 0 <= token < self.vocab_size)
             raise InputError(f"token id {bad} is outside the model's vocabulary of 0 to {self.vocab_size - 1}")
         return ids
 
 
-def _integers(prompt: Any) -> list[int]:
+def integers(prompt: Any) -> list[int]:
     refuse_table(prompt)
     items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     try:

@@ -11,6 +11,7 @@ from jaxinfer.loaders.experts import gather_experts
 from jaxinfer.loaders.stored import Located, StoredModel, announce_text_only, stored_model
 from jaxinfer.models.gguf_config import spec_from_gguf
 from jaxinfer.models.spec import LIMITS
+from jaxinfer.sources.pooling import RERANK_HEAD
 from jaxinfer.sources.resolve import Source, read_stored
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -28,7 +29,8 @@ FORMAT_VERSION_KEY, FORMAT_VERSION = "jaxinfer.format_version", 1  # in the file
 def open_gguf(source: Source) -> StoredModel:
     if source.metadata.get(FORMAT_VERSION_KEY, FORMAT_VERSION) != FORMAT_VERSION:
         raise UnsupportedError(f"{source.name} was converted by a newer jaxinfer; upgrade to read it")
-    tensors = {name: located for name, located in gguf_tensors(source).items() if name != ROPE_DIVISORS}
+    apart = ROPE_DIVISORS, RERANK_HEAD  # no layer holds these
+    tensors = {name: located for name, located in gguf_tensors(source).items() if name not in apart}
     shapes = {part: located.tensor.shape for name, located in tensors.items() for part in _unfused_names(name)}
     spec = spec_from_gguf(source.metadata, shapes, _rope_divisors(source), source.name)
     if any(name.startswith(_ENCODERS) for name in tensors):

@@ -25,6 +25,7 @@ from jaxinfer.sources.safetensors_header import BYTES, read_safetensors_header
 
 _DTYPES = {"float32": "F32", "float16": "F16"}
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_BARE_EMBEDDINGS = "embed_tokens.weight"
 _COMPARED_ROWS = 256
 # Where a multimodal checkpoint keeps its text model, in transformers' older and newer layouts.
 _TEXT_MODEL = re.compile(r"(language_model\.model|model\.language_model)\.")
@@ -42,6 +43,11 @@ def open_folder(name: str, folder: Path, shards: Sequence[Path]) -> StoredModel:
     found = shard_tensors(name, shards)
     if is_multimodal(config):
         found = _text_tensors(found)
+    elif _BARE_EMBEDDINGS in found:  # saved without the class that adds the output matrix, as embedding models are
+        found = {key if key == _HEAD else f"model.{key}": located for key, located in found.items()}
+        if not spec.tied and _HEAD not in found:
+            warn_once(f"{name} has no output matrix, so it can embed, but its logits and scores mean nothing")
+            spec = replace(spec, tied=True)
     elif _EMBEDDINGS not in found:  # a text model that was loaded from a multimodal checkpoint is saved under its names
         found = {_text_name(key): located for key, located in found.items()}
     if spec.tied and _HEAD in found:

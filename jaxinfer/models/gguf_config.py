@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxinfer.errors import ModelError, UnsupportedError
 from jaxinfer.models.parts.experts import mixture_of
-from jaxinfer.models.registry import family_of_architecture
+from jaxinfer.models.registry import bidirectional, family_of_architecture
 from jaxinfer.models.rope_scaling import STILL, rope_to_gguf
 from jaxinfer.models.settings import GgufSettings, Settings
 from jaxinfer.models.spec import LIMITS, Family, ModelSpec, build_config
@@ -33,7 +33,10 @@ def spec_from_gguf(
     family = family_of_architecture(metadata.get("general.architecture"), where)
     keys = GgufSettings(metadata, shapes, where, f"{family.architecture}.")
     Settings(metadata, where, "prism.").refuse_unread()  # rotated weights
+    if keys.peek("attention.causal") is False:
+        raise bidirectional(f"{family.architecture}.attention.causal is false", where)
     keys.require("attention.causal", True)
+    keys.ignore(r"pooling_type | classifier\.output_labels")  # sources/pooling.py reads them
     if "token_embd.weight" not in shapes:
         raise ModelError(f"{where} lacks the tensor token_embd.weight, so it holds no complete model")
     return spec_from_keys(family, keys, shapes, rope_divisors, shapes["token_embd.weight"][0])

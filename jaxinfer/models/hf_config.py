@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxinfer.models.registry import family_of_model_type
+from jaxinfer.models.registry import bidirectional, family_of_model_type
 from jaxinfer.models.settings import Settings
 from jaxinfer.models.spec import LIMITS, Family, ModelSpec, build_config
 
@@ -89,6 +89,9 @@ def _text_config(values: Mapping[str, Any], where: str) -> dict[str, Any]:
 
 
 def _refuse_other_maths(family: Family, config: Settings) -> None:
+    for key, value in ("is_causal", False), ("use_bidirectional_attention", True):
+        if config.peek(key) is value:
+            raise bidirectional(f"{key} is {str(value).lower()}", config.where)
     _refuse_other_weights(config, "ForCausalLM", takes_mxfp4=family.interleaves_experts)
     for key in ("hidden_act", "hidden_activation"):
         config.require(key, *family.activations)
@@ -96,13 +99,17 @@ def _refuse_other_maths(family: Family, config: Settings) -> None:
 
 
 def _refuse_other_weights(config: Settings, task: str, takes_mxfp4: bool = False) -> None:
-    """A class is named after its model type and its task, as Qwen3_5ForCausalLM is after qwen3_5_text."""
+    """A class is named after its model type and its task, as Qwen3_5ForCausalLM is after qwen3_5_text.
+
+    Embedding models often name the class without an output matrix, such as Qwen3Model.
+    """
 
     def letters(name: object) -> str:
         return re.sub("_text|_", "", str(name).lower())
 
-    classes, expected = config.get("architectures", []), letters(f"{config.get('model_type')}{task}")
-    if not isinstance(classes, list) or any(letters(name) != expected for name in classes):
+    classes, model_type = config.get("architectures", []), config.get("model_type")
+    expected = letters(f"{model_type}{task}"), letters(f"{model_type}Model")
+    if not isinstance(classes, list) or any(letters(name) not in expected for name in classes):
         raise config.unsupported("architectures", f"only a family's plain {task} class is implemented")
     for key in ("quantization_config", "quantization"):
         if config.get(key) and not (takes_mxfp4 and has_mxfp4_experts({key: config.get(key)})):

@@ -1,5 +1,7 @@
 """The families that jaxinfer runs, found by the name a checkpoint gives."""
 
+import re
+
 from jaxinfer.errors import UnsupportedError
 from jaxinfer.models.families.gemma3 import GEMMA3
 from jaxinfer.models.families.gemma4 import GEMMA4
@@ -20,6 +22,13 @@ FAMILIES = (
     *(GEMMA3, GEMMA4, GPT_OSS, GRANITE, GRANITE_MOE, LFM2, LLAMA, MISTRAL3, NANBEIGE, OURO),
     *(QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE, SMOLLM3),
 )
+CAUSAL_ONLY = "jaxinfer runs only causal models; to embed or rerank, use one such as Qwen3-Embedding or Qwen3-Reranker"
+# Architectures and model types in which every token sees the whole text.
+_ENCODERS = re.compile(r".*(bert|bidirec).*|mpnet|electra|t5encoder|gemma-embedding|llama-embed|gte|new|nvembed")
+
+
+def bidirectional(setting: str, where: str) -> UnsupportedError:
+    return UnsupportedError(f"{where} is a bidirectional encoder ({setting}), and {CAUSAL_ONLY}")
 
 
 def family_of_architecture(architecture: object, where: str) -> Family:
@@ -33,6 +42,8 @@ def family_of_model_type(model_type: object, where: str) -> Family:
 def _find(families: dict[str, Family], name: object, where: str) -> Family:
     if name == "dflash":
         raise UnsupportedError(f"{where} is a draft, which cannot run alone; load its model, with speculate= naming it")
+    if isinstance(name, str) and _ENCODERS.fullmatch(name[:80].lower()):
+        raise bidirectional(f"its architecture is {name!r:.80}", where)
     if not isinstance(name, str) or name.lower() not in families:
         found = "names no architecture" if name is None else f"has the architecture {name!r:.80}"
         raise UnsupportedError(

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain
 from typing import Any
 
@@ -69,12 +69,12 @@ class Runner:
     def forward(self, spans: list[Span]) -> jax.Array:
         """Starts a step, and returns its final hidden states [T, D] without waiting for it.
 
-        Unless a span has a draft or reports logits, only each span's last row is specified.
+        Unless a span has a draft or other rows are wanted, only each span's last row is specified.
         """
         tokens = sum(len(span.tokens) for span in spans)
         length = self.programs.padded_length(tokens)
         is_mostly_prompts = length > self.programs.row_counts[-1] and tokens >= 4 * len(spans)
-        reads_every_row = any(span.drafted or span.sequence.wanted for span in spans)
+        reads_every_row = any(span.drafted or span.wanted.start < min(span.wanted.stop, span.end - 1) for span in spans)
         if self.programs.skips_layers and is_mostly_prompts and not reads_every_row:
             return self._store_then_finish(spans, length)
         return self.run_forward(*self._layout(spans, length))
@@ -142,13 +142,17 @@ class Runner:
         drawn, finite = _to_host((drawn, finite))
         return _draws(drawn, np.s_[: len(samplers)]), np.asarray(finite)
 
-    def logits(self, hidden: jax.Array, rows: range) -> Iterator[np.ndarray]:
+    def states(self, hidden: jax.Array, rows: Sequence[int]) -> np.ndarray:
+        """Those rows of the stream, float32 [rows, D]."""
+        return _to_host(hidden)[list(rows)]
+
+    def logits(self, hidden: jax.Array, rows: Sequence[int]) -> Iterator[np.ndarray]:
         """Float32 [rows, V], a few rows at a time."""
         for picked, _, count in self._pick_in_batches(hidden, rows):
             yield np.asarray(self.programs[LOGITS, len(picked)](self.model, picked, np.int32(count)))[:count]
 
     def score(
-        self, hidden: jax.Array, rows: range, targets: list[int]
+        self, hidden: jax.Array, rows: Sequence[int], targets: list[int]
     ) -> Iterator[tuple[float, list[int], list[float]]]:
         """For each row: its target's logprob, its likeliest tokens, and their logprobs."""
         for picked, start, count in self._pick_in_batches(hidden, rows):
@@ -219,7 +223,7 @@ class Runner:
         padded_rows = self.programs.padded_rows(len(rows))
         return self.programs[PICK, len(hidden), padded_rows](hidden, _padded(rows, padded_rows))
 
-    def _pick_in_batches(self, hidden: jax.Array, rows: range) -> Iterator[tuple[jax.Array, int, int]]:
+    def _pick_in_batches(self, hidden: jax.Array, rows: Sequence[int]) -> Iterator[tuple[jax.Array, int, int]]:
         """As many rows at a time as have room for logits: their hidden states, where they start, and how many."""
         most = self.programs.row_counts[-1]
         for start in range(0, len(rows), most):

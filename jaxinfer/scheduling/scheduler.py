@@ -126,8 +126,9 @@ class Scheduler:
 
     def _admit(self, deferred: list[Sequence]) -> Sequence | None:
         """Starts the next sequence if it fits. Those that should wait for shared pages go to `deferred`."""
-        store, has_row = self.store, len(self.running) < self.rows
-        while has_row and len(deferred) < MAX_DEFERRED and (self.waiting or self._queue_arrivals()):
+        store = self.store
+        free_seats = self.rows - sum(map(store.seats, self.running))
+        while free_seats > 0 and len(deferred) < MAX_DEFERRED and (self.waiting or self._queue_arrivals()):
             sequence = self.waiting[0]
             if self._follows_a_leader(sequence):
                 deferred.append(self.waiting.popleft())
@@ -137,7 +138,7 @@ class Scheduler:
                 continue
             # A spare page for each running sequence, or the newcomer would soon be preempted.
             needed = store.cost(entries, len(sequence.tokens)) + len(self.running)
-            if self.running and store.held + needed > store.preferred:
+            if self.running and (store.held + needed > store.preferred or store.seats(sequence) > free_seats):
                 return None
             self.running.append(self.waiting.popleft())
             store.attach(sequence, entries)

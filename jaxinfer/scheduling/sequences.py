@@ -44,15 +44,32 @@ class Mark(IntEnum):
 
 
 @dataclass(eq=False)
+class Fork:
+    """Other ways for a sequence to go on from its first `stem` tokens. It computes one branch after another.
+
+    The prefix cache shares only whole pages, so a sequence for each branch would compute most of a page again.
+    """
+
+    stem: int
+    branches: deque[list[int]]  # those that are yet to begin
+    start: int = field(init=False)  # the tokens that it goes back to; the stem's last predicts a branch's first
+    row: int = -1  # which keeps its recurrent state from there
+
+    def __post_init__(self) -> None:
+        self.start = self.stem - 1
+
+
+@dataclass(eq=False)
 class Sequence:
     """Tokens on their way through the model. Those from `computed` on have no keys and values yet."""
 
     tokens: list[int]
     limit: int = 0  # it samples until it has this many tokens; 0: it only reads its own
-    wanted: range = range(0)  # positions whose logits are still to be reported
+    wanted: range = range(0)  # positions whose scores, logits or states are still to be reported
     interactive: bool = False  # somebody watches its tokens arrive
     settled: int | None = None  # leading tokens that a later prompt is likely to repeat; by default all `reusable`
     ending: Mark = Mark.PROMPT  # what they end with
+    fork: Fork | None = None  # set if it only reads, and has several branches
 
     computed: int = 0
     pages: list[int] = field(default_factory=list)  # its page table
@@ -77,7 +94,11 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """Leading tokens whose logits nobody needs."""
-        return self.wanted.start if self.wanted else len(self.tokens) - 1
+        return self.lasting(self.wanted.start if self.wanted else len(self.tokens) - 1)
+
+    def lasting(self, tokens: int) -> int:
+        """How many of its first `tokens` no later branch computes again."""
+        return min(tokens, self.fork.start) if self.fork else tokens
 
 
 class Span(NamedTuple):
@@ -91,6 +112,11 @@ class Span(NamedTuple):
     @property
     def end(self) -> int:
         return self.past + len(self.tokens)
+
+    @property
+    def wanted(self) -> range:
+        """Its positions that are to be reported."""
+        return range(self.sequence.wanted.start, min(self.sequence.wanted.stop, self.end))
 
     @property
     def samples(self) -> bool:
@@ -164,6 +190,20 @@ class PageStore:
             sequence.pages += entry.pages
         sequence.computed = len(entries) * PAGE_TOKENS
         sequence.tail = self._take_tail(sequence)
+        if (fork := sequence.fork) and self.format.quantized:
+            # Once the next page begins, the f16 values needed to go back into this one are gone.
+            page_start = fork.start // PAGE_TOKENS * PAGE_TOKENS
+            if max([len(sequence.tokens), *(fork.stem + len(b) for b in fork.branches)]) > page_start + PAGE_TOKENS:
+                fork.start = page_start
+
+    def seats(self, sequence: Sequence) -> int:
+        """How many of the batch's rows it takes while it runs."""
+        return 1
+
+    def take_next_branch(self, sequence: Sequence, fork: Fork) -> None:
+        """Goes back from the end of one branch to begin the next."""
+        sequence.tokens[fork.stem :] = fork.branches.popleft()
+        sequence.computed, sequence.wanted = fork.start, range(fork.stem - 1, len(sequence.tokens))
 
     def share_with(self, sequence: Sequence, follower: Sequence) -> None:
         """Makes sure that a waiting sequence can start on the pages that it has in common with a running one."""
@@ -226,7 +266,7 @@ class PageStore:
 
     def _publish(self, sequence: Sequence) -> None:
         """Offers its whole, computed pages to others. It gives up its own copy of a page that is there already."""
-        while self.sharing and len(sequence.shared) < sequence.computed // PAGE_TOKENS:
+        while self.sharing and len(sequence.shared) < sequence.lasting(sequence.computed) // PAGE_TOKENS:
             key = _key(sequence.shared, sequence.tokens)
             place = slice(self._shared_pages(sequence), self.format.sink_pages + len(sequence.shared) + 1)
             entry = self.entries.get(key)

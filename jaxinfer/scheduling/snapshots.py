@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from jaxinfer.config import PAGE_TOKENS, CacheFormat
 from jaxinfer.scheduling.room import Places, Room
-from jaxinfer.scheduling.sequences import CachedPage, Mark, PageStore, Sequence, WindowPage
+from jaxinfer.scheduling.sequences import CachedPage, Fork, Mark, PageStore, Sequence, WindowPage
 
 QUESTION_PAGES = 4  # a long prompt gets a snapshot this far before its end, for another question on the same text
 WATCHED_ROWS = 8  # in a larger batch, stopping at each answer's page ends would leave little of the device's loop
@@ -67,6 +67,7 @@ class SnapshotStore(PageStore):
         super().attach(sequence, entries)
         for index in self._seen_at(depth):
             self._see(sequence, index, entries[index].window)
+        self._keep_row_at_fork(sequence)
         sequence.marks = {}
         if not self.sharing:
             return
@@ -79,8 +80,17 @@ class SnapshotStore(PageStore):
         if matched > kept + bool(kept):
             self.mark(sequence, matched, Mark.SHARED)
 
+    def seats(self, sequence: Sequence) -> int:
+        return 2 if self.recurrent and sequence.fork else 1
+
+    def take_next_branch(self, sequence: Sequence, fork: Fork) -> None:
+        super().take_next_branch(sequence, fork)
+        if fork.row >= 0:
+            self.copies.append((fork.row, sequence.tail))
+
     def mark(self, sequence: Sequence, depth: int, mark: Mark) -> None:
         """Asks for a snapshot after the running sequence's first `depth` pages."""
+        depth = sequence.lasting(depth * PAGE_TOKENS) // PAGE_TOKENS
         if depth > len(sequence.shared):
             sequence.marks[depth] = max(mark, sequence.marks.get(depth, mark))
         elif depth and (snapshot := self.snapshots.get(sequence.shared[depth - 1])):
@@ -97,6 +107,12 @@ class SnapshotStore(PageStore):
         self.mark(sequence, min(depth, most), Mark.SHARED)
 
     def until_stop(self, sequence: Sequence, running: int) -> int:
+        most = self._until_snapshot(sequence, running)
+        if self.recurrent and sequence.fork and sequence.computed < sequence.fork.start:
+            return min(most, sequence.fork.start - sequence.computed)
+        return most
+
+    def _until_snapshot(self, sequence: Sequence, running: int) -> int:
         if not (self.recurrent and self.sharing):  # window pages are still there when the step has ended
             return super().until_stop(sequence, running)
         if sequence.decoding and (sequence.interactive or running <= WATCHED_ROWS):
@@ -146,7 +162,8 @@ class SnapshotStore(PageStore):
             mark = sequence.marks.pop(passed)
             if not self.recurrent or passed * PAGE_TOKENS == reached:
                 self._take_snapshot(sequence, passed, mark)
-        self._close_window(sequence, self._seen_at(computed // PAGE_TOKENS).start)
+        self._keep_row_at_fork(sequence)
+        self._close_window(sequence, self._seen_at(sequence.lasting(computed) // PAGE_TOKENS).start)
 
     def keep(self, sequence: Sequence) -> None:
         self.rows.warm += 1
@@ -157,8 +174,17 @@ class SnapshotStore(PageStore):
 
     def release(self, sequence: Sequence) -> None:
         self._drop_backup(sequence)
+        if (fork := sequence.fork) and fork.row >= 0:
+            self._free_tail(fork.row)
+            fork.row = -1
         self._close_window(sequence, len(sequence.pages))
         super().release(sequence)
+
+    def _keep_row_at_fork(self, sequence: Sequence) -> None:
+        """It is sure to get the row, which is its second seat. Before the first token there is no state to keep."""
+        if self.recurrent and (fork := sequence.fork) and fork.row < 0 and sequence.computed == fork.start > 0:
+            fork.row = self._hold_one(self.rows)
+            self.copies.append((sequence.tail, fork.row))
 
     def _take_tail(self, sequence: Sequence) -> int:
         source = self.snapshots.get(sequence.shared[-1]) if sequence.shared else None

@@ -1,59 +1,39 @@
-"""The thread that steps the engine, and the jobs through which the event loop follows it."""
+"""What the server adds to the engine's background thread: its log, and a status for each failure."""
 
-import asyncio
 import contextlib
 import logging
-import threading
 from collections.abc import Iterator
+from typing import TypeVar
 
-from jaxinfer.engine.core import BaseEngine
-from jaxinfer.engine.requests import Request
-from jaxinfer.results import Chunk, throughput, tokens_per_step
+from jaxinfer.engine import background
+from jaxinfer.engine.requests import Request, Task
+from jaxinfer.results import throughput, tokens_per_step
 
 log = logging.getLogger("jaxinfer.server")
 HUNG_UP = "the client hung up"
+T = TypeVar("T", bound=Task)
 
 
-class Job:
-    """The requests of one call. It is made on the event loop, and the worker wakes it from its own thread."""
+class Job(background.Job[T]):
+    """The tasks of one call."""
 
-    def __init__(self, label: str, requests: list[Request]) -> None:
-        self.label, self.requests = label, requests
-        self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
-
-    @property
-    def done(self) -> bool:
-        return all(request.done for request in self.requests)
-
-    @property
-    def error(self) -> str | None:
-        return next((request.error for request in self.requests if request.error), None)
+    def __init__(self, label: str, tasks: list[T]) -> None:
+        super().__init__(tasks)
+        self.label = label
+        self.requests: list[Request] = [task for task in tasks if isinstance(task, Request)]  # those that generate
 
     @property
     def error_status(self) -> int:
-        """Trying again cannot help a request whose own settings could not be followed."""
-        return 500 if any(request.engine_failed for request in self.requests) else 400
+        """Trying again cannot help a request whose own settings could not be followed. Other tasks have none."""
+        return 500 if not self.requests or any(request.engine_failed for request in self.requests) else 400
 
-    def wake(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody waits
-            self._loop.call_soon_threadsafe(self._news.set)
-
-    async def wait(self, seconds: float | None = None) -> bool:
-        """Whether there was news in time."""
-        try:
-            async with asyncio.timeout(seconds):
-                await self._news.wait()
-        except TimeoutError:
-            return False
-        self._news.clear()
-        return True
-
-    def new_chunks(self) -> Iterator[tuple[int, Chunk]]:
-        for place, request in enumerate(self.requests):
-            while request.chunks:
-                yield place, request.chunks.popleft()
+    def ended(self) -> None:
+        log.info("%s", self.summary())
 
     def summary(self) -> str:
+        if not self.requests:
+            tokens = sum(len(task.prompt) for task in self.tasks)
+            return f"{self.label} | {len(self.tasks)} texts, {tokens} tokens | {self.error or 'done'}"
         results = [request.result for request in self.requests if request.result]
         choices = [choice for result in results for choice in result.choices]
         prefill, decode = (
@@ -69,56 +49,21 @@ class Job:
         )
 
 
-class Worker:
-    def __init__(self, engine: BaseEngine) -> None:
-        self._engine = engine
-        self._jobs: dict[Job, None] = {}
-        self._work, self._stopping = threading.Event(), False
-        self._thread = threading.Thread(target=self._run, name="jaxinfer-engine", daemon=True)
-
+class Worker(background.Worker):
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive() and not self._engine.closed
+        return not self.engine.closed
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self._thread.start()
         try:
             yield
         finally:
-            self._stopping = True
-            self._work.set()
-            self._thread.join()
+            self.stop()
 
-    def submit(self, job: Job) -> None:
-        self._jobs[job] = None
-        for request in job.requests:
-            self._engine.add(request)
-        self._work.set()
+    def cancel(self, job: background.Job, reason: str = HUNG_UP) -> None:
+        super().cancel(job, reason)
 
-    def cancel(self, job: Job, reason: str = HUNG_UP) -> None:
-        for request in job.requests:
-            self._engine.cancel(request, reason)
-        self._work.set()
-
-    def _run(self) -> None:
-        while not self._stopping:
-            if not self._engine.busy:
-                self._work.wait()
-            self._work.clear()
-            try:
-                if self._engine.busy:
-                    self._engine.step()
-            except BaseException as error:  # a panic in a Rust library is no Exception
-                log.exception("error: a step failed, and so do the requests under way")
-                for job in list(self._jobs):
-                    self.cancel(job, f"the engine failed ({type(error).__name__}); the server's log has the cause")
-            self._publish()
-
-    def _publish(self) -> None:
-        for job in list(self._jobs):
-            if done := job.done:
-                del self._jobs[job]
-                log.info("%s", job.summary())
-            if done or any(request.chunks for request in job.requests):
-                job.wake()
+    def step_failed(self, error: BaseException) -> str:
+        log.error("error: a step failed, and so do the requests under way", exc_info=error)
+        return f"{super().step_failed(error)}; the server's log has the cause"

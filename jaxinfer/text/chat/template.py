@@ -93,10 +93,13 @@ class ChatTemplate:
         messages: Sequence[Any],
         tools: Sequence[Any] | None = None,
         template_args: Mapping[str, Any] | None = None,
+        *,
+        skip_reasoning: bool = False,
     ) -> ChatPrompt:
         """Renders one conversation, ready for the assistant's turn.
 
         Two `template_args` are ours: "date" pins today's date, and "continue_final_message" leaves the last turn open.
+        With `skip_reasoning` the answer comes next: thinking is switched off, or its block is closed.
         """
         if not self.available:
             raise InputError(
@@ -106,6 +109,9 @@ class ChatTemplate:
         tools = forms.normalize_tools(tools)
         template = _compiled(self.sources["tool_use" if tools and "tool_use" in self.sources else "default"])
         arguments = _checked_arguments(template_args, template)
+        switch = _thinking_switch(template)
+        if skip_reasoning and switch:
+            arguments.setdefault(switch, False)
         messages = forms.normalize_messages(messages, template.source)
         markup = _markup(template, arguments, has_tools=bool(tools))
         if markup is HARMONY:
@@ -138,11 +144,16 @@ class ChatTemplate:
         opening = ""
         if markup is HARMONY:
             harmony.refuse_lost_instructions(hidden["messages"], text)
-            text, answer, opening = _harmony_ending(text, answer, hidden_reasoning, hidden)
+            thinks = {"enable_thinking": False} if skip_reasoning else {}
+            text, answer, opening = _harmony_ending(text, answer, hidden_reasoning, hidden | thinks)
         elif answer:
             text, answer = _left_open(text, answer, think)
         elif think and reasoning:
             text = _with_open_reasoning(text, think) + hidden_reasoning
+            text += think.after_open + think.close + 2 * think.after_open if skip_reasoning else ""
+        elif think and skip_reasoning:
+            reasons = bool(arguments[switch]) if switch else think.close in template.source
+            text = _with_closed_reasoning(text, think, reasons)
 
         controls, added = self._added_tokens
         parts = [p if isinstance(p, int) else p.translate(originals) for p in controls.split(text)]
@@ -163,6 +174,27 @@ class ChatTemplate:
             functions = tuple(tool["function"] for tool in tools)
             reply = replace(reply, tools=functions, tool_format=form or DEFAULT_MARKUP.calls)
         return ChatPrompt(self.tokenizer.encode_parts(parts, add_bos=None, added=added), text, reply)
+
+    def answer_ids(self, text: str, reply: ReplyFormat, *, special: bool = False) -> list[int]:
+        """`text` as the model would write it after the prompt. With `special`, it may hold control tokens."""
+        controls, added = self._added_tokens
+        if reply.drops_leading_space and text[:1].strip() and not controls.pattern.match(text):
+            text = " " + text
+        return self.tokenizer.encode_parts(controls.split(text) if special else [text], False, whole=False, added=added)
+
+    @cached_property
+    def turn_end(self) -> int:
+        """The token with which the template ends the assistant's turn; failing that, the model's EOS."""
+        marker = _CUT_HERE.strip()
+        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": marker}]
+        with suppress(InputError):
+            _, found, after = self.prompt(turns, None, {"add_generation_prompt": False}).text.rpartition(marker)
+            for token in self.tokenizer.marker_ids(after) if found else ():
+                if token in self.tokenizer.eos_ids:
+                    return token
+        if (eos_id := self.tokenizer.vocabulary.eos_id) is None:
+            raise InputError(f"{self.tokenizer.name} has no token that ends a turn; pass text in place of messages")
+        return eos_id
 
     def _check_harmony(self, template: Template, has_tools: bool) -> None:
         if not self.tokenizer.controls.ids.keys() >= HARMONY_MARKERS:
@@ -322,6 +354,22 @@ def _with_open_reasoning(text: str, think: ThinkFormat) -> str:
     if text.rstrip().endswith(think.open):
         return text
     return text + think.open + think.after_open
+
+
+def _thinking_switch(template: Template) -> str | None:
+    if find_markup(template.source) is HARMONY:
+        return "enable_thinking"
+    return next((name for name in ("enable_thinking", "thinking") if name in template.variables), None)
+
+
+def _with_closed_reasoning(text: str, think: ThinkFormat, reasons: bool) -> str:
+    """Closes a block that the prompt has opened, or writes an empty one if the model `reasons` and would open it."""
+    ending = text.rstrip()
+    if ending.endswith(think.close) or not (reasons or ending.endswith(think.open)):
+        return text
+    blank_line = "\n\n" if think is THINK else ""  # as Qwen3 and DeepSeek-R1 write an empty block
+    opened = ending if ending.endswith(think.open) else text + think.open
+    return opened + (blank_line or think.after_open) + think.close + blank_line + think.answer_open
 
 
 def _harmony_ending(text: str, answer: str, reasoning: str, variables: dict[str, Any]) -> tuple[str, str, str]:

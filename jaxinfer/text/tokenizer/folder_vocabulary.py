@@ -89,6 +89,11 @@ def _read(folder: Path) -> Vocabulary | None:
     if unk_id is not None and not fields["byte_level"]:
         types[unk_id] = TokenType.UNKNOWN
     fields["add_bos"] = _flag(config, "add_bos_token", fields["add_bos"])
+    appended = fields.pop("appended", None)
+    if appended is not None and appended in tokens:
+        fields["appended_id"] = tokens.index(appended)
+    elif config.get("add_eos_token") is True:
+        fields["appended_id"] = token_id("eos", "</s>")
     return Vocabulary(
         **fields,
         bos_id=token_id("bos", "<s>"),
@@ -150,10 +155,11 @@ def _from_tokenizer_json(description: Json, path: Path, config: Json) -> tuple[J
     fields = {"tokens": tokens, "types": types, "merges": model["merges"]}
     fields["ignore_merges"] = bool(model.get("ignore_merges"))
     fields["byte_level"] = any(step["type"] == "ByteLevel" for step in splits)
-    fields["add_bos"] = any(
-        step["type"] == "TemplateProcessing" and "SpecialToken" in step["single"][0]
-        for step in bpe.steps(description.get("post_processor"))
-    )
+    processors = bpe.steps(description.get("post_processor"))
+    frames = [step["single"] for step in processors if step["type"] == "TemplateProcessing"]
+    fields["add_bos"] = any("SpecialToken" in frame[0] for frame in frames)
+    if frames and "SpecialToken" in frames[-1][-1]:
+        fields["appended"] = frames[-1][-1]["SpecialToken"]["id"]
     if not fields["byte_level"]:
         if not any(map(_handles_spaces, normalizers + splits)):
             raise UnsupportedError(f"{path} is neither a byte-level nor a SentencePiece tokenizer")

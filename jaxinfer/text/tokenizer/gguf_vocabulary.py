@@ -68,6 +68,7 @@ def read(metadata: dict[str, Any], name: str) -> Vocabulary | None:
         eos_id=token_id("eos", 2),
         unk_id=token_id("unknown", 0),
         pad_id=token_id("padding"),
+        appended_id=token_id("eos", 2) if metadata.get(f"{_PREFIX}add_eos_token") is True else None,
         end_ids={index for role in _END_ROLES if (index := token_id(role)) is not None},
         suppressed_ids={index for index in get("suppress_tokens", list[int], []) if 0 <= index < len(tokens)},
         templates={key: text for key, text in templates.items() if text and isinstance(text, str)},

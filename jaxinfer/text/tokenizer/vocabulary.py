@@ -44,6 +44,7 @@ class Vocabulary:
     eos_id: int | None = None
     unk_id: int | None = None
     pad_id: int | None = None
+    appended_id: int | None = None  # what its files ask to have after every text; only `embed` does that
     end_ids: set[int] = field(default_factory=set)  # every token that ends a turn
     suppressed_ids: set[int] = field(default_factory=set)  # never drawn, such as the markers of an image
     strips_left: set[int] = field(default_factory=set)  # added tokens that swallow the whitespace beside them
