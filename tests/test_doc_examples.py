@@ -16,7 +16,8 @@ PAGES = ["README.md", *sorted(path.relative_to(ROOT).as_posix() for path in (ROO
 MODEL = re.compile(r"HuggingFaceTB/SmolLM2-135M-Instruct|model\.gguf")
 COMMANDS = typer.main.get_command(cli.app).commands
 # These need an extra, or several devices. tests/test_harness.py and the sharding tests cover them.
-NOT_RUN = re.compile(r"import lm_eval|devices=|replicas=|jax\.distributed")
+# Those with an embedding model or a reranker run in tests/engine/reading/test_vectors.py.
+NOT_RUN = re.compile(r"import lm_eval|devices=|replicas=|jax\.distributed|Qwen3-Embedding|Qwen3-Reranker")
 
 pytestmark = pytest.mark.filterwarnings("error:.*[Ff]ailed:jaxinfer.JaxinferWarning")
 

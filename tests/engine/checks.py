@@ -27,8 +27,9 @@ def check_pages(scheduler):
     if isinstance(store, SnapshotStore):
         check_snapshots(store, running)
     if getattr(store, "recurrent", False):
-        rows = tails + [snapshot.row for snapshot in store.snapshots.values()]
-        assert sorted(store.rows.free + rows) == list(range(store.rows.total)) and store.rows.held == len(tails)
+        held = tails + [sequence.fork.row for sequence in running if sequence.fork and sequence.fork.row >= 0]
+        rows = held + [snapshot.row for snapshot in store.snapshots.values()]
+        assert sorted(store.rows.free + rows) == list(range(store.rows.total)) and store.rows.held == len(held)
     else:
         assert sorted(store.free_tails + tails) == list(range(store.tails))
 

@@ -22,6 +22,10 @@ def next_token(state, last, key):
     return END if draw == 0 else draw % END if draw < 40 else (last + 1) % 11
 
 
+def logprob(state, token):
+    return -(hash((state, token)) % 1000) / 128
+
+
 def expected_tokens(request, choice):
     tokens, key = list(request.prompt), int(choice.sampler.key[0])
     state = chain(tokens)[-1]
@@ -68,6 +72,9 @@ class FakeRunner:
         assert len(rows) <= self.sizes.logit_rows
         tokens = [next_token(*hidden[row], int(sampler.key[0])) for row, sampler in zip(rows, samplers, strict=False)]
         return _draws(tokens), np.ones(len(rows), bool)
+
+    def score(self, hidden, rows, targets):
+        return [(logprob(hidden[row][0], target), [], []) for row, target in zip(rows, targets, strict=True)]
 
     def copy_row(self, source, target):
         self.rows[target] = self.rows[source]
