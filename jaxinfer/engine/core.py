@@ -53,7 +53,7 @@ class BaseEngine(ABC):
         self.prompts = prompts
         self.rows = rows  # sequences that can run at once
         self.closed = False
-        self._turn = threading.Lock()
+        self._turn, self._next_in_line = threading.Lock(), threading.Lock()
 
     @property
     @abstractmethod
@@ -83,7 +83,7 @@ class BaseEngine(ABC):
 
         def keep_stepping() -> None:
             while caller_waits and not ready():
-                if self._turn.acquire(timeout=0.01):
+                if self._take_turn(seconds=0.01):
                     try:
                         if caller_waits and not ready():
                             self._step()
@@ -124,11 +124,23 @@ class BaseEngine(ABC):
             self._in_turn(self._close)
 
     def _in_turn(self, work: Callable[[], Value]) -> Value:
-        def take_turn() -> Value:
-            with self._turn:
+        def work_in_turn() -> Value:
+            self._take_turn()
+            try:
                 return work()
+            finally:
+                self._turn.release()
 
-        return uninterrupted(take_turn)
+        return uninterrupted(work_in_turn)
+
+    def _take_turn(self, seconds: float = -1) -> bool:
+        """A lock alone is unfair: a thread that steps again at once would keep the others waiting for ever."""
+        if not self._next_in_line.acquire(timeout=seconds):
+            return False
+        try:
+            return self._turn.acquire(timeout=seconds)
+        finally:
+            self._next_in_line.release()
 
     def check_open(self) -> None:
         refuse_if_forked()

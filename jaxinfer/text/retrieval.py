@@ -67,7 +67,8 @@ class Retrieval:
         name = self.pooling.name
         if self.pooling.problem:
             raise UnsupportedError(self.pooling.problem)
-        if self.head is None and self.answer_ids is None:
+        has_prompt = self.pooling.rerank_template or self.config.architecture == "qwen3"
+        if not has_prompt or (self.head is None and self.answer_ids is None):
             raise UnsupportedError(
                 f"{name} is not a reranker of Qwen3-Reranker's kind; load one, or ask this model about each document "
                 "with classify and the labels 'yes' and 'no'"

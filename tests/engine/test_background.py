@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import subprocess
 import sys
+import threading
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -122,6 +123,23 @@ def test_tasks_are_built_as_the_queue_has_room_beside_a_blocking_call(monkeypatc
 
     ended = asyncio.run(calls())
     assert len(set(ended)) == 201 and all(task.done and not task.error for task in ended)
+
+
+def test_a_blocking_call_lets_the_next_in_line_step(monkeypatch):
+    """Or a stream's chunks would wait until that call has ended."""
+    engine, steppers = make_engine(), []
+    rival = threading.Thread(target=engine.step)
+
+    def step(step=engine._step):
+        if not steppers:
+            rival.start()
+            wait_for(engine._next_in_line.locked)
+        steppers.append(threading.current_thread())
+        return step()
+
+    monkeypatch.setattr(engine, "_step", step)
+    list(engine.run([request(engine, [1], max_tokens=100)]))
+    assert steppers.index(rival) == 1
 
 
 def test_a_job_ends_when_its_loop_or_its_engine_closes():

@@ -46,7 +46,7 @@ def test_after_text_every_label_is_scored_from_where_any_merges_with_it(tiny_llm
         tiny_llm.classify("x", ["abc", "b", "ab"])
 
 
-def assert_like_scoring_each_label_alone(llm):
+def assert_like_scoring_each_label_alone(llm, rounding=0):
     """Bit for bit in the logprobs. The prompts end on both sides of a page's end."""
     endings = {"1": [9], "2": [4, 5], "3": [4, 6, 7], "9": [*range(20, 29)], "70": [8] * 70}
     prompts = [[3 + (7 * at) % 200 for at in range(length)] for length in (1, 56, 57, 63, 64, 65, 130)]
@@ -55,7 +55,9 @@ def assert_like_scoring_each_label_alone(llm):
     for task in tasks:
         alone = np.array([score.logprob for score in llm.score([(task.prompt, ids) for ids in endings.values()])])
         weights = np.exp(alone - alone.max())
-        np.testing.assert_allclose(list(task.result.probabilities.values()), weights / weights.sum(), rtol=1e-12)
+        np.testing.assert_allclose(
+            list(task.result.probabilities.values()), weights / weights.sum(), rtol=1e-12 + rounding
+        )
 
 
 @pytest.mark.parametrize("model", ["tiny_llm", "mixed_llm"])
@@ -81,12 +83,13 @@ def test_going_back_gives_the_bits_of_scoring_each_label_alone(model, request):
     ],
 )
 def test_so_it_does_in_other_families_and_placements(model, options):
+    rounding = 1e-4 if "kv_placement" in options else 0  # pages on the host are promised no more
     with LLM(DATA.parent / model, context=256, progress=False, **options) as llm:
-        assert_like_scoring_each_label_alone(llm)
+        assert_like_scoring_each_label_alone(llm, rounding)
         texts = [[5] * 70, [*range(3, 140)]]
         for pooling in ("last", "mean"):
             alone = np.concatenate([llm.embed(text, pooling=pooling) for text in texts])
-            np.testing.assert_array_equal(llm.embed(texts, pooling=pooling), alone)
+            np.testing.assert_allclose(llm.embed(texts, pooling=pooling), alone, rtol=0, atol=rounding)
 
 
 def test_a_bad_item_fails_alone(tiny_llm):
