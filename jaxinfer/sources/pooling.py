@@ -1,12 +1,13 @@
 """What a model's files say about embedding and reranking: a GGUF's keys, or sentence-transformers' modules."""
 
+import json
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
 from jaxinfer.errors import JaxinferError, ModelError, UnsupportedError
-from jaxinfer.sources.files import parse_json, read_json, read_text
+from jaxinfer.sources.files import check_depth, read_json, read_text
 from jaxinfer.sources.layout import Source
 
 RERANK_HEAD = "cls.output.weight"  # the output matrix's rows for "yes" and "no"
@@ -60,7 +61,12 @@ def _from_folder(source: Source, folder: Path) -> Pooling:
     if not _fetch(source, folder, MODULES):
         return pooling
     path = folder / MODULES
-    modules = parse_json(f'{{"list": {read_text(path, _MAX_BYTES)}}}', path)["list"]
+    text = read_text(path, _MAX_BYTES)
+    check_depth(text, path, ModelError)
+    try:
+        modules = json.loads(text)
+    except ValueError as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
         raise ModelError(f"{path} should hold a list of modules; download it again")
     for module in modules:

@@ -8,6 +8,8 @@ from jaxinfer.text.tokenizer import AddedTokens
 
 # Rare Han characters: neither `tojson` nor Python's `repr` escapes them, and no template looks for them.
 _STAND_INS = range(0x20000, 0x2A6D6)
+# Keys that are looked up, and so must stay as they are even if a control token is spelt with letters alone.
+_FIELDS = {"messages", "tools", "role", "content", "tool_calls", "function", "name", "arguments", "enable_thinking"}
 
 
 class Shield:
@@ -62,5 +64,6 @@ def _map_strings(data: Any, function: Callable[[str], Any]) -> Any:
     if isinstance(data, str):
         return function(data)
     if isinstance(data, dict):
-        return {_map_strings(key, function): _map_strings(value, function) for key, value in data.items()}
+        keys = (key if key in _FIELDS else _map_strings(key, function) for key in data)
+        return dict(zip(keys, _map_strings(list(data.values()), function), strict=True))
     return [_map_strings(item, function) for item in data] if isinstance(data, list) else data

@@ -1,5 +1,6 @@
 import datetime
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -313,3 +314,9 @@ def test_enable_thinking_is_granites_thinking():
         for arguments in ({"enable_thinking": True}, {"thinking": True}, {"enable_thinking": False})
     )
     assert on == named and "<think>" in on and "<think>" not in off
+
+
+def test_a_control_token_of_plain_letters_leaves_the_messages_fields_alone():
+    vocabulary = byte_tokenizer().vocabulary
+    tokenizer = Tokenizer(replace(vocabulary, tokens=[*vocabulary.tokens, "ten"], types=[*vocabulary.types, 3]), "m")
+    assert ChatTemplate(tokenizer, "{{ messages[0].content }}").prompt([user("often")]).ids == list(b"often")
