@@ -319,4 +319,4 @@ def test_enable_thinking_is_granites_thinking():
 def test_a_control_token_of_plain_letters_leaves_the_messages_fields_alone():
     vocabulary = byte_tokenizer().vocabulary
     tokenizer = Tokenizer(replace(vocabulary, tokens=[*vocabulary.tokens, "ten"], types=[*vocabulary.types, 3]), "m")
-    assert ChatTemplate(tokenizer, "{{ messages[0].content }}").prompt([user("often")]).ids == list(b"often")
+    assert ChatTemplate(tokenizer, "{{ messages[0].content }}").prompt([user("often")]).ids == tokenizer.encode("often")
