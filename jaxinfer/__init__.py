@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from jaxinfer.loaders.assemble import load_model as load_model
     from jaxinfer.results import Choice as Choice
     from jaxinfer.results import Chunk as Chunk
+    from jaxinfer.results import Classification as Classification
     from jaxinfer.results import Result as Result
     from jaxinfer.results import Score as Score
     from jaxinfer.runtime.decode import decode as decode
@@ -34,6 +35,7 @@ _HOMES = {
     "BatchSummary": "batch.state",
     "Choice": "results",
     "Chunk": "results",
+    "Classification": "results",
     "LLM": "llm",
     "Result": "results",
     "SamplingParams": "sampling_params",

@@ -11,6 +11,7 @@ from jaxinfer.loaders.drafts import states_head
 from jaxinfer.loaders.gguf_writer import write_gguf
 from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.loaders.recipes import find_recipe, was_quantized
+from jaxinfer.loaders.retrieval import retrieval_metadata
 from jaxinfer.loaders.streaming import StreamingCheckpoint
 from jaxinfer.models.rope_scaling import Yarn
 from jaxinfer.models.spec import ModelSpec
@@ -44,6 +45,7 @@ def convert(
             "convert the model's safetensors or its F16 GGUF instead"
         )
     metadata = _carried_metadata(source, description.config.vocab_size)
+    metadata |= retrieval_metadata(source, description.config)
     checkpoint = open_checkpoint(source, quantize=quantize, threads=threads, progress=progress)
     _warn_about_llama_cpp(checkpoint.stored.spec)
     if states_head(source):
