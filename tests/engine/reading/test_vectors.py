@@ -9,12 +9,11 @@ import pytest
 from jaxinfer import LLM, CapacityError, InputError, JaxinferWarning, SamplingParams, UnsupportedError
 from jaxinfer.engine.reading.vectors import Embedder, Reranker
 from jaxinfer.engine.requests import Prompts
-from jaxinfer.loaders.gguf_writer import write_gguf
-from jaxinfer.loaders.open import describe, open_checkpoint
-from jaxinfer.loaders.retrieval import read_retrieval, retrieval_metadata
+from jaxinfer.loaders.open import describe
+from jaxinfer.loaders.retrieval import read_retrieval
 from jaxinfer.text.chat.template import ChatTemplate
 from jaxinfer.text.tokenizer import Tokenizer
-from jaxinfer.text.tokenizer.gguf_vocabulary import gguf_metadata
+from jaxinfer.tools.convert import convert
 from tests.engine.checks import check_idle, scheduling
 from tests.retrieval_models import (
     DATA,
@@ -229,11 +228,8 @@ def test_bidirectional_encoders_are_refused_by_name(tmp_path, settings):
 
 def test_a_conversion_keeps_the_conventions(reranker, tmp_path):
     def converted(folder):
-        found, path = describe(folder), folder.with_suffix(".gguf")
         with warnings.catch_warnings(action="ignore"):
-            keys = gguf_metadata(found.source) | retrieval_metadata(found.source, found.config)
-        write_gguf(open_checkpoint(folder), keys, path)
-        return path
+            return convert(folder, folder.with_suffix(".gguf"))
 
     path, theirs = converted(write_embedder(tmp_path / "e")), read_raw_gguf(DATA / "embedder.gguf")[0]
     for key in ("qwen3.pooling_type", "tokenizer.ggml.eos_token_id", "tokenizer.ggml.add_eos_token"):
@@ -242,9 +238,8 @@ def test_a_conversion_keeps_the_conventions(reranker, tmp_path):
     assert retrieval.pooling.mode == "rank"
     assert retrieval.pooling.rerank_template == reranker.engine.prompts.retrieval.pooling.rerank_template
     np.testing.assert_array_equal(retrieval.head, reranker.engine.prompts.retrieval.head)
-    found = describe(DATA / "reranker.gguf")
     with pytest.raises(UnsupportedError, match="would lose"):
-        retrieval_metadata(found.source, found.config)
+        convert(DATA / "reranker.gguf", tmp_path / "again.gguf")
 
 
 def test_the_guides_examples_run(embedder, reranker):
