@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
-from jaxinfer.cli.options import ModelArgument, ModelFlags, PromptFlags, SamplingFlags
+from jaxinfer.cli.options import ModelArgument, ModelFlags, PrefixFlags, PromptFlags, SamplingFlags
 from jaxinfer.cli.terminal import Screen, read_turns
 from jaxinfer.errors import CapacityError, InputError, JaxinferError
 from jaxinfer.results import Result, throughput
@@ -30,12 +30,15 @@ _CONTEXT_FULL = (
 _STOPPED = "stopped"
 
 
-def chat(model: ModelArgument, *, prompting: PromptFlags, sampling: SamplingFlags, loading: ModelFlags) -> None:
+def chat(
+    model: ModelArgument, *, prompting: PromptFlags, sampling: SamplingFlags, loading: ModelFlags, prefixes: PrefixFlags
+) -> None:
     """Talk to a model. With --raw, each turn is a text to continue."""
     params = sampling.params()
     if params.n != 1:
         raise InputError("chat shows one answer at a time; use `jaxinfer generate` for --n")
     sampling.refuse_logprobs("use `jaxinfer generate --json`")
+    prefixes.check(loading)
     as_chat = prompting.as_chat(has_template=True)
     from jaxinfer.llm import LLM
 
@@ -43,6 +46,7 @@ def chat(model: ModelArgument, *, prompting: PromptFlags, sampling: SamplingFlag
         prompts = llm.engine.prompts
         if as_chat:  # a missing template or a refused setting shows before anything is typed
             prompts.chat(prompting.messages("Hi"), params, None, prompting.arguments())
+        prefixes.load(llm)
         conversation = Conversation(llm.engine, params, prompting, Screen())
         if sys.stdin.isatty():
             conversation.screen.note(HELP)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
@@ -21,6 +21,9 @@ from jaxinfer.config import BACKENDS
 from jaxinfer.errors import InputError
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.sources.files import MAX_TEXT_BYTES, decode_text, parse_json
+
+if TYPE_CHECKING:
+    from jaxinfer.llm import LLM
 
 ModelArgument = Annotated[str, Argument(help="A GGUF file, a model's folder, owner/repo or owner/repo:Q4_K_M.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print machine-readable output.")]
@@ -92,6 +95,24 @@ class ModelFlags(WeightFlags):
         source = resolve(model, revision=self.revision, weights=False)
         require_tokenizer(source if self.tokenizer is None else resolve(self.tokenizer, weights=False))
         return source
+
+
+@dataclass(frozen=True)
+class PrefixFlags(FlagGroup):
+    """Files that `LLM.save_prefix` wrote."""
+
+    prefix: Annotated[
+        list[Path] | None,
+        _loading(exists=True, dir_okay=False, metavar="FILE", help="Load a saved prefix into the cache. Repeatable."),
+    ] = None
+
+    def check(self, loading: ModelFlags) -> None:
+        if self.prefix and loading.prefix_cache is False:
+            raise InputError("--prefix loads into the prefix cache, which --no-prefix-cache switches off; drop one")
+
+    def load(self, llm: "LLM") -> None:
+        for path in self.prefix or ():
+            print(f"loaded a prefix of {llm.load_prefix(path):,} tokens from {path}", file=sys.stderr)
 
 
 @dataclass(frozen=True)

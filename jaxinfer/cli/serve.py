@@ -1,4 +1,4 @@
-"""`jaxinfer serve`: the OpenAI API."""
+"""`jaxinfer serve`: OpenAI's and Anthropic's APIs."""
 
 import contextlib
 import logging
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from jaxinfer.cli.options import ModelArgument, ModelFlags, PromptFlags, SamplingFlags
+from jaxinfer.cli.options import ModelArgument, ModelFlags, PrefixFlags, PromptFlags, SamplingFlags
 from jaxinfer.errors import CapacityError, UnsupportedError, warn_once
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.server.settings import Settings
@@ -22,7 +22,7 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 opens it to other machines.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     alias: Annotated[str | None, Option(help="The model's name in replies.")] = None,
-    api_key: Annotated[str | None, Option(envvar="JAXINFER_API_KEY", help="Demand this bearer token.")] = None,
+    api_key: Annotated[str | None, Option(envvar="JAXINFER_API_KEY", help="Demand this key from clients.")] = None,
     allow_origin: Annotated[list[str] | None, Option(help="Let pages from this origin call. Repeatable.")] = None,
     max_queue: Annotated[int, Option(min=0, help="Most sequences that wait for the batch.")] = Settings.max_queue,
     max_body_mib: Annotated[int, Option(min=1, help="Largest request, in MiB.")] = Settings.max_body_bytes >> 20,
@@ -32,10 +32,12 @@ def serve(
     *,
     sampling: SamplingFlags,
     loading: ModelFlags,
+    prefixes: PrefixFlags,
 ) -> None:
-    """Serve the OpenAI API. Sampling and template flags are defaults, which a request may override."""
+    """Serve OpenAI's and Anthropic's APIs. Sampling and template flags are defaults, which requests may override."""
 
     sampling.refuse_logprobs("a request asks for them")
+    prefixes.check(loading)
     settings = Settings(
         name=alias or (Path(model).resolve().name if Path(model).exists() else model),
         defaults=sampling.params(),
@@ -61,6 +63,7 @@ def serve(
         with LLM(model, **loading.given()) as llm:
             _check_defaults(llm.engine.prompts, settings)
             llm.generate([0], SamplingParams(max_tokens=3, ignore_eos=True))  # compiles before the first request
+            prefixes.load(llm)
             _log_to_stderr()
             socket.listen()
             print(f"serving {settings.name} at {listener.base_url(socket)}", file=sys.stderr, flush=True)

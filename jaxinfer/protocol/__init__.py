@@ -1,1 +1,1 @@
-"""The requests and replies of OpenAI's API, for the server and for batch files. Nothing here imports JAX."""
+"""The requests and replies of OpenAI's and Anthropic's APIs, for the server and for batch files. No JAX is imported."""

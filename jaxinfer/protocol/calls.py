@@ -1,25 +1,16 @@
-"""Reads OpenAI's requests."""
+"""Reads OpenAI's chat and completion requests into a `Call`, which the other APIs are translated to as well."""
 
-import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxinfer.engine.requests import Prompts, Request
 from jaxinfer.errors import InputError
+from jaxinfer.protocol.fields import Json, stated, typed, unknown_fields
 from jaxinfer.protocol.other_engines import SYNONYMS, UNSUPPORTED, refuse_unsupported
-from jaxinfer.sampling_params import (
-    FIELD_NAMES,
-    OTHER_ENGINES_NAMES,
-    SamplingParams,
-    describe_unknown_field,
-    narrow_tools,
-)
-from jaxinfer.sources.files import parse_json
+from jaxinfer.sampling_params import FIELD_NAMES, OTHER_ENGINES_NAMES, SamplingParams, narrow_tools
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
-_MAX_FIELDS = 256
-_MISSPELT = 0.88  # likeness to a known name
 _SHARED = {"model", "stream", "stream_options", "response_format"}
 _CHAT = {"messages", "tools", "parallel_tool_calls", "top_logprobs", "chat_template_kwargs", "reasoning_effort"}
 _TEMPLATE_SWITCHES = {"enable_thinking", "continue_final_message", "add_generation_prompt"}
@@ -43,29 +34,21 @@ class Call:
     template_args: dict[str, Any] = field(default_factory=dict)
     echo: bool = False
     prompt_only: bool = False  # max_tokens is 0
+    repeated: Json = field(default_factory=dict)  # the request's fields that its reply repeats
 
     def requests(self, prompts: Prompts) -> list[Request]:
         if self.is_chat:
             return [prompts.chat(self.prompts[0], self.params, self.tools, self.template_args, stream=self.stream)]
         return [prompts.completion(prompt, self.params, stream=self.stream) for prompt in self.prompts]
 
-
-def read_body(data: bytes) -> dict[str, Any]:
-    try:
-        return parse_json(data.decode("utf-8-sig"), "the request body", InputError)
-    except UnicodeDecodeError as error:
-        raise InputError(f"the request body is not UTF-8 (byte {error.start})") from None
-
-
-def _stated(body: dict[str, Any]) -> dict[str, Any]:
-    """A null is the same as an absent field."""
-    if len(body) > _MAX_FIELDS:
-        raise InputError(f"the request has {len(body)} fields; the limit is {_MAX_FIELDS}")
-    return {name: value for name, value in body.items() if value is not None}
+    def chat_ids(self, prompts: Prompts) -> list[int]:
+        """The prompt that `requests` would run, however long it is."""
+        tools = None if self.params.tool_choice == "none" else self.tools
+        return prompts.render(self.prompts[0], tools, self.template_args).ids
 
 
 def chat_call(body: dict[str, Any], defaults: SamplingParams, template_args: Mapping[str, Any] | None = None) -> Call:
-    body = _stated(body)
+    body = stated(body)
     if "messages" not in body:
         raise InputError('messages is required, such as [{"role": "user", "content": "Hi"}]')
     tools, body["tool_choice"] = narrow_tools(body.get("tools"), body.get("tool_choice"))
@@ -73,29 +56,29 @@ def chat_call(body: dict[str, Any], defaults: SamplingParams, template_args: Map
     if "response_format" in body and body["tool_choice"] not in (None, "auto", "none"):
         values.pop("json_schema", None)  # the format is for content, and a forced call has none
         values["strict_schema"] = body.get("strict_schema")
-    if _typed(body, "logprobs", bool, False):
+    if typed(body, "logprobs", bool, False):
         values["logprobs"] = body.get("top_logprobs", 0)
     elif body.get("top_logprobs"):
         raise InputError("top_logprobs needs logprobs to be true")
     else:
         values.pop("logprobs", None)
     template_args = dict(template_args or {})
-    if effort := _typed(body, "reasoning_effort", str, "").strip().lower():
+    if effort := typed(body, "reasoning_effort", str, "").strip().lower():
         template_args.pop("reasoning_effort", None)
         template_args |= {"enable_thinking": effort != "none"} | (
             {} if effort == "none" else {"reasoning_effort": effort}
         )
-    template_args |= {name: _typed(body, name, bool, None) for name in _TEMPLATE_SWITCHES if name in body}
+    template_args |= {name: typed(body, name, bool, None) for name in _TEMPLATE_SWITCHES if name in body}
     return replace(
         _call(True, [body["messages"]], body, SamplingParams.from_dict(values, defaults)),
         tools=tools,
-        parallel_tool_calls=_typed(body, "parallel_tool_calls", bool, True),
-        template_args=template_args | _typed(body, "chat_template_kwargs", dict, {}),
+        parallel_tool_calls=typed(body, "parallel_tool_calls", bool, True),
+        template_args=template_args | typed(body, "chat_template_kwargs", dict, {}),
     )
 
 
 def completion_call(body: dict[str, Any], defaults: SamplingParams) -> Call:
-    body = _stated(body)
+    body = stated(body)
     prompt = body.get("prompt")
     if not isinstance(prompt, str | list) or prompt == []:
         raise InputError("prompt is required: text, a list of token ids, or a list of either")
@@ -103,7 +86,7 @@ def completion_call(body: dict[str, Any], defaults: SamplingParams) -> Call:
     values = {"max_tokens": defaults.max_tokens or COMPLETION_TOKENS, **_sampling_values(body)}
     if isinstance(values.get("logprobs"), bool):
         values["logprobs"] = 0 if values["logprobs"] else None
-    prompt_only, echo = values["max_tokens"] == 0, _typed(body, "echo", bool, False)
+    prompt_only, echo = values["max_tokens"] == 0, typed(body, "echo", bool, False)
     params = SamplingParams.from_dict(values | ({"max_tokens": 1} if prompt_only else {}), defaults)
     params = replace(params, prompt_logprobs=params.logprobs if echo else None)
     return replace(_call(False, prompts, body, params), echo=echo, prompt_only=prompt_only)
@@ -111,17 +94,8 @@ def completion_call(body: dict[str, Any], defaults: SamplingParams) -> Call:
 
 def _call(is_chat: bool, prompts: list[Any], body: dict[str, Any], params: SamplingParams) -> Call:
     ignored = _unknown_fields(body, _CHAT if is_chat else _COMPLETION)
-    stream_usage = _typed(_typed(body, "stream_options", dict, {}), "include_usage", bool, False)
-    return Call(is_chat, prompts, params, _typed(body, "stream", bool, False), stream_usage, ignored)
-
-
-def _typed(values: dict[str, Any], name: str, kind: type, default: Any) -> Any:
-    if values.get(name) is None:
-        return default
-    if not isinstance(values[name], kind):
-        wanted = {bool: "true or false", dict: "an object", str: "text"}[kind]
-        raise InputError(f"{name} must be {wanted}, not {values[name]!r:.60}")
-    return values[name]
+    stream_usage = typed(typed(body, "stream_options", dict, {}), "include_usage", bool, False)
+    return Call(is_chat, prompts, params, typed(body, "stream", bool, False), stream_usage, ignored)
 
 
 def _sampling_values(body: dict[str, Any]) -> dict[str, Any]:
@@ -133,7 +107,7 @@ def _sampling_values(body: dict[str, Any]) -> dict[str, Any]:
     for name in ("seed", "max_tokens", "thinking_budget"):  # llama.cpp's clients send -1 for "unset"
         if values.get(name) == -1:
             del values[name]
-    return values | _answer_format(_typed(body, "response_format", dict, {"type": "text"}))
+    return values | _answer_format(typed(body, "response_format", dict, {"type": "text"}))
 
 
 def _combined(ours: str, value: Any, theirs: str, other: Any) -> Any:
@@ -158,10 +132,8 @@ def _unknown_fields(body: dict[str, Any], own_fields: set[str]) -> list[str]:
         elif name in _CHAT | _COMPLETION:
             if body[name]:
                 raise InputError(f"{name} belongs to /v1/{'chat/' if name in _CHAT else ''}completions")
-        elif difflib.get_close_matches(name[:60].lower(), known, n=1, cutoff=_MISSPELT):
-            raise InputError(describe_unknown_field(name, known))
         else:
-            unknown.append(name[:60])
+            unknown += unknown_fields([name], known)
     return unknown
 
 
@@ -169,12 +141,12 @@ def _answer_format(form: dict[str, Any]) -> dict[str, Any]:
     if form.get("type") == "text":
         return {}
     if form.get("type") == "json_object":
-        return {"json_schema": _typed(form, "schema", dict, {"type": "object"})}
+        return {"json_schema": typed(form, "schema", dict, {"type": "object"})}
     if form.get("type") != "json_schema":
         raise InputError(
             f"response_format's type must be text, json_object or json_schema, not {form.get('type')!r:.40}"
         )
-    if (schema := _typed(_typed(form, "json_schema", dict, form), "schema", dict, None)) is None:
+    if (schema := typed(typed(form, "json_schema", dict, form), "schema", dict, None)) is None:
         raise InputError('response_format needs {"type": "json_schema", "json_schema": {"schema": {...}}}')
-    strict = _typed(_typed(form, "json_schema", dict, form), "strict", bool, False)
+    strict = typed(typed(form, "json_schema", dict, form), "strict", bool, False)
     return {"json_schema": schema} | ({"strict_schema": True} if strict else {})

@@ -1,18 +1,21 @@
-"""Writes OpenAI's replies, whole or as a stream of events."""
+"""What every reply does, and OpenAI's chat and completion replies."""
 
 import codecs
+import json
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from jaxinfer.engine.requests import Request
 from jaxinfer.protocol.calls import Call
+from jaxinfer.protocol.fields import Json
 from jaxinfer.results import Choice, Chunk, TokenLogprob
 from jaxinfer.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
+Event = Json | str
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -22,16 +25,56 @@ def error_body(status: int, message: str, code: str | None = None) -> Json:
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
-class Reply:
-    """The answer to one call. Choices are numbered through all its prompts."""
+def written(events: Iterable[Event]) -> str:
+    """As server-sent events. Those that have a type are named after it, which Anthropic's clients go by."""
+
+    def one(event: Event) -> str:
+        if isinstance(event, str):
+            return f"data: {event}\n\n"
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        return f"{name}data: {json.dumps(event)}\n\n"
+
+    return "".join(map(one, events))
+
+
+class Reply(ABC):
+    """The answer to one call: `whole`, or a stream of `opening`, each chunk's `events`, and `closing` or `failure`."""
 
     id_prefix: str
+
+    def __init__(self, call: Call, requests: list[Request], model: str, tokenizer: Tokenizer) -> None:
+        self.call, self.requests, self.model, self.tokenizer = call, requests, model, tokenizer
+        self.created = int(time.time())
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    def opening(self) -> Iterable[Event]:
+        return ()
+
+    @abstractmethod
+    def events(self, place: int, chunk: Chunk) -> Iterable[Event]:
+        """For the next chunk of the prompt at `place`."""
+
+    @abstractmethod
+    def closing(self) -> Iterable[Event]: ...
+
+    @abstractmethod
+    def failure(self, status: int, message: str) -> Iterable[Event]: ...
+
+    def _calls(self, choice: Choice) -> list[Json]:
+        return choice.tool_calls if self.call.parallel_tool_calls else choice.tool_calls[:1]
+
+
+class ChoicesReply(Reply):
+    """Choices are numbered through all the call's prompts."""
+
     whole_kind: str
     event_kind: str
 
     def __init__(self, call: Call, requests: list[Request], model: str, tokenizer: Tokenizer) -> None:
-        self.call, self.requests, self.tokenizer = call, requests, tokenizer
-        self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        super().__init__(call, requests, model, tokenizer)
+        self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": self.created, "model": model}
         self._begun: set[int] = set()
 
     def whole(self) -> Json:
@@ -48,7 +91,6 @@ class Reply:
         return {**self._head, "object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
     def events(self, place: int, chunk: Chunk) -> Iterator[Json]:
-        """For the next chunk of the prompt at `place`."""
         index = place * self.call.params.n + chunk.index
         first = index not in self._begun
         self._begun.add(index)
@@ -56,8 +98,13 @@ class Reply:
             choice = {"index": index, "logprobs": None, "finish_reason": None, **part}
             yield {**self._head, "object": self.event_kind, "choices": [choice]}
 
-    def usage_event(self) -> Json:
-        return {**self._head, "object": self.event_kind, "choices": [], "usage": self._usage()}
+    def closing(self) -> Iterator[Event]:
+        if self.call.stream_usage:
+            yield {**self._head, "object": self.event_kind, "choices": [], "usage": self._usage()}
+        yield "[DONE]"
+
+    def failure(self, status: int, message: str) -> Iterator[Json]:
+        yield error_body(status, message)
 
     def _whole_choice(self, place: int, index: int, choice: Choice) -> Json:
         raise NotImplementedError
@@ -84,7 +131,7 @@ class Reply:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     id_prefix, whole_kind, event_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _whole_choice(self, place: int, index: int, choice: Choice) -> Json:
@@ -103,9 +150,6 @@ class ChatReply(Reply):
                 yield {"delta": {"tool_calls": [{"index": number, **call}]}}
             yield {"delta": {}, "finish_reason": chunk.finish_reason}
 
-    def _calls(self, choice: Choice) -> list[Json]:
-        return choice.tool_calls if self.call.parallel_tool_calls else choice.tool_calls[:1]
-
     def _logprobs(self, entries: list[TokenLogprob] | None) -> Json | None:
         def described(token: int, logprob: float) -> Json:
             data = list(self.tokenizer.token_bytes(token))
@@ -120,7 +164,7 @@ class ChatReply(Reply):
         return {"content": content, "refusal": None}
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix, whole_kind, event_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, call: Call, requests: list[Request], model: str, tokenizer: Tokenizer) -> None:

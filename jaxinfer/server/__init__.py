@@ -1,1 +1,1 @@
-"""The OpenAI API over one `LLM`. It needs the `server` extra."""
+"""OpenAI's and Anthropic's APIs over one `LLM`. It needs the `server` extra."""

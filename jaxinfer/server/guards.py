@@ -11,7 +11,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from jaxinfer.protocol.replies import Json, error_body
+from jaxinfer.protocol import anthropic
+from jaxinfer.protocol.fields import Json
+from jaxinfer.protocol.replies import error_body
 from jaxinfer.server.settings import Settings
 from jaxinfer.server.worker import log
 
@@ -27,6 +29,8 @@ class Refusal(Exception):
     def response(self, scope: Scope) -> Response:
         log.info("%s %a | %d %a", scope["method"], scope["path"][:100], self.status, str(self)[:300])
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
+        if scope["path"].startswith("/v1/messages"):
+            return json_response(anthropic.error_body(self.status, str(self)), self.status, headers)
         return json_response(error_body(self.status, str(self), self.code), self.status, headers)
 
 
@@ -48,14 +52,14 @@ class Gate:
         origin, key = headers.get("origin"), self._settings.api_key
         if origin is not None and not {origin, "*"} & set(self._settings.origins):
             return Refusal(403, f"pages from {origin:.100} may not call this server; start it with --allow-origin")
-        scheme, _, given = headers.get("authorization", "").partition(" ")
         if key is None or path == "/health":
             return None
-        if scheme.lower() == "bearer" and secrets.compare_digest(given.strip().encode("latin-1"), key.encode()):
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        if any(secrets.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in given):
             return None
-        return Refusal(
-            401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`", "invalid_api_key"
-        )
+        message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        return Refusal(401, message, "invalid_api_key")
 
 
 class Places:

@@ -2,7 +2,6 @@
 
 import asyncio
 import ipaddress
-import json
 import math
 import os
 import signal
@@ -14,15 +13,16 @@ import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jaxinfer.errors import InputError
-from jaxinfer.protocol.replies import error_body
+from jaxinfer.protocol.replies import written
 from jaxinfer.server.guards import SHUTTING_DOWN, Refusal
+from jaxinfer.server.routes import STREAMED_REPLY
 
 _LAST_WORDS_SECONDS = 2
 _TICK_SECONDS = 0.05
 
 
 class Drain:
-    """Wraps the routes, and can end all that are under way with an error in OpenAI's shape."""
+    """Wraps the routes, and can end all that are under way with an error in their API's shape."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -57,7 +57,7 @@ class Drain:
             if last is None:
                 await Refusal(503, SHUTTING_DOWN).response(scope)(scope, receive, send)
             elif last["type"] == "http.response.start" or last.get("more_body"):  # only a stream is open for long
-                event = f"data: {json.dumps(error_body(503, SHUTTING_DOWN))}\n\n"
+                event = written(scope[STREAMED_REPLY].failure(503, SHUTTING_DOWN))
                 await send({"type": "http.response.body", "body": event.encode()})
 
 

@@ -1,7 +1,10 @@
 import pytest
 
+from jaxinfer import LLM
 from jaxinfer.grammar import masks
 from jaxinfer.grammar.choice import ChoiceSampler
+from tests.text.vocabularies import TEMPLATES
+from tests.tiny_models import write_folder
 
 
 @pytest.fixture
@@ -27,3 +30,11 @@ def force(server, monkeypatch):
     monkeypatch.setattr(ChoiceSampler, "lookahead", 1)
     monkeypatch.setattr(ChoiceSampler, "can_speculate", False)
     return start_with
+
+
+@pytest.fixture(scope="session")
+def reasoner(tmp_path_factory):
+    """Qwen3's template, which has reasoning and tools, on tiny random weights whose tokens are bytes."""
+    weights = write_folder(tmp_path_factory.mktemp("reasoner"), max_position_embeddings=2048)
+    with LLM(weights, chat_template=TEMPLATES["qwen3"], max_batch=2, progress=False) as llm:
+        yield llm

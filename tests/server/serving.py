@@ -6,12 +6,18 @@ import threading
 import time
 import warnings
 from contextlib import closing, contextmanager
+from functools import cached_property
 
 import openai
 
 from jaxinfer.server import listener
 from jaxinfer.server.app import build_app
 from jaxinfer.server.settings import Settings
+
+
+def events_of(stream):
+    """The JSON of each server-sent event."""
+    return [json.loads(line[6:]) for line in stream.splitlines() if line.startswith("data: {")]
 
 
 def wait_for(condition, seconds=120):
@@ -26,6 +32,20 @@ class Server:
         self.engine, self.port = engine, socket.getsockname()[1]
         direct = openai.DefaultHttpxClient(trust_env=False)  # whatever proxy the environment names
         self.client = openai.OpenAI(base_url=listener.base_url(socket), api_key="k", max_retries=0, http_client=direct)
+
+    @cached_property
+    def anthropic(self):
+        """It checks whole replies and events against its own types."""
+        import anthropic  # slow to import
+
+        return anthropic.Anthropic(
+            base_url=f"http://127.0.0.1:{self.port}",
+            api_key="k",
+            max_retries=0,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+            open_telemetry=False,
+            _strict_response_validation=True,
+        )
 
     def chat(self, content="Hi", **options):
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
@@ -65,5 +85,7 @@ def serving(llm, drain_seconds=0, **settings):
             with server.client:
                 yield server
         finally:
+            if "anthropic" in vars(server):
+                server.anthropic.close()
             runner.should_exit = True
             thread.join()

@@ -64,7 +64,7 @@ def test_settings_that_would_not_guard_are_refused(settings):
         (PATH, b"[" * 900, 400),
         (PATH, b"\xff", 400),
         (PATH, b"[]", 400),
-        ("/v1/embeddings", b"{}", 404),
+        ("/v1/moderations", b"{}", 404),
         ("/v1/models", b"{}", 405),
     ],
 )

@@ -1,0 +1,159 @@
+"""The routes that take a JSON body. All go through `JsonRoute`, and so through the same limits and cancellation."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from jaxinfer.engine.requests import Prompts, Request
+from jaxinfer.protocol.calls import Call
+from jaxinfer.protocol.fields import Json, read_body
+from jaxinfer.protocol.replies import Reply, written
+from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.server.guards import SHUTTING_DOWN, Places, Refusal, bounded_body, json_response
+from jaxinfer.server.metrics import Metrics
+from jaxinfer.server.models import Model, Models
+from jaxinfer.server.worker import Job, Worker, log
+from jaxinfer.text.tokenizer import Tokenizer
+
+KEEP_ALIVE_SECONDS = 15  # a long prompt can take minutes, and proxies drop a silent stream
+STREAMED_REPLY = "jaxinfer.reply"  # a key of the ASGI scope, for ending a stream from outside
+
+
+@dataclass(frozen=True)
+class Service:
+    """What the routes of one server share."""
+
+    prompts: Prompts
+    models: Models
+    worker: Worker
+    places: Places
+    metrics: Metrics
+    max_body_bytes: int
+
+
+@dataclass
+class JsonRoute(ABC):
+    """It is plain ASGI, so that a place is held and a hang-up noticed up to the last byte."""
+
+    service: Service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self.service.places.take(1):
+            try:
+                data = await bounded_body(HttpRequest(scope, receive), self.service.max_body_bytes)
+            except ClientDisconnect:
+                return
+            body = await asyncio.to_thread(read_body, data)
+            await self.answer(body, self.service.models.choose(body.get("model")), scope, receive, send)
+
+    @abstractmethod
+    async def answer(self, body: Json, model: Model, scope: Scope, receive: Receive, send: Send) -> None: ...
+
+
+@dataclass
+class Tokenizing(JsonRoute):
+    """A route that needs no weights. `work` returns the reply, and the fields that it ignored."""
+
+    work: Callable[[Json, Prompts, SamplingParams, Mapping[str, Any]], tuple[Json, list[str]]]
+
+    async def answer(self, body: Json, model: Model, scope: Scope, receive: Receive, send: Send) -> None:
+        reply, ignored = await asyncio.to_thread(
+            self.work, body, self.service.prompts, model.defaults, model.template_args
+        )
+        _report_ignored(ignored)
+        response = await asyncio.to_thread(json_response, reply)
+        await response(scope, receive, send)
+
+
+@dataclass
+class Generating(JsonRoute):
+    """`read` translates an API's request into a `Call`, and `reply` translates the outcome back."""
+
+    read: Callable[[Json, SamplingParams, Mapping[str, Any]], Call]
+    reply: Callable[[Call, list[Request], str, Tokenizer], Reply]
+
+    async def answer(self, body: Json, model: Model, scope: Scope, receive: Receive, send: Send) -> None:
+        prompts, places, worker = self.service.prompts, self.service.places, self.service.worker
+        call = await asyncio.to_thread(self.read, body, model.defaults, model.template_args)
+        _report_ignored(call.ignored)
+        if (sequences := len(call.prompts) * call.params.n) > places.total:
+            raise Refusal(400, f"n times the prompts is {sequences}; this server takes {places.total} at once")
+        with places.take(sequences - 1):
+            job = Job(f"POST {scope['path']}", await asyncio.to_thread(call.requests, prompts))
+            reply = self.reply(call, job.requests, model.name, prompts.tokenizer)
+            worker.submit(job)
+            try:
+                await _until_hang_up(
+                    (_stream if call.stream else _send_whole)(job, reply, scope, receive, send), receive
+                )
+            except asyncio.CancelledError:
+                worker.cancel(job, SHUTTING_DOWN)
+                raise
+            finally:
+                worker.cancel(job)
+                self.service.metrics.record(model.name, [r.result for r in job.requests if r.result])
+
+
+def _report_ignored(names: list[str]) -> None:
+    for name in names:
+        _report_once(name)
+
+
+@lru_cache(256)
+def _report_once(name: str) -> None:
+    log.warning("warning: requests have the field %a, which is not known and is ignored", name)
+
+
+async def _until_hang_up(answer: Coroutine[Any, Any, None], receive: Callable[[], Awaitable[Any]]) -> None:
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    answering, listening = asyncio.create_task(answer), asyncio.create_task(hang_up())
+    try:
+        await asyncio.wait((answering, listening), return_when=asyncio.FIRST_COMPLETED)
+        if answering.done():
+            answering.result()
+    finally:
+        answering.cancel()
+        listening.cancel()
+
+
+async def _send_whole(job: Job, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+    while not job.done:
+        await job.wait()
+    if job.error:
+        raise Refusal(job.error_status, job.error)
+    response = await asyncio.to_thread(lambda: json_response(reply.whole()))
+    await response(scope, receive, send)
+
+
+async def _stream(job: Job, reply: Reply, scope: Scope, receive: Receive, send: Send) -> None:
+    scope[STREAMED_REPLY] = reply
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    await StreamingResponse(_events(job, reply), headers=headers, media_type="text/event-stream").stream_response(send)
+
+
+async def _events(job: Job, reply: Reply) -> AsyncIterator[str]:
+    if opening := written(reply.opening()):
+        yield opening
+    done = False
+    while not done:
+        if not await job.wait(KEEP_ALIVE_SECONDS):
+            yield ": waiting\n\n"
+        done = job.done  # read first: every chunk is there by the time this is true
+        chunks = list(job.new_chunks())
+        if job.error:
+            yield written(reply.failure(job.error_status, job.error))
+            return
+        if events := written(event for place, chunk in chunks for event in reply.events(place, chunk)):
+            yield events
+    yield written(reply.closing())
