@@ -15,6 +15,7 @@ from jaxinfer.server.settings import Settings
 
 if TYPE_CHECKING:
     from jaxinfer.engine.requests import Prompts
+    from jaxinfer.llm import LLM
 
 
 def serve(
@@ -29,6 +30,7 @@ def serve(
     drain_seconds: Annotated[int, Option(min=0, max=86400, help="Time for requests to end after SIGTERM.")] = 5,
     thinking: Annotated[bool | None, Option(help="Let a reasoning model think first. Default: its own.")] = None,
     template_args: Annotated[str | None, Option(help="JSON of variables for the chat template.")] = None,
+    pooling: Annotated[str | None, Option(help="For embeddings: mean or last. Default: the model's own.")] = None,
     *,
     sampling: SamplingFlags,
     loading: ModelFlags,
@@ -46,6 +48,7 @@ def serve(
         origins=tuple(allow_origin or ()),
         max_body_bytes=max_body_mib << 20,
         max_queue=max_queue,
+        pooling=pooling,
     )
     try:
         from jaxinfer.server import listener
@@ -61,14 +64,24 @@ def serve(
         from jaxinfer.server.app import build_app
 
         with LLM(model, **loading.given()) as llm:
-            _check_defaults(llm.engine.prompts, settings)
-            llm.generate([0], SamplingParams(max_tokens=3, ignore_eos=True))  # compiles before the first request
+            _warm_up(llm, settings)
             prefixes.load(llm)
             _log_to_stderr()
             socket.listen()
             print(f"serving {settings.name} at {listener.base_url(socket)}", file=sys.stderr, flush=True)
             with contextlib.suppress(KeyboardInterrupt):
                 listener.Server(build_app(llm.engine, settings), drain_seconds).run([socket])
+
+
+def _warm_up(llm: "LLM", settings: Settings) -> None:
+    """Compiles what the model is made for, before the first request."""
+    prompts = llm.engine.prompts
+    own_pooling = prompts.retrieval and prompts.retrieval.pooling.mode
+    if own_pooling or settings.pooling is not None:  # reranking runs the same program
+        llm.embed([0], pooling="last" if settings.pooling is None else settings.pooling)
+    if not own_pooling:
+        _check_defaults(prompts, settings)
+        llm.generate([0], SamplingParams(max_tokens=3, ignore_eos=True))
 
 
 def _check_defaults(prompts: "Prompts", settings: Settings) -> None:

@@ -18,10 +18,11 @@ from jaxinfer.protocol.calls import chat_call, completion_call
 from jaxinfer.protocol.replies import ChatReply, CompletionReply
 from jaxinfer.protocol.responses import ResponsesReply, responses_call
 from jaxinfer.protocol.tokens import count_tokens, detokenize, tokenize
+from jaxinfer.protocol.vectors import EmbeddingsCall, RerankCall
 from jaxinfer.server.guards import Gate, Places, Refusal, json_response
 from jaxinfer.server.metrics import CountRequests, Metrics
 from jaxinfer.server.models import Models
-from jaxinfer.server.routes import Generating, Service, Tokenizing
+from jaxinfer.server.routes import Generating, Reading, Service, Tokenizing
 from jaxinfer.server.settings import Settings
 from jaxinfer.server.worker import Worker
 
@@ -53,6 +54,8 @@ def build_app(engine: BaseEngine, settings: Settings) -> Starlette:
         "/v1/responses": Generating(service, responses_call, ResponsesReply),
         "/v1/messages": Generating(service, messages_call, MessagesReply),
         "/v1/messages/count_tokens": Tokenizing(service, count_tokens),
+        "/v1/embeddings": Reading(service, lambda body, prompts, model: EmbeddingsCall(body, prompts, model.pooling)),
+        "/v1/rerank": Reading(service, lambda body, prompts, _: RerankCall(body, prompts)),
         "/tokenize": Tokenizing(service, tokenize),
         "/detokenize": Tokenizing(service, lambda body, prompts, *_: detokenize(body, prompts)),
     }

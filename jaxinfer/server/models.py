@@ -15,11 +15,12 @@ class Model:
     name: str  # in replies and metrics
     defaults: SamplingParams
     template_args: Mapping[str, Any]
+    pooling: str | None
 
 
 class Models:
     def __init__(self, settings: Settings, context: int) -> None:
-        self.all = [Model(settings.name, settings.defaults, settings.template_args)]
+        self.all = [Model(settings.name, settings.defaults, settings.template_args, settings.pooling)]
         self._facts = {"object": "model", "created": int(time.time()), "owned_by": "jaxinfer", "max_model_len": context}
 
     def choose(self, name: Any) -> Model:

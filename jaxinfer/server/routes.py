@@ -2,9 +2,10 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from starlette.requests import ClientDisconnect
@@ -12,10 +13,14 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from jaxinfer.engine import background
+from jaxinfer.engine.reading.vectors import Embedding, Reranking
 from jaxinfer.engine.requests import Prompts, Request
 from jaxinfer.protocol.calls import Call
 from jaxinfer.protocol.fields import Json, read_body
 from jaxinfer.protocol.replies import Reply, written
+from jaxinfer.protocol.vectors import TextsCall
+from jaxinfer.results import Result
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.server.guards import SHUTTING_DOWN, Places, Refusal, bounded_body, json_response
 from jaxinfer.server.metrics import Metrics
@@ -24,6 +29,7 @@ from jaxinfer.server.worker import Job, Worker, log
 from jaxinfer.text.tokenizer import Tokenizer
 
 KEEP_ALIVE_SECONDS = 15  # a long prompt can take minutes, and proxies drop a silent stream
+PORTION = 32  # of one request's texts, that are in the engine at once
 STREAMED_REPLY = "jaxinfer.reply"  # a key of the ASGI scope, for ending a stream from outside
 
 
@@ -81,25 +87,75 @@ class Generating(JsonRoute):
     reply: Callable[[Call, list[Request], str, Tokenizer], Reply]
 
     async def answer(self, body: Json, model: Model, scope: Scope, receive: Receive, send: Send) -> None:
-        prompts, places, worker = self.service.prompts, self.service.places, self.service.worker
+        prompts, places = self.service.prompts, self.service.places
         call = await asyncio.to_thread(self.read, body, model.defaults, model.template_args)
         _report_ignored(call.ignored)
         if (sequences := len(call.prompts) * call.params.n) > places.total:
             raise Refusal(400, f"n times the prompts is {sequences}; this server takes {places.total} at once")
         with places.take(sequences - 1):
-            job = Job(f"POST {scope['path']}", await asyncio.to_thread(call.requests, prompts))
-            reply = self.reply(call, job.requests, model.name, prompts.tokenizer)
-            worker.submit(job)
-            try:
-                await _until_hang_up(
-                    (_stream if call.stream else _send_whole)(job, reply, scope, receive, send), receive
-                )
-            except asyncio.CancelledError:
-                worker.cancel(job, SHUTTING_DOWN)
-                raise
-            finally:
-                worker.cancel(job)
-                self.service.metrics.record(model.name, [r.result for r in job.requests if r.result])
+            requests = await asyncio.to_thread(call.requests, prompts)
+            job = _CountedJob(f"POST {scope['path']}", requests, partial(self.service.metrics.record, model.name))
+            reply = self.reply(call, requests, model.name, prompts.tokenizer)
+            send_reply = _stream if call.stream else _send_whole
+            with _submitted(job, self.service.worker):
+                await _until_hang_up(send_reply(job, reply, scope, receive, send), receive)
+
+
+@dataclass
+class Reading(JsonRoute):
+    """Embeds or reranks. The texts run a portion at a time, so that many neither fill the queue nor hold up others."""
+
+    read: Callable[[Json, Prompts, Model], TextsCall]
+
+    async def answer(self, body: Json, model: Model, scope: Scope, receive: Receive, send: Send) -> None:
+        call = await asyncio.to_thread(self.read, body, self.service.prompts, model)
+        _report_ignored(call.ignored)
+        portion = max(1, min(len(call.ids), PORTION, self.service.places.total))
+
+        async def run_and_send() -> None:
+            results: list[Any] = []
+            for start in range(0, len(call.ids), portion):
+                results += await self._run([call.task(ids) for ids in call.ids[start : start + portion]], model)
+            log.info("POST %s | %d texts, %d tokens", scope["path"], len(results), call.tokens)
+            response = await asyncio.to_thread(lambda: json_response(call.reply(results, model.name)))
+            await response(scope, receive, send)
+
+        with self.service.places.take(portion - 1):
+            await _until_hang_up(run_and_send(), receive)
+
+    async def _run(self, tasks: list[Embedding | Reranking], model: Model) -> list[Any]:
+        with _submitted(job := background.Job(tasks), self.service.worker):
+            while not job.done:
+                await job.wait()
+        if job.error:
+            raise Refusal(500, job.error)
+        self.service.metrics.count_prompt(model.name, sum(len(task.prompt) for task in tasks))
+        return await asyncio.to_thread(lambda: [task.result for task in tasks])
+
+
+class _CountedJob(Job[Request]):
+    """A cancelled request may end after its route has returned, so the job counts it, and not the route."""
+
+    def __init__(self, label: str, requests: list[Request], record: Callable[[list[Result]], None]) -> None:
+        super().__init__(label, requests)
+        self._record = record
+
+    def ended(self) -> None:
+        self._record([request.result for request in self.requests if request.result])
+        super().ended()
+
+
+@contextmanager
+def _submitted(job: background.Job, worker: Worker) -> Iterator[None]:
+    """However the block is left, the job does not go on."""
+    worker.submit(job)
+    try:
+        yield
+    except asyncio.CancelledError:
+        worker.cancel(job, SHUTTING_DOWN)
+        raise
+    finally:
+        worker.cancel(job)
 
 
 def _report_ignored(names: list[str]) -> None:

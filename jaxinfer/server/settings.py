@@ -18,6 +18,7 @@ class Settings:
     origins: tuple[str, ...] = ()  # web pages that may call the server
     max_body_bytes: int = 8 << 20
     max_queue: int = 256  # sequences that may wait, beyond those that run
+    pooling: str | None = None  # for embeddings; None: the model's own
 
     def __post_init__(self) -> None:
         if self.api_key is not None and (not self.api_key or self.api_key != self.api_key.strip()):

@@ -112,10 +112,10 @@ def fuzz(target: Target, seeds: range, seconds: float, caps: Caps) -> Iterator[t
 
 def main() -> None:
     sys.path.append(str(Path(__file__).resolve().parents[2]))
+    from apis import conversations, texts
     from targets import TARGETS
-    from apis import apis, token_routes
 
-    TARGETS |= {target.__name__: target for target in (apis, token_routes)}
+    TARGETS.update({target.__name__: target for target in (conversations, texts)})
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("targets", nargs="*", help=f"of {', '.join(TARGETS)}; by default all")

@@ -116,3 +116,13 @@ def test_a_terminal_takes_pastes_whole_and_recalls_lines():
         child.kill()
         os.close(ours)
         os.close(theirs)
+
+
+def test_saved_prefixes_are_loaded_before_the_first_turn(chat, tiny_llm, tmp_path, monkeypatch):
+    flags = []
+    for letter in "pq":
+        tiny_llm.save_prefix(letter * 64, tmp_path / letter)
+        flags += ["--prefix", str(tmp_path / letter)]
+    monkeypatch.setattr(tiny_llm.engine, "scheduler", tiny_llm.engine.new_scheduler())  # an empty cache
+    status, _, err = chat("q" * 70 + "\n" + "p" * 70, "--raw", "--max-tokens", "1", *flags)
+    assert (status, err.count("prompt 70 tokens, 64 cached")) == (0, 2)

@@ -42,6 +42,9 @@ def test_a_taken_port_shows_before_the_model_is_read(capsys):
         (["--regex", "(a"], "unclosed group"),
         (["--logit-bias", '{"9999": 1}'], "names token 9999"),
         (["--template-args", '{"date": "today"}'], "2026-01-31"),
+        (["--pooling", "cls"], "'mean' or 'last'"),
+        (["--prefix", __file__], "not a saved prefix"),
+        (["--prefix", __file__, "--no-prefix-cache"], "drop one"),
         (["--prompt-logprobs", "1"], "a request asks"),
     ],
 )

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.server.serving import serving, wait_for
+from tests.server.serving import events_of, serving, wait_for
 
 PATH, BODY = "/v1/completions", {"prompt": "Hi", "max_tokens": 20, "ignore_eos": True}
 
@@ -45,4 +45,26 @@ def test_requests_that_get_no_time_end_with_openais_error(tiny_llm, going, secon
         going.set()
     assert [reply.status for reply in replies] == [503, 503, 200]
     assert all(error["type"] == "server_error" and "shutting down" in error["message"] for error in errors)
+    server.assert_idle()
+
+
+def test_each_api_is_told_of_the_shutdown_in_its_own_shape(tiny_llm, going):
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    with (
+        serving(tiny_llm, pooling="mean") as server,
+        closing(server.begin("/v1/responses", {"input": "Hi", "stream": True})) as responses,
+        closing(server.begin("/v1/messages", chat | {"stream": True})) as streamed,
+        closing(server.begin("/v1/messages", chat)) as whole,
+        closing(server.begin("/v1/embeddings", {"input": "Hi"})) as embeddings,
+    ):
+        wait_for(lambda: len(server.engine._inbox) == 4)
+        server.runner.handle_exit(signal.SIGTERM, None)
+        texts = [each.getresponse().read().decode() for each in (responses, streamed, whole, embeddings)]
+        going.set()
+    assert [(event["sequence_number"], event["type"]) for event in events_of(texts[0])[2:]] == [
+        (2, "error"),
+        (3, "response.failed"),
+    ]
+    assert texts[1] == f"event: error\ndata: {texts[2]}\n\n"
+    assert [json.loads(text)["error"]["type"] for text in texts[2:]] == ["overloaded_error", "server_error"]
     server.assert_idle()

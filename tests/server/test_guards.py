@@ -36,6 +36,7 @@ def test_the_key_guards_everything_but_health(server):
     assert server.send(PATH, BODY, {"Authorization": "Bearer é"})[0] == 401
     assert server.send(PATH, BODY, {"Authorization": "bearer k"})[0] == 200
     assert server.send("/health", method="GET")[0] == 200
+    assert server.send("/metrics", method="GET")[0] == 401
 
 
 def test_only_allowed_pages_may_call(server):
@@ -100,4 +101,33 @@ def test_a_failed_step_fails_its_requests_and_no_later_ones(server, monkeypatch)
         with pytest.raises(openai.APIError, match="ZeroDivisionError"):
             list(server.complete("Hi", stream=True))
     assert server.complete("Hi").usage.completion_tokens
+    server.assert_idle()
+
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+RUNNING = {
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
+    "/v1/messages": CHAT,
+    "/v1/embeddings": {"input": "Hi", "pooling": "last"},
+}
+
+
+@pytest.mark.parametrize("path", [*RUNNING, "/v1/rerank", "/v1/messages/count_tokens", "/tokenize", "/detokenize"])
+def test_every_route_has_the_same_key_and_limit(server, path):
+    assert server.send(path, {}, {"x-api-key": "kk"})[0] == 401
+    assert server.send(path, {}, {"x-api-key": "k", "Authorization": "Bearer other"})[0] == 400
+    status, text, _ = server.send(path, b" " * 1001, KEY)
+    assert (status, json.loads(text).get("type")) == (413, "error" if "messages" in path else None)
+
+
+@pytest.mark.parametrize("path", RUNNING)
+def test_every_route_is_cancelled_by_a_hang_up(server, stalled, monkeypatch, path):
+    added, add = [], server.engine.add
+    monkeypatch.setattr(server.engine, "add", lambda task: (add(task), added.append(task)))
+    with closing(server.begin(path, RUNNING[path], KEY)):
+        wait_for(lambda: added)
+        full = server.send(PATH, BODY | {"n": server.engine.rows + 1}, KEY)
+    wait_for(lambda: added[0].done)
+    assert full[0] == 429 and added[0].error
+    stalled.set()
     server.assert_idle()

@@ -42,9 +42,12 @@ def prompt_tokens(message):
 
 def test_it_gives_the_librarys_answer_and_counts_its_prompt(server, reasoner):
     rules = "Be brief. " * 7
-    (expected,) = reasoner.chat([{"role": "system", "content": rules}, *HI], SamplingParams(seed=3, max_tokens=9))
+    (expected,) = reasoner.chat(
+        [{"role": "system", "content": rules}, *HI], SamplingParams(seed=3, max_tokens=9, min_tokens=9)
+    )
+    assert expected.text
     system = [{"type": "text", "text": rules, "cache_control": {"type": "ephemeral"}}]
-    reply = send(server, max_tokens=9, system=system, metadata={"user_id": "1"})
+    reply = send(server, max_tokens=9, system=system, metadata={"user_id": "1"}, extra_body={"min_tokens": 9})
     assert (reply.content[0].text, reply.stop_reason, reply.model) == (expected.text, "max_tokens", "tiny")
     assert (prompt_tokens(reply), reply.usage.cache_read_input_tokens) == (len(expected.prompt_tokens), 64)
     count = server.anthropic.messages.count_tokens
@@ -56,9 +59,8 @@ def test_thinking_is_a_block_with_a_budget_and_a_switch(server, force):
     prompts = force(f"{THOUGHT}四 😀<|im_end|>")
     thought, text = (reply := send(server, thinking={"type": "adaptive"})).content
     assert (thought.thinking, text.text, reply.stop_reason) == ("Hm.", "四 😀", "end_turn")
-    force("<think>")
-    reply = send(server, max_tokens=40, thinking={"type": "enabled", "budget_tokens": 5})
-    assert [block.type for block in reply.content] == ["thinking", "text"] and len(reply.content[0].thinking) <= 10
+    force("<think>abc")
+    assert send(server, max_tokens=30, thinking={"type": "enabled", "budget_tokens": 3}).content[0].thinking == "abc"
     send(server, max_tokens=1, thinking=NO_THINKING, output_config={"effort": "high"})
     assert prompts[-1].rstrip().endswith("</think>")
 

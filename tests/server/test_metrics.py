@@ -21,6 +21,7 @@ def test_requests_and_their_tokens_are_counted(tiny_llm):
             server.send("/v1/completions", body)
         server.send("/made/up", {})
         wait_for(lambda: scrape(server).get(("requests_total", "/v1/completions", "200")) == 2)
+        wait_for(lambda: scrape(server).get(("answer_seconds_count", "tiny")) == 2)
         found = scrape(server)
     expected = {
         ("requests_total", "/v1/completions", "400"): 1,

@@ -46,6 +46,7 @@ def respond(server, input="Hi", **options):
 def test_it_gives_the_librarys_answer(server, reasoner):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     (expected,) = reasoner.chat(messages, SamplingParams(seed=3, max_tokens=9, top_k=20, temperature=1.5))
+    assert expected.text
     reply = respond(server, instructions="Be brief.", max_output_tokens=9, temperature=1.5, extra_body={"top_k": 20})
     assert (reply.output_text, reply.model, reply.instructions) == (expected.text, "tiny", "Be brief.")
     assert (reply.usage.input_tokens, reply.usage.output_tokens) == (len(expected.prompt_tokens), 9)
@@ -124,7 +125,7 @@ def test_the_clients_helpers_parse_a_schema(server):
         ({"input": [{"type": "function_call_output", "output": "1"}]}, r"input\[0\] needs call_id"),
         ({"input": [{"role": "tool", "content": "1"}]}, "has the role"),
         ({"input": []}, "input is required"),
-        ({"input": "x" * 2100}, "context_length_exceeded"),
+        ({"input": "x" * 2100}, "prompt is too long"),
         ({"tools": [{"type": "web_search"}]}, "only function tools"),
         ({"include": ["message.output_text.logprobs"]}, "no logprobs"),
         ({"truncation": "auto"}, "shorten the prompt"),
