@@ -20,9 +20,8 @@ from jaxinfer.protocol.fields import Json, objects, required, stated, typed
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.reply.output import Scanner
 
-_WITHOUT_EFFECT = ("cache_control", "inference_geo", "speed")
-_FIELDS = {"messages", "system", "tools", "tool_choice", "thinking", "output_config", "output_format", *_WITHOUT_EFFECT}
-_FIELDS |= {"mcp_servers"}
+_FIELDS = {"messages", "system", "tools", "tool_choice", "thinking", "output_config", "output_format", "mcp_servers"}
+_FIELDS |= {"cache_control", "inference_geo", "speed"}  # these change no answer
 _SIGNATURE = "unsigned"  # clients send back only the thinking blocks that have one
 _ERROR_TYPES = {
     401: "authentication_error",

@@ -130,7 +130,7 @@ class ResponsesReply(BlockReply):
         yield self._event("response.failed", response=self._response("failed") | {"error": error})
 
     def _begin(self, block: Block) -> Iterator[Json]:
-        item = self._item(block, "in_progress") | ({} if block.call else {"content": []})
+        item: Json = self._item(block, "in_progress") | ({} if block.call else {"content": []})
         yield self._event("response.output_item.added", output_index=block.index, item=item)
         if not block.call:
             yield self._event_in(block, "response.content_part.added", part=_part(block))

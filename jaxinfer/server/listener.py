@@ -56,7 +56,7 @@ class Drain:
                 raise
             if last is None:
                 await Refusal(503, SHUTTING_DOWN).response(scope)(scope, receive, send)
-            elif last["type"] == "http.response.start" or last.get("more_body"):  # only a stream is open for long
+            elif STREAMED_REPLY in scope and (last["type"] == "http.response.start" or last.get("more_body")):
                 event = written(scope[STREAMED_REPLY].failure(503, SHUTTING_DOWN))
                 await send({"type": "http.response.body", "body": event.encode()})
 

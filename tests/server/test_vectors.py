@@ -107,7 +107,7 @@ def test_mistakes_in_reranking_are_named(server, body, cause):
 
 def test_a_chat_model_says_what_it_lacks(tiny_llm):
     with serving(tiny_llm) as server:
-        with pytest.raises(openai.BadRequestError, match="not an embedding model.*pooling"):
+        with pytest.raises(openai.BadRequestError, match=r"not an embedding model.*pooling"):
             embed(server, "a")
         with pytest.raises(openai.BadRequestError, match="not a reranker"):
             rerank(server)
