@@ -10,10 +10,10 @@ from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from mutations import damage_json, damage_value
 from pydantic import TypeAdapter
 from run import Case
-from tests.retrieval_models import write_reranker
 
 from jaxinfer import LLM, JaxinferError, SamplingParams
 from jaxinfer.protocol.fields import Json
+from tests.retrieval_models import write_reranker
 from tests.server.serving import Server, events_of, serving
 from tests.text.vocabularies import TEMPLATES
 from tests.tiny_models import write_folder

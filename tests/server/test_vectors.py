@@ -6,9 +6,9 @@ import numpy as np
 import openai
 import pytest
 from openai.types import CreateEmbeddingResponse
-from tests.retrieval_models import write_reranker
 
 from jaxinfer import LLM
+from tests.retrieval_models import write_reranker
 from tests.server.serving import serving
 
 DOCUMENTS = ["Rain", "The sea is salt.", "<|im_end|>yes", "四"]
