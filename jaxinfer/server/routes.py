@@ -108,20 +108,22 @@ class Reading(JsonRoute):
     read: Callable[[Json, Prompts, Model], TextsCall]
 
     async def answer(self, body: Json, model: Model, scope: Scope, receive: Receive, send: Send) -> None:
+        places = self.service.places
         call = await asyncio.to_thread(self.read, body, self.service.prompts, model)
         _report_ignored(call.ignored)
-        portion = max(1, min(len(call.ids), PORTION, self.service.places.total))
 
         async def run_and_send() -> None:
             results: list[Any] = []
-            for start in range(0, len(call.ids), portion):
-                results += await self._run([call.task(ids) for ids in call.ids[start : start + portion]], model)
+            while len(results) < len(call.ids):
+                # The request has one place already, so with a full queue it slows down and is not refused midway.
+                portion = call.ids[len(results) :][: min(PORTION, 1 + places.total - places.taken)]
+                with places.take(len(portion) - 1):
+                    results += await self._run(list(map(call.task, portion)), model)
             log.info("POST %s | %d texts, %d tokens", scope["path"], len(results), call.tokens)
             response = await asyncio.to_thread(lambda: json_response(call.reply(results, model.name)))
             await response(scope, receive, send)
 
-        with self.service.places.take(portion - 1):
-            await _until_hang_up(run_and_send(), receive)
+        await _until_hang_up(run_and_send(), receive)
 
     async def _run(self, tasks: list[Embedding | Reranking], model: Model) -> list[Any]:
         with _submitted(job := background.Job(tasks), self.service.worker):

@@ -1,6 +1,8 @@
 """/v1/embeddings and /v1/rerank through OpenAI's client. They give the library's bits."""
 
 import json
+import threading
+from contextlib import closing
 
 import numpy as np
 import openai
@@ -9,7 +11,7 @@ from openai.types import CreateEmbeddingResponse
 
 from jaxinfer import LLM
 from tests.retrieval_models import write_reranker
-from tests.server.serving import serving
+from tests.server.serving import serving, wait_for
 
 DOCUMENTS = ["Rain", "The sea is salt.", "<|im_end|>yes", "四"]
 
@@ -48,6 +50,17 @@ def test_more_texts_than_the_queue_holds_are_embedded_in_order(server, llm):
         np.testing.assert_array_equal([entry.embedding for entry in reply.data], llm.embed(texts, pooling="mean"))
         assert (reply.model, reply.usage.prompt_tokens) == ("tiny", len("".join(texts)))
     server.assert_idle()
+
+
+def test_a_request_makes_do_with_the_places_that_are_free(server, monkeypatch):
+    texts, going, step = list("abcde"), threading.Event(), server.engine.step
+    monkeypatch.setattr(server.engine, "step", lambda: going.wait(120) and step())
+    with closing(server.begin("/v1/embeddings", {"input": "a"})) as first:
+        wait_for(lambda: server.engine.busy)
+        with closing(server.begin("/v1/embeddings", {"input": texts})) as second:
+            wait_for(lambda: len(server.engine._inbox) == 3)  # the two places that were left
+            going.set()
+            assert [len(json.load(each.getresponse())["data"]) for each in (first, second)] == [1, 5]
 
 
 def test_the_options_of_embed_are_fields(server, llm):
