@@ -9,6 +9,7 @@
 #   cards        the whole step compiled for every card and flagship model (docs/internals/gpu-kernels.md says how to get the compiler)
 #   ptx          the op suite, planted faults and golden logits on the compiled GPU kernels of $CARDS, executed on the CPU
 #   eval         the evaluation back end through the real harness
+#   frameworks   a tool round trip of openai-agents and pydantic-ai through the server
 #   batch        batch jobs under random kills, and their memory
 #   fuzz         damaged files and replies through every parser, under caps on time and memory
 #   tokenizers   llama.cpp's test vectors on their full vocabularies, from $LLAMA_CPP (a checkout of llama.cpp) or its sdist
@@ -54,7 +55,7 @@ test_with() (
   PYTHONPATH="$work/cuda-$jax" python scripts/gpu_compile_report.py --cards rtx5060 --models nanbeige
 )
 
-[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret cards ptx eval batch fuzz tokenizers install versions
+[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret cards ptx eval frameworks batch fuzz tokenizers install versions
 for step in "$@"; do
   echo "== $step"
   case $step in
@@ -101,6 +102,13 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       done
       ;;
     eval) (enter_fresh_install python3 dev,eval; pytest -q tests/test_harness.py) ;;
+    frameworks)
+      (
+        enter_fresh_install python3 dev
+        pip install --quiet "pydantic-ai-slim[openai,anthropic]" openai-agents
+        python scripts/check/frameworks.py
+      )
+      ;;
     batch)
       python "$root/scripts/check/batch.py" kills
       python "$root/scripts/check/batch.py" memory
