@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from jaxinfer.batch.inputs import Item
-from jaxinfer.batch.job import Settings
+from jaxinfer.batch.job import VERSION, Settings
 from jaxinfer.batch.records import Record, Schema, is_openai
 from jaxinfer.batch.state import Done
 from jaxinfer.engine.requests import Prompts, Request
@@ -43,7 +43,16 @@ def row_seed(job_seed: int, item: Item) -> int:
 class Answers:
     """`date` is what a chat template that reads the clock takes for today, and `round` the redo under way."""
 
-    def __init__(self, settings: Settings, prompts: Prompts, date: str | None, openai: bool, round: int = 0) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        prompts: Prompts,
+        date: str | None,
+        openai: bool,
+        round: int = 0,
+        version: int = VERSION,
+    ) -> None:
+        self._version = version
         self.settings, self.prompts, self.openai, self._round = settings, prompts, openai, round
         self.schema = Schema(settings.template, settings.keep)
         self._template_args = ({"date": date} if date else {}) | settings.template_args

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxinfer.batch.readers.frames import Frame, as_frame, as_list, is_instance
 from jaxinfer.display import split_names
 from jaxinfer.errors import InputError, warn_once
 
@@ -16,21 +17,25 @@ _YEAR_MS = 365 * 24 * 3600 * 1000
 _meetings = itertools.count()
 
 
-def checked_input(given: Any) -> Path | Iterable[Any]:
+def checked_input(given: Any) -> Path | Frame | Iterable[Any]:
     if isinstance(given, str | os.PathLike):
         return Path(os.path.expanduser(given))
+    if frame := as_frame(given):
+        return frame
     if hasattr(given, "columns"):
-        raise InputError("pass a data frame's rows, as in frame.to_dict('records')")
+        raise InputError(f"this {type(given).__name__} is not a table of pandas, Polars or Arrow; convert it to one")
+    if is_instance(given, "datasets", "DatasetDict") or is_instance(given, "datasets", "IterableDatasetDict"):
+        raise InputError(f"this dataset has the splits {list(given)}; pass one of them, as in dataset['train']")
     if isinstance(given, bytes | set | frozenset | Mapping) or not isinstance(given, Iterable):
-        raise InputError(f"the input must be a file, or a list of rows, not {given!r:.60}")
-    return given
+        raise InputError(f"the input must be a file, a data frame or a list of rows, not {given!r:.60}")
+    return as_list(given)
 
 
-def checked_encoding(encoding: Any, source: Path | Iterable[Any]) -> str | None:
+def checked_encoding(encoding: Any, source: Path | Frame | Iterable[Any]) -> str | None:
     if encoding is None:
         return None
     if not isinstance(source, Path):
-        raise InputError("encoding applies to a file, and this input is a list of rows")
+        raise InputError("encoding applies to a file, and this input is not one")
     try:
         "".encode(encoding)
     except (LookupError, TypeError, ValueError):
@@ -46,6 +51,14 @@ def checked_output(given: Any) -> Path:
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".gz"):
         warn_once(f"{path} will hold JSON Lines, in spite of its name")
     return Path(os.path.realpath(path)) if path.is_symlink() else path
+
+
+def checked_prefixes(given: Any) -> list[Path]:
+    listed = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    for each in listed:
+        if not isinstance(each, str | os.PathLike) or not Path(each).expanduser().is_file():
+            raise InputError(f"prefix takes files that save_prefix wrote, and {str(each)!r:.200} is not a file")
+    return [Path(each).expanduser() for each in listed]
 
 
 def checked_redo(redo: Any) -> list[str]:

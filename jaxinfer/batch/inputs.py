@@ -3,60 +3,104 @@
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxinfer.batch.json_rows import json_rows, opening, row_from
-from jaxinfer.batch.lines import START_ROWS, Lines, Row, announce, filled, open_lines, problem_with
+from jaxinfer.batch.job import VERSION
+from jaxinfer.batch.readers.files import InputFile, first_bytes, needing_extra, open_input
+from jaxinfer.batch.readers.frames import Frame
+from jaxinfer.batch.readers.json_rows import json_rows, opening
+from jaxinfer.batch.readers.lines import START_ROWS, Lines, Row, announce, filled, open_lines, problem_with
+from jaxinfer.batch.readers.tables import Header, find_header, table_rows
+from jaxinfer.batch.readers.values import field_name, listed_row, version_1_row, within_limits
 from jaxinfer.batch.records import Schema, is_openai, spelling
-from jaxinfer.batch.tables import Header, find_header, table_rows
 from jaxinfer.errors import CapacityError, InputError
-from jaxinfer.text.chat.messages import plain
 
-FORMATS = ("jsonl", "ndjson", "json", "csv", "tsv", "lines")
+TEXT_FORMATS = ("jsonl", "ndjson", "json", "csv", "tsv", "lines")
+BINARY_FORMATS = ("parquet", "xlsx")
 _OR_LINES = "if each line is a row, give --format lines"
 
 
 def read_rows(
-    source: Path | Iterable[Any],
+    source: Path | Frame | Iterable[Any],
     format: str | None,
     schema: Schema,
     encoding: str | None = None,
     bad_bytes_allowed: bool = False,
+    version: int = VERSION,
 ) -> Iterator[Row]:
+    """`version` is that of the job's state."""
     kind = None if format is None else str(format).strip().lower()
-    if kind not in (None, *FORMATS):
-        raise InputError(f"format={format!r:.40} is not known; choose one of {', '.join(FORMATS)}")
-    if not isinstance(source, Path):
-        yield from schema.announcing(_given_row(number, item, schema) for number, item in enumerate(source, 1))
-        return
-    with open_lines(source, encoding, bad_bytes_allowed) as lines:
-        if not (first := next(filled(lines.pieces()), None)):
-            return
-        kind = kind or source.suffix[1:].lower()
-        if kind in ("jsonl", "ndjson", "json") or (kind not in FORMATS and _starts_as_json(lines)):
-            yield from schema.announcing(_json(lines, schema, one_per_line=kind in ("jsonl", "ndjson")))
-            return
-        header = None if kind == "lines" else find_header(lines, partial(_has_wanted, schema))
-        if header and (kind in ("csv", "tsv") or _starts_as_table(lines, header, first.number)):
-            yield from schema.announcing(_table(lines, header, schema), is_table=True)
-        elif kind in ("csv", "tsv"):
-            raise _no_header(lines.name, first.text.strip(), schema)
-        else:
-            yield from _plain_lines(lines, schema)
+    if kind not in (None, *TEXT_FORMATS, *BINARY_FORMATS):
+        raise InputError(f"format={format!r:.40} is not known; choose from {', '.join(TEXT_FORMATS + BINARY_FORMATS)}")
+    if isinstance(source, Frame):
+        yield from schema.announcing(_frame(source, "the data frame", schema), is_table=True)
+    elif not isinstance(source, Path):
+        to_row = version_1_row if version == 1 else listed_row
+        yield from schema.announcing(to_row(number, item, schema.text_field) for number, item in enumerate(source, 1))
+    else:
+        with open_input(source) as file:
+            named = kind or (file.suffix if version > 1 else None)
+            if file.binary_format:
+                yield from schema.announcing(within_limits(_binary(file, kind, encoding, schema), file), is_table=True)
+            elif named in BINARY_FORMATS:
+                raise InputError(
+                    f"{file.name} is not in the {named} format: it starts with {first_bytes(file.raw)[:40]!r}. If it "
+                    "is text, give --format csv, jsonl or lines"
+                )
+            else:
+                with open_lines(file, encoding, bad_bytes_allowed) as lines:
+                    yield from _text(lines, kind or file.suffix, schema)
 
 
-def _given_row(number: int, item: Any, schema: Schema) -> Row:
-    try:
-        value = json.loads(json.dumps(plain(item)), parse_constant=lambda word: None if word == "NaN" else float(word))
-    except (InputError, TypeError, ValueError):
-        fields = {"id": item.get("id")} if isinstance(item, Mapping) and type(item.get("id")) in (int, str) else {}
-        return Row(number, fields, "a row may hold only text, numbers, lists and dicts, nested at most 64 deep")
-    return row_from(number, value, schema.text_field)
+def _text(lines: Lines, kind: str, schema: Schema) -> Iterator[Row]:
+    if not (first := next(filled(lines.pieces()), None)):
+        return iter(())
+    if kind in ("jsonl", "ndjson", "json") or (kind not in TEXT_FORMATS and _starts_as_json(lines)):
+        return schema.announcing(_json(lines, schema, one_per_line=kind in ("jsonl", "ndjson")))
+    header = None if kind == "lines" else find_header(lines, partial(_has_wanted, schema))
+    if header and (kind in ("csv", "tsv") or _starts_as_table(lines, header, first.number)):
+        return schema.announcing(_table(lines, header, schema), is_table=True)
+    if kind in ("csv", "tsv"):
+        raise _no_header(lines.name, first.text.strip(), schema, ", or take each line as a prompt with --format lines")
+    return _plain_lines(lines, schema)
+
+
+def _binary(file: InputFile, kind: str | None, encoding: str | None, schema: Schema) -> Iterator[Row]:
+    if kind not in (None, file.binary_format) or encoding:
+        raise InputError(f"{file.name} is in the {file.binary_format} format, so leave out --format and --encoding")
+    if file.binary_format == "xlsx":
+        return _spreadsheet(file, schema)
+    with needing_extra(file.name):
+        from jaxinfer.batch.readers.parquet import parquet_frame
+    return _frame(parquet_frame(file), file.name, schema)
+
+
+def _frame(frame: Frame, name: str, schema: Schema) -> Iterator[Row]:
+    columns = frame.columns(name)
+    if not _has_wanted(schema, columns) and not {"custom_id", "body"} <= set(columns):  # OpenAI's batch format
+        raise _no_header(name, ", ".join(columns), schema)
+    _check_header(columns, name, schema)
+    return frame.rows(name)
+
+
+def _spreadsheet(file: InputFile, schema: Schema) -> Iterator[Row]:
+    with needing_extra(file.name):
+        from jaxinfer.batch.readers.sheets import find_sheet_header, first_text, sheet_rows
+        from jaxinfer.batch.readers.workbook import Workbook
+    with scratch_database() as database:
+        book = Workbook(file, database)
+        if not (header := find_sheet_header(book, partial(_has_wanted, schema))):
+            raise _no_header(file.name, first_text(book), schema)
+        _check_header(header.names.values(), f"row {header.line} of {file.name}", schema)
+        for row in sheet_rows(book, header):
+            # A spreadsheet makes a number or a date of whatever looks like one, so a prompt such as 1984 is text again.
+            texts = {n: field_name(v) for n, v in row.fields.items() if v is not None and schema.takes_text(n)}
+            yield _without_blank_settings(row._replace(fields=row.fields | texts), schema)
 
 
 def _starts_as_json(lines: Lines) -> bool:
@@ -115,24 +159,31 @@ def _has_wanted(schema: Schema, names: list[str]) -> bool:
     return bool(present & {"prompt", "messages"})
 
 
-def _no_header(name: str, first: str, schema: Schema) -> InputError:
+def _no_header(name: str, first: str, schema: Schema, other_remedy: str = "") -> InputError:
     if schema.template:
         wanted = ", ".join(map(repr, dict.fromkeys(schema.template.names)))
         return InputError(f"{name} has no header with the template's {wanted}; it starts with {first!r:.200}")
     return InputError(
         f"{name} has no column named prompt or messages; it starts with {first!r:.200}. Name the column with "
-        "--template '{column}', or take each line as a prompt with --format lines"
+        f"--template '{{column}}'{other_remedy}"
     )
 
 
-def _table(lines: Lines, header: Header, schema: Schema) -> Iterator[Row]:
+def _check_header(names: Iterable[str], where: str, schema: Schema) -> None:
     try:
-        schema.meanings(header.names)
+        schema.meanings(names)
     except InputError as error:
-        raise InputError(f"line {header.line} of {lines.name}, the header: {error}") from None
-    for row in table_rows(lines, header):
-        # A table cannot tell an empty cell from a missing value.
-        yield row._replace(fields={n: v for n, v in row.fields.items() if v.strip() or not schema.is_setting(n)})
+        raise InputError(f"{where}, the header: {error}") from None
+
+
+def _table(lines: Lines, header: Header, schema: Schema) -> Iterator[Row]:
+    _check_header(header.names, f"line {header.line} of {lines.name}", schema)
+    return (_without_blank_settings(row, schema) for row in table_rows(lines, header))
+
+
+def _without_blank_settings(row: Row, schema: Schema) -> Row:
+    """A table cannot tell an empty cell from a missing value."""
+    return row._replace(fields={n: v for n, v in row.fields.items() if str(v).strip() or not schema.is_setting(n)})
 
 
 def _plain_lines(lines: Lines, schema: Schema) -> Iterator[Row]:

@@ -11,6 +11,9 @@ from jaxinfer.errors import InputError
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.chat.messages import plain
 
+# Of the state, and of the rules that a job keeps to its end. Version 2 takes dates and NumPy's values from a list,
+# writes `parsed`, and has the jobs that do not generate.
+VERSION = 2
 DEFAULT_MAX_TOKENS = 1024
 MAX_ROWS = 1 << 40
 
@@ -127,6 +130,7 @@ class Job:
     date: str | None  # for a chat template that reads the clock
     rounds: int = 0  # redos begun
     redo: Redo | None = None
+    version: int = 1  # version 1 does not store it
 
     @property
     def positions(self) -> range:
@@ -137,6 +141,8 @@ class Job:
         """Raises TypeError or ValueError for anything that `dataclasses.asdict` did not make of a Job."""
         job = _typed(cls, values)
         if not (0 <= job.shard < job.shards and 0 < job.rows < MAX_ROWS and 0 <= job.rounds < MAX_ROWS):
+            raise ValueError
+        if not 1 <= job.version <= VERSION:
             raise ValueError
         return job
 
@@ -150,7 +156,7 @@ def _typed(kind: Any, value: Any) -> Any:
     if isinstance(kind, types.UnionType):  # always with None
         return None if value is None else _typed(typing.get_args(kind)[0], value)
     if isinstance(kind, type) and is_dataclass(kind):
-        stored = [field for field in fields(kind) if field.name != "devices" or field.name in value]
+        stored = [field for field in fields(kind) if field.name in value]  # older states lack the later ones
         return kind(**{field.name: _typed(field.type, value[field.name]) for field in stored})
     if type(value) is not (typing.get_origin(kind) or kind):
         raise TypeError

@@ -67,7 +67,10 @@ def _whole_job(jobs: list[Job], names: list[Path]) -> Job:
         changes += ["after correcting the input, run --redo errors on every shard"] * (job.input != first.input)
         if changes or job.rows != first.rows:
             raise InputError(f"{name} is not from the same job as {names[0]}: {'; '.join(changes)}")
-        before, after = ({**vars(j.plan), "memory": 0, "context_was_given": 0, "date": j.date} for j in (first, job))
+        before, after = (
+            {**vars(j.plan), "memory": 0, "context_was_given": 0, "date": j.date, "the state's version": j.version}
+            for j in (first, job)
+        )
         if changes := describe_changes(before, after):
             warn_once(f"{name} ran otherwise than {names[0]}, so one run might give other bytes: {'; '.join(changes)}")
     present = [job.shard for job in jobs]

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from jaxinfer.backends.dispatch import choose_backend
@@ -36,9 +37,9 @@ _ALWAYS_KEPT = {"F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q
 class JobModel:
     """A name with `LLM`'s options, or an `LLM` that the caller keeps. It reads no more than it is asked for."""
 
-    def __init__(self, model: Any, options: Mapping[str, Any], stack: ExitStack) -> None:
+    def __init__(self, model: Any, options: Mapping[str, Any], prefixes: list[Path], stack: ExitStack) -> None:
         self._llm = model if isinstance(model, LLM) else None
-        self._name, self._stack = model, stack
+        self._name, self._stack, self._unloaded_prefixes = model, stack, list(prefixes)
         self.options = {name: value for name, value in options.items() if value is not None}
         if unknown := sorted(options.keys() - inspect.signature(LLM).parameters.keys()):
             raise InputError(f"{unknown[0]} is not an option of run_batch or LLM; sampling settings go in params")
@@ -112,6 +113,8 @@ class JobModel:
                 "each process of a batch job runs its own rows, so the model cannot be split across processes; choose "
                 "devices from jax.local_devices(), or call generate in every process"
             )
+        while self._unloaded_prefixes:
+            self._llm.load_prefix(self._unloaded_prefixes.pop(0))
         plan = _pin(self._llm, "context" in self.options)
         if pinned and plan.kernels != pinned.kernels:
             warn_once(f"the job began with {pinned.kernels} and goes on with {plan.kernels}, which may round otherwise")

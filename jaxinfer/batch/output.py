@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-from jaxinfer.batch.lines import announce
+from jaxinfer.batch.readers.lines import announce
 from jaxinfer.batch.state import State, beside, write_all
 from jaxinfer.errors import CapacityError, InputError, warn_once
 from jaxinfer.sources.saving import replacing

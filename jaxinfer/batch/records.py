@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from jaxinfer.batch.json_rows import parse_value
-from jaxinfer.batch.lines import Row, announce
+from jaxinfer.batch.readers.json_rows import parse_value
+from jaxinfer.batch.readers.lines import Row, announce
 from jaxinfer.engine.requests import is_conversation
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.sampling_params import FIELD_NAMES, OTHER_ENGINES_NAMES
@@ -98,6 +98,9 @@ class Schema:
 
     def is_setting(self, name: str) -> bool:
         return self._meaning(name) is not None
+
+    def takes_text(self, name: str) -> bool:
+        return self._meaning(name) in ("prompt", "system", "regex", "stop")
 
     def id_of(self, row: Row) -> Any:
         """None if the row has no usable id."""

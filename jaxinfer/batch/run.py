@@ -12,7 +12,7 @@ from jaxinfer.batch import arguments
 from jaxinfer.batch.answers import Answers
 from jaxinfer.batch.arguments import wait_for_all
 from jaxinfer.batch.inputs import Item, Spool, read_rows, scratch_database
-from jaxinfer.batch.job import Job, PinnedPlan, Redo, Settings, shard_positions
+from jaxinfer.batch.job import VERSION, Job, PinnedPlan, Redo, Settings, shard_positions
 from jaxinfer.batch.output import Output, check_output, claim
 from jaxinfer.batch.records import Schema
 from jaxinfer.batch.runner import PROBATION_ROWS, Runner, check_rows, progress_bar
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 @hearing_ctrl_c()
 def run_batch(
     model: "str | os.PathLike[str] | LLM",
-    input: str | os.PathLike[str] | Iterable[str | Mapping[str, Any]],
+    input: str | os.PathLike[str] | Iterable[Any],
     output: str | os.PathLike[str],
     params: SamplingParams | None = None,
     *,
@@ -46,9 +46,10 @@ def run_batch(
     redo: str | Sequence[str] | None = None,
     dry_run: bool = False,
     keep_going: bool = False,
+    prefix: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     **options: Any,
 ) -> BatchSummary:
-    """Answers every row of `input`, a file or a list, into the JSON Lines file `output`. The same call resumes it.
+    """Answers every row of `input`, a file, a table or a list, into the JSON Lines file `output`, resumably.
 
     `options` are those of `LLM`. A row that cannot run gets an error in its own line; a job that cannot run raises.
     docs/guide/batch.md describes the arguments, and docs/reference/batch-files.md the formats.
@@ -58,15 +59,16 @@ def run_batch(
     encoding = arguments.checked_encoding(encoding, source)
     index, count, path = arguments.checked_shard(shard, arguments.checked_output(output))
     given = Settings.given(params, template, system, raw, template_args, keep)
+    prefixes = arguments.checked_prefixes(prefix)
     if dry_run and statuses:
         raise InputError("a dry run checks every row, so it takes no redo")
     check_output(path, [source] if isinstance(source, Path) else [])
     with ExitStack() as stack:
         database = stack.enter_context(scratch_database())
 
-        def read(settings: Settings, begun: bool = False) -> Spool:
+        def read(settings: Settings, version: int = VERSION, begun: bool = False) -> Spool:
             schema = Schema(settings.template, settings.keep, has_system=settings.system is not None)
-            rows = read_rows(source, format, schema, encoding, bad_bytes_allowed=keep_going or begun)
+            rows = read_rows(source, format, schema, encoding, keep_going or begun, version)
             spool = Spool(database, rows, schema)
             if not spool.count:
                 raise InputError(f"{source if isinstance(source, Path) else 'the input'} has no rows")
@@ -77,7 +79,7 @@ def run_batch(
         def open_model() -> "JobModel":
             from jaxinfer.batch.model import JobModel  # it loads JAX, which a faulty input need not wait for
 
-            return JobModel(model, options, stack)
+            return JobModel(model, options, prefixes, stack)
 
         if dry_run:
             settings = given.complete()
@@ -94,7 +96,8 @@ def run_batch(
         if statuses and job is None:
             raise InputError(f"there is no job at {path} whose rows could be redone; run it first")
         settings = job.settings.amended(given) if job and statuses else given.complete()
-        spool, job_model = read(settings, begun=job is not None), open_model()
+        version = job.version if job and (statuses or state.has_answers) else VERSION
+        spool, job_model = read(settings, version, begun=job is not None), open_model()
         if job:
             job_model.follow(job)
         writer = stack.enter_context(closing(Output(path, state)))
@@ -168,10 +171,10 @@ class _Call:
         changes = self._shard_change(job) + job.settings.differences(self.settings)
         changes += self.model.plan_differences(job.plan)
         changes += ["the input is different"] * ((self.spool.digest, self.spool.count) != (job.input, job.rows))
-        if not (changes := changes or self.model.differences(job)):
+        changes = changes or self.model.differences(job)
+        if not changes and (job.version == VERSION or self.state.has_answers):
             return job
-        totals = self.state.totals(job.positions)
-        if not totals["ok"][0] and not totals["length"][0]:
+        if not self.state.has_answers:
             self.state.forget()
             return None
         raise InputError(
@@ -204,7 +207,7 @@ class _Call:
         source, spool = self.model.source, self.spool
         job = Job(
             self.model.identity, source.repo, source.revision, spool.digest, spool.count, *self.shard,
-            self.settings, plan, date,
+            self.settings, plan, date, version=VERSION,
         )  # fmt: skip
         self._answers(job, plan)  # settings that cannot work are refused before a file is written
         if self.output.path.exists():
@@ -216,7 +219,7 @@ class _Call:
     def _answers(self, job: Job, plan: PinnedPlan, round: int = 0) -> Answers:
         own = self.model.load(plan)[0].engine.prompts
         prompts = Prompts(own.template, own.vocab_size, plan.context, own.defaults)
-        return Answers(self.settings, prompts, job.date, self.spool.is_openai, round)
+        return Answers(self.settings, prompts, job.date, self.spool.is_openai, round, job.version)
 
     def _run(
         self, job: Job, plan: PinnedPlan, round: int, items: Iterable[Item], counts: tuple[int, int], probation: range

@@ -18,13 +18,13 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from jaxinfer.batch.job import Job
-from jaxinfer.batch.lines import announce
+from jaxinfer.batch.job import VERSION, Job
+from jaxinfer.batch.readers.lines import announce
 from jaxinfer.errors import InputError, UnsupportedError
 
-VERSION = 1
 SYNC_SECONDS = 1.0  # a power cut loses at most the rows of about this long; a kill loses none
 _FIRST_LINE = b"jaxinfer batch state, version %d\n"
+_FIRST_LINES = [_FIRST_LINE % version for version in range(1, VERSION + 1)]
 _STATUSES = ("ok", "length", "error")
 MAX_PROBLEMS = 100
 
@@ -78,7 +78,7 @@ class State:
             self._file = self.path.open("a+b", buffering=0)
             self._file.truncate(self._end)
         if not self._end:
-            self._write(_FIRST_LINE % VERSION)
+            self._write(_FIRST_LINE % job.version)
         if job != self.job:
             self._append(json.dumps(asdict(job)).encode())
             os.fsync(self._file.fileno())
@@ -118,6 +118,10 @@ class State:
         found = self._database.execute(query, (positions.start, positions.stop))
         return dict.fromkeys(_STATUSES, (0, 0, 0)) | {status: tuple(sums) for status, *sums in found}
 
+    @property
+    def has_answers(self) -> bool:
+        return self._database.execute("SELECT 1 FROM done WHERE status != 'error' LIMIT 1").fetchone() is not None
+
     def _index(self, done: Done, size: int) -> None:
         values = (*done, self._end - 1 - size, size)
         self._database.execute("INSERT OR REPLACE INTO done VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
@@ -140,7 +144,7 @@ class State:
             raise InputError(f"{self.path} is not a file, and the job's state belongs there; choose another output")
         with self.path.open("rb") as file:
             first = file.readline(100)
-            if first != _FIRST_LINE % VERSION:
+            if first not in _FIRST_LINES:
                 return self._check_first_line(first)
             self._end = len(first)
             for line in file:
@@ -152,9 +156,9 @@ class State:
     def _check_first_line(self, first: bytes) -> None:
         if match := re.fullmatch(_FIRST_LINE.replace(b"%d", rb"(\d+)"), first):
             raise UnsupportedError(
-                f"{self.path} has format version {int(match[1])} and this jaxinfer reads version {VERSION}; upgrade it"
+                f"{self.path} has format version {int(match[1])} and this jaxinfer reads up to {VERSION}; upgrade it"
             )
-        if not (_FIRST_LINE % VERSION).startswith(first):  # else the job was killed as it began
+        if not any(line.startswith(first) for line in _FIRST_LINES):  # else the job was killed as it began
             raise InputError(f"{self.path} is not a job's state, or is damaged; move it away, or choose another output")
 
     def _take(self, entry: bytes) -> None:

@@ -19,10 +19,12 @@ SHOWN_PROBLEMS = 5
 
 def batch(
     model: ModelArgument,
-    input: Annotated[str, Argument(help="JSON Lines, OpenAI's batch format, a JSON array, CSV, TSV or plain lines.")],
+    input: Annotated[str, Argument(help="JSON, OpenAI's batch format, CSV, TSV, .xlsx, Parquet or plain lines.")],
     output: Annotated[str, Argument(help="A JSON Lines file. The job's state is kept beside it.")],
     template: Annotated[str | None, Option(help="Make each prompt from its row, as in 'Summarize: {text}'.")] = None,
-    format: Annotated[str | None, Option(help="jsonl, json, csv, tsv or lines. Default: by the suffix.")] = None,
+    format: Annotated[
+        str | None, Option(help="Of text: jsonl, json, csv, tsv or lines. Default: by the suffix.")
+    ] = None,
     encoding: Annotated[str | None, Option(help="The input's, such as cp1252. Default: UTF-8 or UTF-16.")] = None,
     keep: Annotated[list[str] | None, Option(help="This field is data, whatever its name. Repeatable.")] = None,
     limit: Annotated[int | None, Option(help="Run only the first rows; the full job continues from them.")] = None,
@@ -34,6 +36,9 @@ def batch(
     keep_going: Annotated[
         bool, Option("--keep-going", help="Go on even if the first 100 rows all fail, or some cannot be decoded.")
     ] = False,
+    prefix: Annotated[
+        list[str] | None, Option(metavar="FILE", help="Load a prefix that save_prefix wrote. Repeatable.")
+    ] = None,
     as_json: JsonFlag = False,
     *,
     prompting: PromptFlags,
@@ -65,6 +70,7 @@ def batch(
             redo=redo,
             dry_run=dry_run,
             keep_going=keep_going,
+            prefix=prefix,
             **loading.given(),
         )
     except KeyboardInterrupt:

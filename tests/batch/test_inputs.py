@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from jaxinfer import InputError, JaxinferWarning
 from jaxinfer.batch.inputs import read_rows
-from jaxinfer.batch.lines import Row
+from jaxinfer.batch.readers.lines import Row
 from jaxinfer.batch.records import Schema
 
 PROMPTS = ['Één, "twee"; drie', "two\nlines"]
@@ -124,7 +124,7 @@ def test_lines_that_may_be_a_table_are_reported(read, lines):
 
 
 def test_a_row_has_a_size_limit(read, monkeypatch):
-    monkeypatch.setattr("jaxinfer.batch.lines.MAX_ROW_CHARACTERS", 1000)
+    monkeypatch.setattr("jaxinfer.batch.readers.lines.MAX_ROW_CHARACTERS", 1000)
     large, small = read("a.txt", "x" * 200_000 + "\nb\n")
     assert "more than" in large.error and small == Row(2, {"prompt": "b"})
 
@@ -291,7 +291,7 @@ def test_an_array_splits_into_its_rows_wherever_its_pieces_end(tmp_path_factory,
     path = tmp_path_factory.getbasetemp() / "array.json"
     path.write_text(json.dumps(rows, indent=data.draw(st.sampled_from([None, 1]))))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxinfer.batch.lines.PIECE", data.draw(st.integers(1, 9)))
+        patch.setattr("jaxinfer.batch.readers.lines.PIECE", data.draw(st.integers(1, 9)))
         assert [(row.fields, row.error) for row in read_rows(path, None, Schema(None, ()))] == [(r, None) for r in rows]
 
 

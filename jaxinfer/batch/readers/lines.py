@@ -1,31 +1,20 @@
-"""A text file as numbered lines, however it was saved. Pipes work too."""
+"""A text file as numbered lines, however it was saved."""
 
 import io
 import json
-import shutil
-import sys
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import groupby, islice
-from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from jaxinfer.batch.readers.files import InputFile, first_bytes
 from jaxinfer.errors import InputError, JaxinferWarning
 
 START_ROWS = 30  # the start of a file, which holds a table's header and shows an unnamed format
 MAX_ROW_CHARACTERS = 16 << 20
 PIECE = 1 << 16
 _NAME_ENCODING = "name its encoding, as in --encoding cp1252 for a Western Windows file, or save it as UTF-8"
-_OTHER_FILES = {
-    b"PK\x03\x04": "a spreadsheet or a ZIP archive; save it as CSV UTF-8, or unpack it",
-    b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV UTF-8",
-    b"PAR1\x15": "a Parquet file; export it as JSON Lines or CSV",
-    b"\x1f\x8b": "compressed; unpack it, or pipe it in and give - as the input",
-    b"GGUF\x03": "a model; the order is MODEL INPUT OUTPUT",
-    b"%PDF-": "a PDF; give text",
-}
 
 
 class Row(NamedTuple):
@@ -89,27 +78,13 @@ def problem_with(text: str) -> str | None:
 
 
 @contextmanager
-def open_lines(path: Path, encoding: str | None, bad_bytes_allowed: bool) -> Iterator[Lines]:
-    """ "-" is stdin. If bytes that do not decode are allowed, they become lone surrogates and spoil only their row."""
-    name = "stdin" if path == Path("-") else str(path)
-    with ExitStack() as stack:
-        try:
-            raw: Any = sys.stdin.buffer if path == Path("-") else stack.enter_context(path.open("rb"))
-        except OSError as error:
-            raise InputError(f"cannot read the input {name}: {error.strerror}") from None
-        if path == Path("-") or not raw.seekable():  # the start is read more than once
-            pipe, raw = raw, stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(pipe, raw)
-            raw.seek(0)
-        head = raw.read(256)
-        raw.seek(0)
-        for signature, kind in _OTHER_FILES.items():
-            if head.startswith(signature):
-                raise InputError(f"{name} is {kind}")
-        # The standard library's choice among UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
-        encoding = encoding or json.detect_encoding(head).removesuffix("-sig")
-        lenient = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-        text = stack.enter_context(io.TextIOWrapper(raw, encoding, lenient if bad_bytes_allowed else "strict"))
+def open_lines(file: InputFile, encoding: str | None, bad_bytes_allowed: bool) -> Iterator[Lines]:
+    """If bytes that do not decode are allowed, they become lone surrogates and spoil only their row."""
+    name = file.name
+    # The standard library's choice among UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
+    encoding = encoding or json.detect_encoding(first_bytes(file.raw)).removesuffix("-sig")
+    lenient = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    with io.TextIOWrapper(file.raw, encoding, lenient if bad_bytes_allowed else "strict") as text:
         try:
             if text.read(256).count("\0") > 1:
                 raise InputError(f"{name} is not text in {encoding.upper()}; if it is text, {_NAME_ENCODING}")

@@ -1,12 +1,22 @@
 """Rows from CSV and TSV. The header is the first record that names the wanted columns, and it shows the delimiter."""
 
 import csv
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice, tee
 from typing import NamedTuple
 
-from jaxinfer.batch.lines import MAX_ROW_CHARACTERS, START_ROWS, Line, Lines, Row, announce, filled, problem_with
+from jaxinfer.batch.readers.lines import (
+    MAX_ROW_CHARACTERS,
+    START_ROWS,
+    Line,
+    Lines,
+    Row,
+    announce,
+    filled,
+    problem_with,
+)
 from jaxinfer.errors import InputError
 
 DELIMITERS = ",;\t|"
@@ -63,11 +73,16 @@ def _below_title(lines: Lines, found: list[Header]) -> Header:
     return first
 
 
+def check_names(written: list[str], where: str) -> list[str]:
+    """The columns' names, with one made up for a column that has none."""
+    names = [name or f"column_{place}" for place, name in enumerate(written, 1)]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{where} has two columns named {twice[0]!r:.60}; rename one")
+    return names
+
+
 def table_rows(lines: Lines, header: Header) -> Iterator[Row]:
-    names = [name or f"column_{place}" for place, name in enumerate(header.names, 1)]
-    if len(set(names)) < len(names):
-        twice = next(name for place, name in enumerate(names) if name in names[:place])
-        raise InputError(f"{lines.name} has two columns named {twice!r:.60}, at line {header.line}; rename one")
+    names = check_names(header.names, f"line {header.line} of {lines.name}")
     if (top := next(filled(lines))).number < header.line:
         above = f"lines {top.number} to {header.line - 1}" if top.number < header.line - 1 else f"line {top.number}"
         announce(f"skipped {above} of {lines.name} ({top.text.strip()!r:.60}), above the header at line {header.line}")

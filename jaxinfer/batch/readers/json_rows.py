@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import dropwhile, groupby, islice
 from typing import Any
 
-from jaxinfer.batch.lines import MAX_ROW_CHARACTERS, Line, Lines, Row, filled, problem_with
+from jaxinfer.batch.readers.lines import MAX_ROW_CHARACTERS, Line, Lines, Row, filled, problem_with
 from jaxinfer.errors import InputError
 from jaxinfer.sources.files import MAX_JSON_DEPTH, check_depth
 

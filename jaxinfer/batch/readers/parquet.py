@@ -1,0 +1,67 @@
+"""Rows from a Parquet file, a few at a time, however large its row groups are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import pyarrow as pa
+from pyarrow.parquet import ParquetFile
+
+from jaxinfer.batch.readers.files import InputFile
+from jaxinfer.batch.readers.frames import MAX_BATCH_ROWS, Frame, arrow_records
+from jaxinfer.batch.readers.values import ROW_OVERHEAD
+from jaxinfer.errors import InputError
+
+MAX_BATCH_BYTES = 1 << 30
+_READ_BYTES = 1 << 16  # for each column; without it, Arrow reads a column's whole row group
+
+
+def parquet_frame(file: InputFile) -> Frame:
+    with _refusing_damage(file):
+        parquet = ParquetFile(file.raw, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True)
+        groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+        sizes = list(map(_unpacked_bytes, groups))
+        file.check_unpacked(sum(sizes) + ROW_OVERHEAD * sum(group.num_rows for group in groups))
+        names, counters = parquet.schema_arrow.names, _range_indexes(parquet.schema_arrow)
+
+    def batches() -> Iterator[Any]:
+        with _refusing_damage(file):
+            rows = 0
+            for index, size in enumerate(sizes):
+                # A value is stored once, so each row could be as large as its whole group.
+                batch_rows = max(1, min(MAX_BATCH_ROWS, MAX_BATCH_BYTES // max(1, size)))
+                for batch in parquet.iter_batches(batch_rows, [index], use_threads=False):
+                    rows += batch.num_rows
+                    yield batch
+            if rows != parquet.metadata.num_rows:
+                raise ValueError(f"it has {rows:,} of its {parquet.metadata.num_rows:,} rows")
+
+    records = ((*map(next, counters.values()), *cells) for cells in arrow_records(batches()))
+    return Frame([*counters, *names], records)
+
+
+def _unpacked_bytes(group: Any) -> int:
+    """As the file states it. A run of equal values takes no room there, so each value counts too."""
+    columns = map(group.column, range(group.num_columns))
+    return sum(column.total_uncompressed_size + column.num_values for column in columns)
+
+
+def _range_indexes(schema: Any) -> dict[str, Iterator[int]]:
+    """pandas saves a named index that counts evenly, as ids often do, without a column."""
+    indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+    named = [index for index in indexes if isinstance(index, dict) and index["name"] not in (None, *schema.names)]
+    return {index["name"]: count(index["start"], index["step"]) for index in named}
+
+
+@contextmanager
+def _refusing_damage(file: InputFile) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(
+            f"{file.name} is a Parquet file that is damaged, cut off or encrypted ({cause:.200}); save it again"
+        ) from None
