@@ -23,7 +23,7 @@ def batch(
     output: Annotated[str, Argument(help="A JSON Lines file. The job's state is kept beside it.")],
     template: Annotated[str | None, Option(help="Make each prompt from its row, as in 'Summarize: {text}'.")] = None,
     format: Annotated[
-        str | None, Option(help="Of text: jsonl, json, csv, tsv or lines. Default: by the suffix.")
+        str | None, Option(help="jsonl, json, csv, tsv or lines. Default: by the suffix.")
     ] = None,
     encoding: Annotated[str | None, Option(help="The input's, such as cp1252. Default: UTF-8 or UTF-16.")] = None,
     keep: Annotated[list[str] | None, Option(help="This field is data, whatever its name. Repeatable.")] = None,

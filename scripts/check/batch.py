@@ -1,10 +1,14 @@
 """Checks `jaxinfer batch` in real processes: that kills lose and repeat nothing, and that memory stays flat.
 
-Without --model it builds a tiny random one, so run it from a checkout.
+`tables` measures memory on gzip, Parquet and .xlsx, and needs the tables extra and XlsxWriter. Without --model it
+builds a tiny random one, so run it from a checkout.
 """
 
 import argparse
+import datetime
+import gzip
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -12,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 MEMORY_GROWTH_MIB = 32  # the database's cache and the allocator's slack fill up in the first thousands of rows
@@ -35,9 +40,40 @@ def write_rows(path: Path, count: int, longest_answer: int) -> Path:
     return path
 
 
-def start(model: str, rows: Path, output: Path) -> subprocess.Popen[bytes]:
+def tickets(count: int) -> Iterator[dict[str, object]]:
+    """Each has 600 characters of its own, so 100,000 of them would not fit in the memory that may be added."""
+    draw, first = random.Random(0), datetime.date(2020, 1, 1)
+    for number in range(count):
+        day = first + datetime.timedelta(number % 999)
+        yield {"id": number, "prompt": draw.choice(WORDS), "opened": day, "note": draw.randbytes(300).hex()}
+
+
+def write_gzip(path: Path, count: int) -> None:
+    with gzip.open(path, "wt", compresslevel=1) as file:
+        file.writelines(json.dumps(row, default=str) + "\n" for row in tickets(count))
+
+
+def write_parquet(path: Path, count: int) -> None:
+    """One row group, which is the hardest to read in pieces."""
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(tickets(count))), path, row_group_size=count)
+
+
+def write_xlsx(path: Path, count: int) -> None:
+    """With all texts in one list, as Excel and LibreOffice save them."""
+    import xlsxwriter
+
+    with xlsxwriter.Workbook(path, {"default_date_format": "yyyy-mm-dd"}) as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, next(tickets(1)).keys())
+        for number, row in enumerate(tickets(count), 1):
+            sheet.write_row(number, 0, row.values())
+
+
+def start(model: str, rows: Path, output: Path, *flags: str) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-m", "jaxinfer", "batch", model, rows, output, "--raw", "--json", "--no-progress"]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    return subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
 
 def finish(job: subprocess.Popen[bytes]) -> dict[str, float]:
@@ -99,12 +135,34 @@ def check_memory(model: str, folder: Path, counts: list[int]) -> bool:
     return max(peaks) - peaks[0] <= MEMORY_GROWTH_MIB
 
 
+def check_tables(model: str, folder: Path, counts: list[int]) -> bool:
+    """A job reads its whole input before the first row runs, so a few rows show the reader's peak."""
+    flat, flags = True, ("--limit", "10", "--max-tokens", "1")
+    for suffix, write in {"jsonl.gz": write_gzip, "parquet": write_parquet, "xlsx": write_xlsx}.items():
+        peaks = []
+        for run, count in enumerate([10, *counts]):  # the first fills the compile cache
+            rows = folder / f"rows.{suffix}"
+            # A child's peak starts from its parent's, so this process must stay small.
+            writer = multiprocessing.Process(target=write, args=(rows, count))
+            writer.start()
+            writer.join()
+            began = time.monotonic()
+            summary = finish(start(model, rows, folder / f"{suffix}-{run}.jsonl", *flags))
+            flat &= (summary["rows"], summary["errors"]) == (count, 0)
+            if run:
+                peaks.append(summary["peak_mib"])
+                size, seconds = rows.stat().st_size / 2**20, time.monotonic() - began
+                print(f"{suffix}, {count:,} rows, {size:.0f} MiB: peak {peaks[-1]:.0f} MiB, {seconds:.0f} s")
+        flat &= max(peaks) - peaks[0] <= MEMORY_GROWTH_MIB
+    return flat
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("check", choices=["kills", "memory"])
+    parser.add_argument("check", choices=["kills", "memory", "tables"])
     parser.add_argument("--model")
     parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--rows", type=int, nargs="+", help="default: 2000 for kills, 1000 100000 for memory")
+    parser.add_argument("--rows", type=int, nargs="+", help="default: 2000 for kills, else 1000 100000")
     parser.add_argument("--seed", type=int, default=0, help="of the moments of the kills")
     args = parser.parse_args()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # in a shell's background, jobs would inherit ignoring it
@@ -113,7 +171,8 @@ def main() -> int:
         if args.check == "kills":
             passed = check_kills(model, Path(name), args.kills, (args.rows or [2000])[0], args.seed)
         else:
-            passed = check_memory(model, Path(name), args.rows or [1000, 100_000])
+            check = check_memory if args.check == "memory" else check_tables
+            passed = check(model, Path(name), args.rows or [1000, 100_000])
     print("passed" if passed else "FAILED")
     return 0 if passed else 1
 

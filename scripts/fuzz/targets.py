@@ -15,6 +15,7 @@ from random import Random
 from mutations import damage_bytes, damage_gguf, damage_json, damage_value, overwrite
 from run import Case, Target
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from table_files import parquet, spreadsheets
 
 from jaxinfer import LLM, JaxinferError, SamplingParams, Tokenizer, merge_shards, run_batch
 from jaxinfer.backends.dispatch import choose_backend
@@ -518,7 +519,7 @@ def shapes(folder: Path) -> Iterator[Case]:
     yield case
 
 
-_FILES = gguf, safetensors, drafts, experts, prefix, state, tables
+_FILES = gguf, safetensors, drafts, experts, prefix, state, tables, spreadsheets, parquet
 TARGETS: dict[str, Target] = {
     target.__name__: target for target in (*_FILES, tool_calls, replies, harmony, schemas, requests, weights, shapes)
 }

@@ -55,8 +55,9 @@ class Workbook:
                 raise ValueError("it shows no sheet of cells")
             self._book: Any = reader.wb
             self._never_computed = bool(_RECALCULATE.search(self._archive.read(reader.parser.workbook_part_name)))
-            part = reader.package.find(SHARED_STRINGS)
-            texts = self._elements(part.PartName[1:], f"{_MAIN}si") if part else iter(())
+            parts = [part.PartName[1:] for part in reader.package.findall(SHARED_STRINGS)]
+            parts = [part for part in parts if part in reader.valid_files]  # some writers list it and leave it out
+            texts = self._elements(parts[0], f"{_MAIN}si") if parts else iter(())
             self._texts = _SharedTexts(database, map(_text, texts))
 
     def rows(self, sheet: str) -> Iterator[tuple[int, Cells]]:
