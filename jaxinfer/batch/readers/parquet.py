@@ -21,8 +21,10 @@ def parquet_frame(file: InputFile) -> Frame:
     with _refusing_damage(file):
         parquet = ParquetFile(file.raw, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True)
         groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
+        file.check_unpacked(sum(group.total_byte_size + ROW_OVERHEAD * group.num_rows for group in groups))
+        parquet.scan_contents(batch_size=MAX_BATCH_ROWS)  # it raises for damage on which `group.column` aborts Python
         sizes = list(map(_unpacked_bytes, groups))
-        file.check_unpacked(sum(sizes) + ROW_OVERHEAD * sum(group.num_rows for group in groups))
+        file.check_unpacked(sum(sizes))
         names, counters = parquet.schema_arrow.names, _range_indexes(parquet.schema_arrow)
 
     def batches() -> Iterator[Any]:

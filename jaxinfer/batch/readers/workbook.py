@@ -32,6 +32,7 @@ from jaxinfer.errors import InputError
 MAX_XML_BYTES = 32 << 20
 MAX_XML_ELEMENTS = 500_000
 _TOO_LARGE = f"a row, a text or its styles pass {MAX_XML_BYTES >> 20} MiB or {MAX_XML_ELEMENTS:,} elements of XML"
+_MAX_ROW_NUMBER = 1 << 31
 _MAIN = f"{{{SHEET_MAIN_NS}}}"
 _RECALCULATE = re.compile(rb'fullCalcOnLoad="(1|true)"')
 Cells = dict[int, Any]  # the filled ones of a row, by column from 1
@@ -67,7 +68,10 @@ class Workbook:
         self.valueless, total = [], 0
         with self._refusing_damage():
             for row in self._elements(self.sheets[sheet], ROW_TAG):
-                number = parser.row_counter = int(float(row.get("r", parser.row_counter + 1)))
+                previous = parser.row_counter
+                number = parser.row_counter = int(float(row.get("r", previous + 1)))
+                if not previous < number < _MAX_ROW_NUMBER:
+                    raise ValueError(f"its row {number:.10g} follows row {previous}")
                 parser.col_counter = 0
                 filled, size = {}, 0
                 for element in row.iterfind(CELL_TAG):
