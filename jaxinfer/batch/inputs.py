@@ -154,18 +154,17 @@ def _holds_columns(fields: dict[str, Any]) -> bool:
 
 def _has_wanted(schema: Schema, names: list[str]) -> bool:
     present = set(map(spelling, names))
-    if schema.template:
-        return present >= set(map(spelling, schema.template.names))
-    return bool(present & {"prompt", "messages"})
+    has_prompt = schema.template or present.intersection(schema.prompt_fields)
+    return bool(has_prompt) and present >= set(map(spelling, schema.needed))
 
 
 def _no_header(name: str, first: str, schema: Schema, other_remedy: str = "") -> InputError:
-    if schema.template:
-        wanted = ", ".join(map(repr, dict.fromkeys(schema.template.names)))
+    if schema.needed:
+        wanted = ", ".join(map(repr, schema.needed + ["prompt"] * (schema.template is None)))
         return InputError(f"{name} has no header with the template's {wanted}; it starts with {first!r:.200}")
     return InputError(
-        f"{name} has no column named prompt or messages; it starts with {first!r:.200}. Name the column with "
-        f"--template '{{column}}'{other_remedy}"
+        f"{name} has no column named {' or '.join(schema.prompt_fields)}; it starts with {first!r:.200}. Name the "
+        f"column with --template '{{column}}'{other_remedy}"
     )
 
 
@@ -187,7 +186,7 @@ def _without_blank_settings(row: Row, schema: Schema) -> Row:
 
 
 def _plain_lines(lines: Lines, schema: Schema) -> Iterator[Row]:
-    if schema.template and len(set(schema.template.names)) > 1:
+    if len({schema.text_field, *schema.needed}) > 1:
         raise InputError(f"{lines.name} is read as plain lines, which fill one field; for columns, give --format csv")
     for number, text in filled(lines):
         problem = problem_with(text)

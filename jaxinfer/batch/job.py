@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
-from jaxinfer.errors import InputError
+from jaxinfer.engine.reading.labels import checked_labels
+from jaxinfer.errors import InputError, whole_number
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.chat.messages import plain
 
@@ -16,6 +17,13 @@ from jaxinfer.text.chat.messages import plain
 VERSION = 2
 DEFAULT_MAX_TOKENS = 1024
 MAX_ROWS = 1 << 40
+# Each kind of job, and the settings that not all kinds take. But for "generate", the setting of its name chooses it.
+_KIND_SETTINGS = {
+    "generate": {"sampling", "system", "raw", "template_args"},
+    "labels": {"system", "raw", "template_args"},
+    "embed": {"pooling", "dimensions", "instruction"},
+    "rerank": {"instruction"},
+}
 
 
 @dataclass(frozen=True)
@@ -29,9 +37,15 @@ class Settings:
     template_args: dict[str, Any] = field(default_factory=dict)
     keep: list[str] = field(default_factory=list)
     overrides: dict[str, Any] = field(default_factory=dict)  # a redo's sampling values, which beat the rows' own
+    labels: list[str] | None = None
+    embed: bool = False
+    pooling: str | None = None
+    dimensions: int | None = None
+    rerank: str | None = None  # the query, which may name fields as `template` does
+    instruction: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("template", "system"):
+        for name in ("template", "system", "pooling", "rerank", "instruction"):
             if not isinstance(getattr(self, name), str | None):
                 raise InputError(f"{name} must be text, not {getattr(self, name)!r:.60}")
         if not isinstance(self.template_args, dict):
@@ -40,16 +54,44 @@ class Settings:
             raise InputError(f"keep must be a list of field names, not {self.keep!r:.60}")
         if self.raw and (self.system is not None or self.template_args):
             raise InputError("raw skips the chat template, so system and template_args cannot apply")
+        self._check_kind()
+
+    def _check_kind(self) -> None:
+        chosen = [name for name in _KIND_SETTINGS if getattr(self, name, None) not in (None, False)]
+        if len(chosen) > 1:
+            raise InputError(f"a job does one thing; give {chosen[0]} or {chosen[1]}, and run another for the other")
+        if self.rerank is not None and not self.rerank.strip():
+            raise InputError("rerank takes the query, or the field that holds it, as in '{question}'")
+        for name in sorted(set().union(*_KIND_SETTINGS.values()) - _KIND_SETTINGS[self.kind]):
+            if (value := getattr(self, name)) or value == "":
+                which = next(iter(value)) if name == "sampling" else name
+                needed = " or ".join(kind for kind, names in _KIND_SETTINGS.items() if name in names)
+                why = f"does not apply to a job with {self.kind}" if chosen else f"needs {needed}"
+                raise InputError(f"{which} {why}; leave it out")
+
+    @property
+    def kind(self) -> str:
+        return next((name for name in _KIND_SETTINGS if getattr(self, name, None) not in (None, False)), "generate")
 
     @classmethod
-    def given(cls, params: Any, template: Any, system: Any, raw: Any, template_args: Any, keep: Any) -> "Settings":
+    def given(
+        cls, params: Any, template_args: Any, keep: Any, labels: Any, dimensions: Any, **others: Any
+    ) -> "Settings":
+        """From `run_batch`'s arguments."""
         if not isinstance(params, SamplingParams | None):
             raise InputError(f"params must be a SamplingParams, not {params!r:.60}")
         if isinstance(template_args, Mapping):
             dated = {name: v.isoformat() if hasattr(v, "isoformat") else v for name, v in template_args.items()}
             template_args = plain(dated)
         keep = [keep] if isinstance(keep, str) else list(keep) if isinstance(keep, tuple) else keep
-        settings = cls((params or SamplingParams()).to_dict(), template, system, bool(raw), template_args or {}, keep)
+        settings = cls(
+            sampling=(params or SamplingParams()).to_dict(),
+            template_args=template_args or {},
+            keep=keep,
+            labels=None if labels is None else checked_labels(labels),
+            dimensions=None if dimensions is None else whole_number("dimensions", dimensions),
+            **others,
+        )
         return cls(**json.loads(json.dumps(asdict(settings))))
 
     @property
@@ -58,10 +100,17 @@ class Settings:
 
     def complete(self) -> "Settings":
         """With the job's defaults written out, so that a later change to them does not reach a stored job."""
+        if self.kind != "generate":
+            return self
         return replace(self, sampling=json.loads(json.dumps(self.params.to_dict())))
 
     def amended(self, new: "Settings") -> "Settings":
         """For a redo: whatever `new` leaves unset stays as it is."""
+        for name in ("labels", "embed", "pooling", "dimensions"):
+            if getattr(new, name) not in (None, False, getattr(self, name)):
+                raise InputError(
+                    f"a redo cannot change {name}, since its rows would not match the others; leave it out"
+                )
         stated = {name: value for name, value in vars(new).items() if value or value == ""}
         changed = {name: value for name, value in new.sampling.items() if value != self.sampling.get(name)}
         merged: dict[str, Any] = {

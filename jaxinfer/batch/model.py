@@ -19,6 +19,7 @@ from jaxinfer.errors import CapacityError, InputError, UnsupportedError, warn_on
 from jaxinfer.llm import LLM
 from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.open import describe
+from jaxinfer.loaders.retrieval import read_retrieval
 from jaxinfer.planner.budget import claim_device_memory
 from jaxinfer.planner.options import Options
 from jaxinfer.runtime.devices import count_devices, spans_processes
@@ -133,7 +134,8 @@ class JobModel:
             return self._llm.engine.prompts
         options = Options(**{name: value for name, value in self.options.items() if name in vars(Options())})
         context = options.checked(self.config).context or self.config.context
-        return Prompts(self.template, self.config.vocab_size, context, sampling_defaults(self.source))
+        retrieval = read_retrieval(self.source, self.config, self.template.tokenizer)
+        return Prompts(self.template, self.config.vocab_size, context, sampling_defaults(self.source), retrieval)
 
     def check_backend(self) -> None:
         """A device that is missing only warns, since rows are often checked on one machine and run on another."""

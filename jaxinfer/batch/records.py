@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from jaxinfer.batch.job import Settings
 from jaxinfer.batch.readers.json_rows import parse_value
 from jaxinfer.batch.readers.lines import Row, announce
 from jaxinfer.engine.requests import is_conversation
@@ -20,6 +21,13 @@ _MARKUP = re.compile(r'(\{\{|\}\}|\{[^{}"\':\n]+\})')
 MAX_FIELDS = 1024
 MAX_WARNINGS = 20
 _PROMPT_FIELDS = ("id", "prompt", "messages", "system", "tools", "template_args")
+# The fields that have a meaning in each kind of job. All others are data there.
+_FIELDS_BY_KIND = {
+    "generate": frozenset((*_PROMPT_FIELDS, *FIELD_NAMES)),
+    "labels": frozenset(_PROMPT_FIELDS) - {"tools"},
+    "embed": frozenset(("id", "prompt")),
+    "rerank": frozenset(("id", "prompt")),
+}
 _ALIASES = {"custom_id": "id", "chat_template_kwargs": "template_args"}
 
 
@@ -38,7 +46,7 @@ _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,\d{1,2})")
 class RowTemplate:
     """`{{` and `}}` stand for braces. A brace that starts JSON needs no doubling."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, may_be_constant: bool = False) -> None:
         self.names: list[str] = []
         self._literals = [""]
         depth = 0  # of braces that were not doubled, whose ends are not doubled either
@@ -51,7 +59,7 @@ class RowTemplate:
             else:
                 self.names.append(piece[1:-1].strip())
                 self._literals.append("")
-        if not self.names:
+        if not self.names and not may_be_constant:
             raise InputError(
                 f"the template {text!r:.80} names no field; write one in braces, as in 'Summarize: {{text}}'"
             )
@@ -65,7 +73,7 @@ class RowTemplate:
             if value is None:
                 raise InputError(f"the template needs {name!r}, and the row has only {list_names(fields)}")
             pieces += [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), literal]
-        if not "".join(pieces[1::2]).strip():
+        if self.names and not "".join(pieces[1::2]).strip():
             raise InputError(f"the row's {self.names[0]!r} is empty")
         return pieces
 
@@ -78,6 +86,7 @@ def list_names(fields: Mapping[str, Any]) -> str:
 class Record:
     sampling: dict[str, Any]
     pieces: list[str] | None  # the prompt from a template, as `RowTemplate.fill` gives it
+    query: str | None  # to rerank against
     prompt: Any = None  # text or token ids
     messages: Any = None
     system: str | None = None
@@ -88,13 +97,31 @@ class Record:
 class Schema:
     """The fields that `template` uses or that `keep` names are data, whatever they are called."""
 
-    def __init__(self, template: str | None, keep: Iterable[str], has_system: bool = False) -> None:
+    def __init__(
+        self,
+        template: str | None,
+        keep: Iterable[str],
+        has_system: bool = False,
+        kind: str = "generate",
+        query: str | None = None,
+    ) -> None:
+        self._known = _FIELDS_BY_KIND[kind]
+        self.prompt_fields = [name for name in ("prompt", "messages") if name in self._known]
+        self.query = None if query is None else RowTemplate(query, may_be_constant=True)
         self._has_system = has_system  # the job has a system prompt of its own
         self.template = None if template is None else RowTemplate(template)
         names = self.template.names if self.template else []
         self.text_field = names[0] if names else "prompt"  # what a bare text is called
-        self._data = {spelling(name) for name in keep} | set(map(spelling, names)) - {"id"}
+        self.needed = list(dict.fromkeys([*names, *(self.query.names if self.query else [])]))  # by the templates
+        self._data = {spelling(name) for name in keep} | set(map(spelling, self.needed)) - {"id"}
         self._warned: set[str] = set()
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Schema":
+        return cls(settings.template, settings.keep, settings.system is not None, settings.kind, settings.rerank)
+
+    def sets(self, meaning: str, row: Row) -> bool:
+        return any(value is not None and self._meaning(name) == meaning for name, value in row.fields.items())
 
     def is_setting(self, name: str) -> bool:
         return self._meaning(name) is not None
@@ -166,20 +193,24 @@ class Schema:
             raise InputError("the row has both prompt and messages; remove one, or carry one through with --keep")
         if not sources and not self.template:
             raise InputError(
-                f"the row has no prompt or messages, only {list_names(row.fields)}; to use another field, give "
-                "--template '{field}'"
+                f"the row has no {' or '.join(self.prompt_fields)}, only {list_names(row.fields)}; to use another "
+                "field, give --template '{field}'"
             )
         pieces = self.template.fill(row.fields) if self.template else None
         values |= {"prompt": "".join(pieces)} if pieces else {}
         values.pop("id", None)
         sampling = {name: values.pop(name) for name in list(values) if name in FIELD_NAMES}
-        return Record(sampling, pieces, **values)
+        query = "".join(self.query.fill(row.fields)) if self.query else None
+        return Record(sampling, pieces, query, **values)
 
     def _meaning(self, name: str) -> str | None:
-        return None if (key := spelling(name)) in self._data else _MEANINGS.get(key)
+        meaning = _MEANINGS.get(key := spelling(name))
+        return meaning if meaning in self._known and key not in self._data else None
 
     def _report_near_miss(self, name: str) -> None:
         meant, certain = _near_miss(spelling(name))
+        if meant not in self._known:
+            return
         message = f"unknown field {name!r} (did you mean {meant!r}?)"
         if certain:
             raise InputError(f"{message}; if it is data to carry through, give --keep {name!r}")

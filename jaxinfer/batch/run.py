@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer.batch import arguments
-from jaxinfer.batch.answers import Answers
+from jaxinfer.batch.answers import KINDS, Answers
 from jaxinfer.batch.arguments import wait_for_all
 from jaxinfer.batch.inputs import Item, Spool, read_rows, scratch_database
 from jaxinfer.batch.job import VERSION, Job, PinnedPlan, Redo, Settings, shard_positions
@@ -38,6 +38,12 @@ def run_batch(
     system: str | None = None,
     raw: bool = False,
     template_args: Mapping[str, Any] | None = None,
+    labels: Sequence[str] | None = None,
+    embed: bool = False,
+    pooling: str | None = None,
+    dimensions: int | None = None,
+    rerank: str | None = None,
+    instruction: str | None = None,
     format: str | None = None,
     encoding: str | None = None,
     keep: Sequence[str] = (),
@@ -51,6 +57,7 @@ def run_batch(
 ) -> BatchSummary:
     """Answers every row of `input`, a file, a table or a list, into the JSON Lines file `output`, resumably.
 
+    With `labels`, `embed` or `rerank` (the query), a row gets a label, a vector or a score in place of an answer.
     `options` are those of `LLM`. A row that cannot run gets an error in its own line; a job that cannot run raises.
     docs/guide/batch.md describes the arguments, and docs/reference/batch-files.md the formats.
     """
@@ -58,7 +65,10 @@ def run_batch(
     limit = None if limit is None else whole_number("limit", limit)
     encoding = arguments.checked_encoding(encoding, source)
     index, count, path = arguments.checked_shard(shard, arguments.checked_output(output))
-    given = Settings.given(params, template, system, raw, template_args, keep)
+    given = Settings.given(
+        params, template_args, keep, labels, dimensions, template=template, system=system, raw=bool(raw),
+        embed=bool(embed), pooling=pooling, rerank=rerank, instruction=instruction,
+    )  # fmt: skip
     prefixes = arguments.checked_prefixes(prefix)
     if dry_run and statuses:
         raise InputError("a dry run checks every row, so it takes no redo")
@@ -67,13 +77,15 @@ def run_batch(
         database = stack.enter_context(scratch_database())
 
         def read(settings: Settings, version: int = VERSION, begun: bool = False) -> Spool:
-            schema = Schema(settings.template, settings.keep, has_system=settings.system is not None)
+            schema = Schema.of(settings)
             rows = read_rows(source, format, schema, encoding, keep_going or begun, version)
             spool = Spool(database, rows, schema)
             if not spool.count:
                 raise InputError(f"{source if isinstance(source, Path) else 'the input'} has no rows")
             if spool.is_openai and (settings.template is not None or settings.raw):
                 raise InputError("the input is in OpenAI's batch format, to which template and raw do not apply")
+            if spool.is_openai and settings.kind != "generate":
+                raise InputError(f"OpenAI's batch format only generates; for {settings.kind}, give each row a prompt")
             return spool
 
         def open_model() -> "JobModel":
@@ -87,8 +99,9 @@ def run_batch(
             prompts = job_model.prompts_without_weights()
             job_model.check_backend()
             positions = shard_positions(spool.count, index, count)[:limit]
+            answers = KINDS[settings.kind](settings, prompts, None, spool.is_openai)
             with progress_bar(len(positions), 0, options.get("progress")) as bar:
-                return check_rows(Answers(settings, prompts, None, spool.is_openai), spool.items(positions), path, bar)
+                return check_rows(answers, spool.items(positions), path, bar)
 
         stack.enter_context(claim(path))
         state = stack.enter_context(closing(State(beside(path, "state"), database)))
@@ -218,8 +231,8 @@ class _Call:
 
     def _answers(self, job: Job, plan: PinnedPlan, round: int = 0) -> Answers:
         own = self.model.load(plan)[0].engine.prompts
-        prompts = Prompts(own.template, own.vocab_size, plan.context, own.defaults)
-        return Answers(self.settings, prompts, job.date, self.spool.is_openai, round, job.version)
+        prompts = Prompts(own.template, own.vocab_size, plan.context, own.defaults, own.retrieval)
+        return KINDS[self.settings.kind](self.settings, prompts, job.date, self.spool.is_openai, round, job.version)
 
     def _run(
         self, job: Job, plan: PinnedPlan, round: int, items: Iterable[Item], counts: tuple[int, int], probation: range

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from jaxinfer.batch.answers import Answers, Work
+from jaxinfer.batch.answers.base import Answers, Work
 from jaxinfer.batch.inputs import Item
 from jaxinfer.batch.output import Output
 from jaxinfer.batch.state import MAX_PROBLEMS, BatchSummary, Done, State, summarize
-from jaxinfer.engine.requests import Request
+from jaxinfer.engine.requests import Task
 from jaxinfer.errors import CapacityError, InputError, JaxinferError
 
 if TYPE_CHECKING:
@@ -34,44 +34,45 @@ class Runner:
     def __init__(self, answers: Answers, state: State, output: Output, probation: range, longest: int) -> None:
         self._answers, self._state, self._output = answers, state, output
         self._probation, self._longest = probation, longest
-        self._live: dict[Request, Work] = {}
+        self._live: dict[Task, Work] = {}
         self._first_left: Work | None = None
         self.rows, self.tokens, self.seconds = 0, 0, 0.0
 
     def run(self, engine: "BaseEngine", items: Iterable[Item], bar: tqdm) -> None:
         self._bar, self._began = bar, time.perf_counter()
         self._check_probation()
-        with closing(engine.run(self._requests(items), WINDOW)) as ended:
-            for request in ended:
+        with closing(engine.run(self._tasks(items), WINDOW)) as ended:
+            for task in ended:
                 engine.check_open()  # a closed engine fails rows through no fault of theirs
-                work = self._live.pop(request)
+                work = self._live.pop(task)
                 self._save(*self._answers.finished(work))
         if left := self._first_left:
             raise CapacityError(
-                f"line {left.item.row.line} may reach {left.request.limit:,} tokens, and the memory that is free "
+                f"line {left.item.row.line} may reach {left.task.limit:,} tokens, and the memory that is free "
                 f"now gives the job's results only up to {self._longest:,}. The shorter rows are finished; free some "
                 "memory and run it again"
             )
 
-    def _requests(self, items: Iterable[Item]) -> Iterator[Request]:
+    def _tasks(self, items: Iterable[Item]) -> Iterator[Task]:
         for item in items:
             try:
                 work = self._answers.start(item)
             except JaxinferError as error:
                 self._save(*self._answers.failed(item, str(error)))
                 continue
-            if work.request.limit > self._longest:
+            if work.task.limit > self._longest:
                 self._first_left = self._first_left or work
             else:
-                self._live[work.request] = work
-                yield work.request
+                self._live[work.task] = work
+                yield work.task
 
     def _save(self, done: Done, line: bytes) -> None:
         self._state.add(done, line)
         self._output.catch_up(done.position)
         self.rows, self.tokens = self.rows + 1, self.tokens + done.completion_tokens
         self.seconds = time.perf_counter() - self._began
-        self._bar.set_postfix_str(f"{self.tokens / self.seconds:,.1f} tokens/s", refresh=False)
+        count, unit = (self.tokens, "tokens") if self.tokens else (self.rows, "rows")
+        self._bar.set_postfix_str(f"{count / self.seconds:,.1f} {unit}/s", refresh=False)
         self._bar.update()
         if done.status == "error" and done.position in self._probation:
             self._check_probation()
@@ -99,9 +100,9 @@ def check_rows(answers: Answers, items: Iterable[Item], output: Path, bar: tqdm)
             problems += [f"line {item.row.line}: {error}"][: MAX_PROBLEMS - len(problems)]
             continue
         first = work.text() if first is None else first
-        length = len(work.request.prompt)
+        length = len(work.task.prompt)
         prompt_tokens, longest = prompt_tokens + length, max(longest, length)
-        most_tokens += (work.request.limit - length) * len(work.request.sequences)
+        most_tokens += (work.task.limit - length) * len(work.task.answers)
     return BatchSummary(
         str(output),
         rows,

@@ -1,5 +1,6 @@
 """`jaxinfer batch`, a resumable job, and `jaxinfer merge`, which joins its shards."""
 
+import functools
 import json
 import sys
 from dataclasses import asdict
@@ -9,12 +10,14 @@ from typer import Argument, Exit, Option
 
 from jaxinfer.cli.options import JsonFlag, ModelArgument, ModelFlags, PromptFlags, SamplingFlags
 from jaxinfer.cli.terminal import visible
+from jaxinfer.errors import InputError
 
 if TYPE_CHECKING:
     from jaxinfer.batch.state import BatchSummary
 
 SOME_ROWS_FAILED, INTERRUPTED = 3, 130
 SHOWN_PROBLEMS = 5
+_kind = functools.partial(Option, rich_help_panel="In place of generating")
 
 
 def batch(
@@ -22,9 +25,17 @@ def batch(
     input: Annotated[str, Argument(help="JSON, OpenAI's batch format, CSV, TSV, .xlsx, Parquet or plain lines.")],
     output: Annotated[str, Argument(help="A JSON Lines file. The job's state is kept beside it.")],
     template: Annotated[str | None, Option(help="Make each prompt from its row, as in 'Summarize: {text}'.")] = None,
-    format: Annotated[
-        str | None, Option(help="jsonl, json, csv, tsv or lines. Default: by the suffix.")
+    labels: Annotated[
+        list[str] | None, _kind(help="Classify each row: labels with commas between them, or as a JSON list.")
     ] = None,
+    embed: Annotated[bool, _kind("--embed", help="Write each row's embedding.")] = False,
+    pooling: Annotated[str | None, _kind(help="For --embed: mean or last. Default: the model's own.")] = None,
+    dimensions: Annotated[int | None, _kind(help="For --embed: keep only this many.")] = None,
+    rerank: Annotated[
+        str | None, _kind(metavar="QUERY", help="Score each row against this query, or its own, as in '{question}'.")
+    ] = None,
+    instruction: Annotated[str | None, _kind(help="For --rerank, or to --embed queries: describes the task.")] = None,
+    format: Annotated[str | None, Option(help="jsonl, json, csv, tsv or lines. Default: by the suffix.")] = None,
     encoding: Annotated[str | None, Option(help="The input's, such as cp1252. Default: UTF-8 or UTF-16.")] = None,
     keep: Annotated[list[str] | None, Option(help="This field is data, whatever its name. Repeatable.")] = None,
     limit: Annotated[int | None, Option(help="Run only the first rows; the full job continues from them.")] = None,
@@ -45,7 +56,7 @@ def batch(
     sampling: SamplingFlags,
     loading: ModelFlags,
 ) -> None:
-    """Answer every row of a file. After any interruption, the same command resumes.
+    """Answer, label, embed or rerank every row of a file. After any interruption, the same command resumes.
 
     --max-tokens defaults to 1024 and --seed to 0. The exit status is 3 if the job ran and some rows have errors.
     """
@@ -62,6 +73,12 @@ def batch(
             system=prompting.system,
             raw=prompting.raw,
             template_args=prompting.arguments(),
+            labels=[label for given in labels for label in _split_labels(given)] if labels else None,
+            embed=embed,
+            pooling=pooling,
+            dimensions=dimensions,
+            rerank=rerank,
+            instruction=instruction,
             format=format,
             encoding=encoding,
             keep=keep or [],
@@ -80,6 +97,18 @@ def batch(
         print(visible(_dry_report(summary)))
         raise Exit(SOME_ROWS_FAILED if summary.errors else 0)
     report(summary, as_json, dry_run)
+
+
+def _split_labels(given: str) -> list[str]:
+    """Only a JSON list can hold a label with a comma, or with a space at either end."""
+    if not given.lstrip().startswith("["):
+        return [label.strip() for label in given.split(",")]
+    try:
+        return list(json.loads(given))
+    except (ValueError, RecursionError):
+        raise InputError(
+            f"""--labels takes yes,no or a JSON list such as '["yes", "no"]', not {given!r:.80}"""
+        ) from None
 
 
 def report(summary: "BatchSummary", as_json: bool, dry_run: bool = False) -> None:
@@ -105,7 +134,8 @@ def _totals(summary: "BatchSummary") -> str:
         f"{summary.prompt_tokens:,} prompt and {summary.completion_tokens:,} generated tokens",
     ]
     if summary.ran:
-        parts.append(f"ran {summary.ran:,} rows in {summary.seconds:,.1f} s, {summary.tokens_per_second:,.1f} tokens/s")
+        speed = f", {summary.tokens_per_second:,.1f} tokens/s" * bool(summary.tokens_per_second)
+        parts.append(f"ran {summary.ran:,} rows in {summary.seconds:,.1f} s{speed}")
     return " | ".join(parts)
 
 

@@ -26,7 +26,7 @@ class Constraint:
     """Follows one reply, which may be free. One that cannot be enforced raises InputError."""
 
     def __init__(self, shared: Constraints, params: SamplingParams, reply: ReplyFormat) -> None:
-        self._shared, self._begun = shared, reply.begun
+        self._shared, self.begun = shared, reply.begun
         if params.thinking_budget is not None and reply.think is None:
             warn_once("thinking_budget is ignored: it applies to chats whose template has a <think> block")
         budget = sys.maxsize if params.thinking_budget is None else params.thinking_budget
@@ -74,7 +74,7 @@ class Constraint:
 
     def mismatch(self, text: str, tool_calls: list[dict[str, Any]]) -> str | None:
         """Why the finished answer fails a part of its schema that the grammar could not enforce."""
-        return self._grammar.mismatch(self._begun + text, tool_calls) if self._grammar else None
+        return self._grammar.mismatch(self.begun + text, tool_calls) if self._grammar else None
 
     def mask(self) -> np.ndarray | None:
         """The tokens that may come next; None allows all."""
