@@ -180,6 +180,7 @@ class Job:
     rounds: int = 0  # redos begun
     redo: Redo | None = None
     version: int = 1  # version 1 does not store it
+    pooling: str | None = None  # how it embeds, which the model's name and files outside its fingerprint may decide
 
     @property
     def positions(self) -> range:

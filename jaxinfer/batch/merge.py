@@ -61,7 +61,9 @@ def _whole_job(jobs: list[Job], names: list[Path]) -> Job:
     for job, name in zip(jobs, names, strict=True):
         changes = first.settings.differences(job.settings)
         changes += [
-            f"its {part} is different" for part in ("model", "input") if getattr(job, part) != getattr(first, part)
+            f"its {part} is different"
+            for part in ("model", "input", "pooling")
+            if getattr(job, part) != getattr(first, part)
         ]
         changes += [f"it is one of {job.shards} shards, not {first.shards}"] * (job.shards != first.shards)
         changes += ["after correcting the input, run --redo errors on every shard"] * (job.input != first.input)

@@ -222,7 +222,8 @@ class _Call:
             self.model.identity, source.repo, source.revision, spool.digest, spool.count, *self.shard,
             self.settings, plan, date, version=VERSION,
         )  # fmt: skip
-        self._answers(job, plan)  # settings that cannot work are refused before a file is written
+        answers = self._answers(job, plan)  # settings that cannot work are refused before a file is written
+        job = replace(job, pooling=answers.pooling)
         if self.output.path.exists():
             self.output.path.write_bytes(b"")
         self.state.begin(job)
@@ -232,7 +233,13 @@ class _Call:
     def _answers(self, job: Job, plan: PinnedPlan, round: int = 0) -> Answers:
         own = self.model.load(plan)[0].engine.prompts
         prompts = Prompts(own.template, own.vocab_size, plan.context, own.defaults, own.retrieval)
-        return KINDS[self.settings.kind](self.settings, prompts, job.date, self.spool.is_openai, round, job.version)
+        answers = KINDS[self.settings.kind](self.settings, prompts, job.date, self.spool.is_openai, round, job.version)
+        if job.pooling not in (None, answers.pooling):
+            raise InputError(
+                f"cannot resume {self.output.path}: the pooling was {job.pooling}, and is now {answers.pooling}. Give "
+                "the model the name and the files that it had, or choose another output"
+            )
+        return answers
 
     def _run(
         self, job: Job, plan: PinnedPlan, round: int, items: Iterable[Item], counts: tuple[int, int], probation: range

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from jaxinfer import InputError, JaxinferWarning, SamplingParams, run_batch
+from jaxinfer import InputError, JaxinferError, JaxinferWarning, SamplingParams, run_batch
 from tests.tiny_models import IM_END, IM_START
 
 PARAMS = SamplingParams(max_tokens=6)
@@ -78,6 +78,37 @@ def test_a_bad_row_gets_its_own_error_and_line(jobs):
         assert (row["line"], row["finish_reason"]) == (line, "error") and message in row["error"]
     assert (failed[0]["id"], failed[-1]["odd"]) == (None, [None, "\u2028"])
     assert (summary.errors, summary.problems) == (len(bad), [row["error"] for row in failed])
+
+
+def test_a_schemas_answer_also_arrives_parsed(jobs):
+    schema = {"properties": {"a": {"const": [1, "é"]}}, "required": ["a"], "additionalProperties": False}
+    begun = {"messages": [*user("x"), {"role": "assistant", "content": '{"a":'}]}
+    rows = [
+        {"prompt": "x", "parsed": "mine", "n": 2},
+        {"prompt": "x", "max_tokens": 2},
+        {"prompt": "x", "regex": "7"},
+        {"prompt": "x" * 600},
+        begun | {"template_args": {"continue_final_message": True}},
+    ]
+    jobs.run(rows, sampling={"json_schema": schema | {"type": "object"}, "max_tokens": 200})
+    whole, answer = jobs.read()[0], {"a": [1, "é"]}
+    assert [row["parsed"] for row in jobs.read()] == [answer, None, None, None, answer]
+    assert [choice["parsed"] for choice in whole["choices"]] == [answer] * 2 and whole["input_parsed"] == "mine"
+    jobs.run([{"prompt": "x", "parsed": "mine"}, {"prompt": "x", "json_schema": {"const": 7}}], "own.jsonl")
+    assert [row["parsed"] for row in jobs.read("own.jsonl")] == ["mine", 7]
+
+
+def test_a_saved_prefix_is_loaded_and_changes_no_answer(jobs, monkeypatch):
+    system, path, loaded = "Be brief. " * 14, jobs.folder / "system.prefix", []
+    assert jobs.llm.save_prefix([{"role": "system", "content": system}, *user("")], path) == 128
+    jobs.run(["a", "b"], "plain.jsonl", system=system)
+    monkeypatch.setattr(jobs.llm, "load_prefix", lambda file, load=jobs.llm.load_prefix: loaded.append(load(file)))
+    jobs.run(["a", "b"], system=system, limit=1)
+    jobs.run(["a", "b"], system=system, prefix=[path, str(path)])
+    assert loaded == [128, 128] and jobs.read() == jobs.read("plain.jsonl")
+    with pytest.raises(JaxinferError, match="a saved prefix"):
+        jobs.run(["a"], "other.jsonl", prefix=jobs.output)
+    assert not (jobs.folder / "other.jsonl").exists()
 
 
 def test_data_cannot_write_control_tokens(jobs):
@@ -167,6 +198,7 @@ def test_a_job_whose_first_hundred_rows_fail_stops(jobs):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"prefix": "missing.prefix"}, "not a file"),
         ({"limit": 0}, "limit"),
         ({"shard": "2/2"}, "from 0 to N-1"),
         ({"redo": "everything"}, "errors, length"),

@@ -296,6 +296,36 @@ def test_version_1_resumes_on_an_untidy_table(jobs):
     assert jobs.output.read_bytes() == (jobs.folder / "finished.jsonl").read_bytes()
 
 
+def dated_rows():
+    return [{"prompt": "a", "parsed": 1}, {"prompt": "b", "day": datetime.date(2024, 2, 29)}, {"prompt": "c"}]
+
+
+@pytest.mark.filterwarnings("ignore:the job began with")
+@pytest.mark.parametrize("name", ["version-1-list", "version-2"])
+def test_a_job_keeps_the_rules_of_its_version(jobs, name):
+    """Each version's own code wrote the first row, and then finished.jsonl. Version 1 fails the row with a date."""
+    shutil.copytree(FIXTURE / name, jobs.folder, dirs_exist_ok=True)
+    assert jobs.run(dated_rows(), sampling={"json_schema": {"type": "boolean"}}).ran == 2
+    assert jobs.output.read_bytes() == (jobs.folder / "finished.jsonl").read_bytes()
+    jobs.run(dated_rows(), redo="errors")
+    assert jobs.output.read_bytes() == (jobs.folder / "finished.jsonl").read_bytes()
+
+
+def test_a_job_of_version_1_without_an_answer_starts_again(jobs):
+    shutil.copytree(FIXTURE / "version-1-list", jobs.folder, dirs_exist_ok=True)
+    state = jobs.folder / "out.jsonl.state"
+    state.write_bytes(b"".join(state.read_bytes().splitlines(keepends=True)[:2]))
+    assert jobs.run(dated_rows(), sampling={"json_schema": {"type": "boolean"}}).errors == 0
+
+
+@pytest.mark.filterwarnings("ignore:the job began with")
+def test_version_2_resumes_labelling(jobs):
+    shutil.copytree(FIXTURE / "version-2-labels", jobs.folder, dirs_exist_ok=True)
+    first = jobs.output.read_bytes()
+    assert run_batch(jobs.llm, dated_rows(), jobs.output, labels=["yes", "no"]).ran == 2
+    assert jobs.output.read_bytes().startswith(first) and all(row["label"] for row in jobs.read())
+
+
 def test_a_job_that_began_with_widened_weights_warns_and_finishes_its_long_rows(jobs):
     """As F16, they left the device room for only 128 tokens, and no setting brings that plan back."""
     model, rows = write_models(jobs.folder, float_tensors(jobs.folder), "IQ4_XS")[0], ["short", "long " * 60]
@@ -319,8 +349,8 @@ def test_the_state_does_not_call_a_widened_type_packed(jobs):
 
 
 def test_a_later_version_is_refused(jobs, stored):
-    stored.write_bytes(stored.read_bytes().replace(b"version 1", b"version 2"))
-    with pytest.raises(JaxinferError, match="format version 2"):
+    stored.write_bytes(stored.read_bytes().replace(b"version 1", b"version 3"))
+    with pytest.raises(JaxinferError, match="format version 3"):
         jobs.run(jobs.folder / "in.jsonl")
 
 

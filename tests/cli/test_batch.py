@@ -15,8 +15,8 @@ def run(tiny_llm, tiny_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("in.csv").write_text(f"text\ncats\n{'x' * 600}\ndogs\n")
 
-    def run(*flags, source="in.csv", output="out.jsonl"):
-        job = [str(tiny_folder), source, output, "--template", "Summarize: {text}", "--max-tokens", "4"]
+    def run(*flags, source="in.csv", output="out.jsonl", sampling=("--max-tokens", "4")):
+        job = [str(tiny_folder), source, output, "--template", "Summarize: {text}", *sampling]
         return main(["batch", *job, *flags]), *capsys.readouterr()
 
     return run
@@ -46,6 +46,27 @@ def test_rows_can_be_piped_in(run, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(b"cats\r\ndogs\r\n"))))
     assert run(source="-")[0] == 0
     assert [json.loads(line)["input_text"] for line in Path("out.jsonl").read_bytes().splitlines()] == ["cats", "dogs"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "labels"),
+    [(["a b, c"], ["a b", "c"]), (["a", "--labels", "b"], ["a", "b"]), (['[" a", "b, c"]'], [" a", "b, c"])],
+)
+def test_labels_are_split_at_commas_or_given_as_json(run, flags, labels):
+    assert run("--labels", *flags, sampling=())[0] == 3
+    assert list(json.loads(Path("out.jsonl").read_bytes().splitlines()[0])["probabilities"]) == labels
+
+
+def test_the_other_kinds_of_job_and_a_prefix_have_flags(run):
+    assert run("--embed", "--pooling", "last", "--dimensions", "3", "--limit", "1", sampling=())[0] == 0
+    assert len(json.loads(Path("out.jsonl").read_bytes())["embedding"]) == 3
+    for flags, message in [
+        (["--labels", "[a, b]"], "JSON list"),
+        (["--rerank", "Why?", "--instruction", "Judge"], "not a reranker"),
+        (["--prefix", "in.csv"], "saved prefix"),
+    ]:
+        status, _, err = run(*flags, output="other.jsonl", sampling=())
+        assert status == 1 and message in err
 
 
 def test_the_encoding_can_be_named(run):

@@ -2,9 +2,10 @@ import csv
 import json
 from pathlib import Path
 
+import openpyxl
 import pytest
 
-from jaxinfer import InputError, SamplingParams
+from jaxinfer import InputError, SamplingParams, run_batch
 
 GOLDEN = Path(__file__).parents[1] / "data" / "golden" / "nanbeige-q4_k_m.gguf"
 
@@ -17,6 +18,30 @@ def test_a_table_is_summarized(script, tiny_llm, tiny_folder, tmp_path, monkeypa
     (alone,) = tiny_llm.chat(asked, SamplingParams(temperature=0, max_tokens=96))
     with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
         assert list(csv.DictReader(file)) == [{"id": "k", "summary": alone.text.strip(), "error": ""}]
+
+
+def test_a_spreadsheet_is_labelled(script, tiny_llm, tmp_path, monkeypatch):
+    book = openpyxl.Workbook()
+    for row in (["label", "Note"], ["007", "=1+1"], ["NA", None], [7, "Late again"]):
+        book.active.append(row)
+    book.active["B2"].data_type = "s"
+    book.save(tmp_path / "in.xlsx")
+    files = [str(tmp_path / name) for name in ("in.xlsx", "out.xlsx")]
+    monkeypatch.setattr("sys.argv", ["", "model", *files, "yes", "no", "--column", "Note"])
+    example = script("label_spreadsheet")
+    monkeypatch.setattr(example, "run_batch", lambda _, *rest, **options: run_batch(tiny_llm, *rest, **options))
+    assert example.main() == 1
+    system = "Classify the user's text. Answer with one of these labels and nothing else: yes, no."
+    asked = [[{"role": "system", "content": system}, {"role": "user", "content": t}] for t in ("=1+1", "Late again")]
+    first, last = (
+        (c.label, pytest.approx(c.probabilities[c.label]), None) for c in tiny_llm.classify(asked, ["yes", "no"])
+    )
+    assert list(openpyxl.load_workbook(files[1], data_only=True).active.values) == [
+        ("label_input", "Note", "label", "probability", "error"),
+        ("007", "=1+1", *first),
+        ("NA", None, None, None, "line 2: the row's 'text' is empty"),
+        (7, "Late again", *last),
+    ]
 
 
 def test_the_likeliest_choice_is_the_answer(script, tiny_llm, tmp_path):

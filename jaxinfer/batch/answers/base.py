@@ -33,6 +33,8 @@ class Answers(ABC):
     `openai` says that the input has rows in OpenAI's format, and `version` is that of the job's state.
     """
 
+    pooling: str | None = None  # as `Job` stores it
+
     def __init__(
         self,
         settings: Settings,

@@ -62,6 +62,7 @@ class Embedding(_Reading):
     def _prepare(self) -> None:
         settings = self.settings
         self._embedder = Embedder(self.prompts, settings.pooling, settings.dimensions, settings.instruction)
+        self.pooling = f"{self._embedder.pooling}, with the end token {self._embedder.retrieval.end_id}"
 
     def _task(self, record: Record) -> Any:
         return self._embedder.task(record.prompt)
