@@ -23,7 +23,7 @@ def main() -> int:
     if args.labelled.suffix != ".xlsx" or (args.labelled.exists() and args.labelled.samefile(args.sheet)):
         parser.error("the file to write must end in .xlsx, and must not be the input")
 
-    table = pd.read_excel(args.sheet, dtype=object, keep_default_na=False)  # "007" and "NA" stay as they are
+    table = pd.read_excel(args.sheet, engine="openpyxl", dtype=object, keep_default_na=False)  # "007" and "NA" stay
     if args.column not in table:
         parser.error(f"there is no column {args.column!r}; give --column with one of {list(table)}")
     output = args.labelled.with_suffix(".jsonl")

@@ -64,7 +64,7 @@ class Workbook:
     def rows(self, sheet: str) -> Iterator[tuple[int, Cells]]:
         """Each row that has a filled cell, with its number."""
         book = self._book
-        parser = WorkSheetParser(None, self._texts, True, book.epoch, book._date_formats, book._timedelta_formats)
+        parser = WorkSheetParser("", self._texts, True, book.epoch, book._date_formats, book._timedelta_formats)
         self.valueless, total = [], 0
         with self._refusing_damage():
             for row in self._elements(self.sheets[sheet], ROW_TAG):
