@@ -39,8 +39,10 @@ def main() -> int:
 
     answers = pd.read_json(output, lines=True, dtype=False, precise_float=True)  # in the table's order
     answers["probability"] = [max(each.values()) if isinstance(each, dict) else None for each in answers.probabilities]
+    added = answers[["label", "probability", "error"]]
+    labelled = table.rename(columns={name: f"input_{name}" for name in added}).join(added)
     with pd.ExcelWriter(args.labelled, engine="openpyxl") as writer:
-        table.join(answers[["label", "probability", "error"]], lsuffix="_input").to_excel(writer, index=False)
+        labelled.to_excel(writer, index=False)
         for cell in (cell for row in writer.book.active for cell in row if cell.data_type == "f"):
             cell.data_type = "s"  # text that starts with "=" must not become a formula
     print(f"{summary.finished} rows, {summary.errors} with errors")

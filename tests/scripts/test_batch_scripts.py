@@ -37,7 +37,7 @@ def test_a_spreadsheet_is_labelled(script, tiny_llm, tmp_path, monkeypatch):
         (c.label, pytest.approx(c.probabilities[c.label]), None) for c in tiny_llm.classify(asked, ["yes", "no"])
     )
     assert list(openpyxl.load_workbook(files[1], data_only=True).active.values) == [
-        ("label_input", "Note", "label", "probability", "error"),
+        ("input_label", "Note", "label", "probability", "error"),
         ("007", "=1+1", *first),
         ("NA", None, None, None, "line 2: the row's 'text' is empty"),
         (7, "Late again", *last),
