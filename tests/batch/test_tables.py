@@ -156,6 +156,7 @@ def test_a_formula_that_was_never_computed_is_empty_and_reported(tmp_path):
         (np.timedelta64(90, "s"), "0:01:30"),
         (pd.Timedelta(hours=26), "1 day, 2:00:00"),
         (pd.Timestamp("2024-07-01 12:00", tz="Europe/Paris"), "2024-07-01T12:00:00+02:00"),
+        (pd.Timestamp(np.datetime64("12000-01-02", "s")), "12000-01-02 00:00:00"),
         (datetime.time(9, 30), "09:30:00"),
         ([pd.NA, pd.NaT, float("nan")], [None, None, None]),
         (pd.Period("2024Q1"), "2024Q1"),

@@ -13,7 +13,7 @@ from jaxinfer.batch.readers.frames import MAX_BATCH_ROWS, Frame, arrow_records
 from jaxinfer.batch.readers.values import ROW_OVERHEAD
 from jaxinfer.errors import InputError
 
-MAX_BATCH_BYTES = 1 << 30
+MAX_BATCH_BYTES = 256 << 20
 _READ_BYTES = 1 << 16  # for each column; without it, Arrow reads a column's whole row group
 
 

@@ -74,7 +74,7 @@ def _time_text(value: Any) -> str | None:
     if isinstance(value, datetime.timedelta):
         return datetime.timedelta.__str__(value)
     if isinstance(value, datetime.datetime):
-        return datetime.datetime.isoformat(value)
+        return datetime.datetime.isoformat(value) if datetime.MINYEAR <= value.year <= datetime.MAXYEAR else str(value)
     return None if value is None else str(value.isoformat())
 
 
