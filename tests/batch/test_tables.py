@@ -187,7 +187,7 @@ def test_a_frame_is_answered_and_a_bad_cell_names_its_column(jobs):
 
 def test_a_job_on_a_frame_resumes_from_its_parquet_file(jobs):
     frame = pd.DataFrame(TICKETS).astype({"changed": "M8[ns]"})
-    frame["messages"] = [[{"role": "user", "content": text}] for text in "abc"]
+    frame["messages"] = [[{"content": text, "role": "user"}] for text in "abc"]  # older Arrow sorts the keys
     frame.to_parquet(path := jobs.folder / "in.parquet")
     jobs.run(frame, limit=1)
     assert jobs.run(path).ran == 2
