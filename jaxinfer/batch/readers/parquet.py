@@ -27,20 +27,19 @@ def parquet_frame(file: InputFile) -> Frame:
         file.check_unpacked(sum(sizes))
         names, counters = parquet.schema_arrow.names, _range_indexes(parquet.schema_arrow)
 
-    def batches() -> Iterator[Any]:
+    def records() -> Iterator[tuple[Any, ...]]:
         with _refusing_damage(file):
             rows = 0
             for index, size in enumerate(sizes):
                 # A value is stored once, so each row could be as large as its whole group.
                 batch_rows = max(1, min(MAX_BATCH_ROWS, MAX_BATCH_BYTES // max(1, size)))
-                for batch in parquet.iter_batches(batch_rows, [index], use_threads=False):
-                    rows += batch.num_rows
-                    yield batch
+                for cells in arrow_records(parquet.iter_batches(batch_rows, [index], use_threads=False)):
+                    rows += 1
+                    yield *map(next, counters.values()), *cells
             if rows != parquet.metadata.num_rows:
                 raise ValueError(f"it has {rows:,} of its {parquet.metadata.num_rows:,} rows")
 
-    records = ((*map(next, counters.values()), *cells) for cells in arrow_records(batches()))
-    return Frame([*counters, *names], records)
+    return Frame([*counters, *names], records())
 
 
 def _unpacked_bytes(group: Any) -> int:
