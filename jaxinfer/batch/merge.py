@@ -61,13 +61,18 @@ def _whole_job(jobs: list[Job], names: list[Path]) -> Job:
     for job, name in zip(jobs, names, strict=True):
         changes = first.settings.differences(job.settings)
         changes += [
-            f"its {part} is different" for part in ("model", "input") if getattr(job, part) != getattr(first, part)
+            f"its {part} is different"
+            for part in ("model", "input", "pooling")
+            if getattr(job, part) != getattr(first, part)
         ]
         changes += [f"it is one of {job.shards} shards, not {first.shards}"] * (job.shards != first.shards)
         changes += ["after correcting the input, run --redo errors on every shard"] * (job.input != first.input)
         if changes or job.rows != first.rows:
             raise InputError(f"{name} is not from the same job as {names[0]}: {'; '.join(changes)}")
-        before, after = ({**vars(j.plan), "memory": 0, "context_was_given": 0, "date": j.date} for j in (first, job))
+        before, after = (
+            {**vars(j.plan), "memory": 0, "context_was_given": 0, "date": j.date, "the state's version": j.version}
+            for j in (first, job)
+        )
         if changes := describe_changes(before, after):
             warn_once(f"{name} ran otherwise than {names[0]}, so one run might give other bytes: {'; '.join(changes)}")
     present = [job.shard for job in jobs]
