@@ -11,6 +11,7 @@
 #   eval         the evaluation back end through the real harness
 #   frameworks   a tool round trip of openai-agents and pydantic-ai through the server
 #   batch        batch jobs under random kills, and their memory
+#   tables       batch jobs from Polars and Hugging Face datasets, and the memory of Parquet, .xlsx and gzip
 #   fuzz         damaged files and replies through every parser, under caps on time and memory
 #   tokenizers   llama.cpp's test vectors on their full vocabularies, from $LLAMA_CPP (a checkout of llama.cpp) or its sdist
 #   install      a wheel, an sdist and a git URL of the last commit on each interpreter in $PYTHONS (needs uv)
@@ -55,7 +56,7 @@ test_with() (
   PYTHONPATH="$work/cuda-$jax" python scripts/gpu_compile_report.py --cards rtx5060 --models nanbeige
 )
 
-[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret cards ptx eval frameworks batch fuzz tokenizers install versions
+[ $# -gt 0 ] || set -- sanitizers threads vnni neon no-compiler interpret cards ptx eval frameworks batch tables fuzz tokenizers install versions
 for step in "$@"; do
   echo "== $step"
   case $step in
@@ -112,6 +113,15 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
     batch)
       python "$root/scripts/check/batch.py" kills
       python "$root/scripts/check/batch.py" memory
+      ;;
+    tables)
+      (
+        enter_fresh_install python3 dev
+        pip install --quiet polars datasets xlsxwriter
+        export HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1
+        pytest -q tests/batch/test_tables.py
+        python scripts/check/batch.py tables
+      )
       ;;
     fuzz) python "$root/scripts/fuzz/run.py" ;;
     tokenizers)
