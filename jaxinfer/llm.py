@@ -1,6 +1,5 @@
 """Load a model once, then generate, chat, stream, score, classify, embed and rerank."""
 
-import asyncio
 import os
 import sys
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
@@ -19,7 +18,7 @@ from jaxinfer.engine.core import BaseEngine
 from jaxinfer.engine.drafts.planning import speculation_mode
 from jaxinfer.engine.parallel import Replicas
 from jaxinfer.engine.reading.labels import Classifier
-from jaxinfer.engine.reading.scores import Logits, failed_score, scoring
+from jaxinfer.engine.reading.scores import Logits, check_output_matrix, failed_score, scoring
 from jaxinfer.engine.reading.vectors import Embedder, Reranker
 from jaxinfer.engine.requests import OPENING_TOKENS, Prompts, Request, is_conversation
 from jaxinfer.errors import InputError, ModelError, UnsupportedError, warn_once
@@ -45,6 +44,7 @@ Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 
 
+@vllm_names.on_llm
 class LLM:
     """A loaded model with its cache and scheduler. docs/reference/llm.md describes every option.
 
@@ -184,7 +184,7 @@ class LLM:
     ) -> AsyncGenerator[Chunk, None]:
         """`stream` for `async for`. A prompt that cannot run raises in place of the first chunk."""
         worker, arguments = self._background(), continuing(template_args, continue_final_message)
-        request = await asyncio.to_thread(self._streamed, prompt_or_messages, params, tools, tool_choice, arguments)
+        request = await worker.build(self._streamed, prompt_or_messages, params, tools, tool_choice, arguments)
         async with aclosing(calls.chunks_in_background(worker, request)) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -206,12 +206,18 @@ class LLM:
 
     @vllm_names.in_calls
     def score(
-        self, pairs: Iterable[tuple[Prompt | Messages, Prompt]], *, template_args: Mapping[str, Any] | None = None
+        self,
+        pairs: Iterable[tuple[Prompt | Messages, Prompt]],
+        *,
+        template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[Score]:
         """How likely each continuation is after its context. Both are text or token ids; a context may be messages."""
         items, prompts = listed(pairs, "pairs"), self.engine.prompts
         if len(items) == 2 and isinstance(items[1], str) and (isinstance(items[0], str) or is_conversation(items[0])):
             items = [items]
+        template_args = continuing(template_args, continue_final_message)
+        prompts.template.check_arguments(template_args)
         call = Call(len(items), lambda at: scoring(prompts, items[at], template_args), lambda _, why: failed_score(why))
         return call.run(self.engine, self._progress)
 
@@ -222,13 +228,14 @@ class LLM:
         labels: Iterable[str],
         *,
         template_args: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[Classification]:
         """For one item or many, each label's probability as the text's continuation or as the messages' whole answer.
 
         The model does not reason first. An item that cannot run gets an `error` and a warning.
         """
         each = listed_prompts(items, "items", conversations=True)
-        classifier = Classifier(self.engine.prompts, labels, template_args)
+        classifier = Classifier(self.engine.prompts, labels, continuing(template_args, continue_final_message))
         call = Call(len(each), lambda at: classifier.task(each[at]), lambda _, why: Classification(None, {}, why))
         return call.run(self.engine, self._progress)
 
@@ -273,6 +280,7 @@ class LLM:
             raise InputError("logits takes one or more token ids; `llm.tokenizer.encode` makes them from text")
         ids = self.engine.prompts.token_ids(given)
         self.engine.prompts.check_length(len(ids))
+        check_output_matrix(self.engine.prompts)
         (task,) = self.engine.run([Logits(ids)])
         if task.error:
             raise ModelError(task.error)

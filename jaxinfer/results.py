@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from jaxinfer import vllm_names
+
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
 
 
@@ -41,6 +43,7 @@ class Timings:
     decode: float = 0.0  # from the first token to the last
 
 
+@vllm_names.on_result
 @dataclass(frozen=True)
 class Result:
     """One prompt's outcome. `text`, `tokens` and the like are those of its first choice."""

@@ -1,22 +1,24 @@
-"""The keywords of vLLM's `LLM` and `SamplingParams`. Each works as one of ours, or says what to write instead."""
+"""The names of vLLM's `LLM`, `SamplingParams` and results. Each works as one of ours, or says what to write instead."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 from jaxinfer.errors import InputError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Class = TypeVar("Class", bound=type)
 
 
 def _translating(synonyms: Mapping[str, str], remedies: Mapping[str, str]) -> Callable[[Function], Function]:
-    """A decorator that leaves the signature as it is. `remedies` has each remedy's keywords, apart by spaces."""
+    """A decorator that leaves the signature as it is. The values of both mappings are keywords, apart by spaces."""
     remedy_for = {name: remedy for remedy, names in remedies.items() for name in names.split()}
 
     def decorate(function: Function) -> Function:
         parameters = list(inspect.signature(function).parameters)
-        ours_for = {theirs: ours for theirs, ours in synonyms.items() if ours in parameters}
+        ours_for = {theirs: ours for theirs, names in synonyms.items() for ours in names.split() if ours in parameters}
 
         @wraps(function)
         def translated(*arguments: Any, **keywords: Any) -> Any:
@@ -33,11 +35,40 @@ def _translating(synonyms: Mapping[str, str], remedies: Mapping[str, str]) -> Ca
         async def translated_coroutine(*arguments: Any, **keywords: Any) -> Any:
             return await translated(*arguments, **keywords)
 
-        # Frameworks ask whether a function is a coroutine function before they await it.
+        @wraps(function)
+        async def translated_generator(*arguments: Any, **keywords: Any) -> AsyncGenerator[Any, None]:
+            async with aclosing(translated(*arguments, **keywords)) as items:
+                async for item in items:
+                    yield item
+
+        # Frameworks ask what kind of function it is before they await it or iterate over it.
+        if inspect.isasyncgenfunction(function):
+            return cast(Function, translated_generator)
         return cast(Function, translated_coroutine if inspect.iscoroutinefunction(function) else translated)
 
     return decorate
 
+
+def _pointing(remedies: Mapping[str, str]) -> Callable[[Class], Class]:
+    """A class decorator. The attributes stay missing, as `hasattr` expects, but their error has a remedy."""
+
+    def missing(self: object, name: str) -> Any:
+        if name in remedies:
+            raise AttributeError(f"{name} is vLLM's; {remedies[name]}. docs/guide/vllm.md maps the others")
+        return object.__getattribute__(self, name)  # raises the usual error
+
+    def decorate(cls: Class) -> Class:
+        cls.__getattr__ = missing  # type: ignore[attr-defined]
+        return cls
+
+    return decorate
+
+
+on_llm = _pointing({"get_tokenizer": "use llm.tokenizer, and llm.render(messages) for apply_chat_template"})
+
+on_result = _pointing(
+    {"prompt": "results are in the prompts' order, so zip the two", "num_cached_tokens": "use cached_tokens"}
+)
 
 in_llm = _translating(
     {
@@ -66,7 +97,12 @@ in_llm = _translating(
 )
 
 in_calls = _translating(
-    {"sampling_params": "params", "messages": "conversations", "chat_template_kwargs": "template_args"},
+    {
+        "sampling_params": "params",
+        "messages": "conversations prompt_or_messages",
+        "prompt": "prompt_or_messages",
+        "chat_template_kwargs": "template_args",
+    },
     {
         "give LLM progress=": "use_tqdm",
         "give LLM chat_template=": "chat_template",

@@ -26,6 +26,16 @@ def test_a_vllm_script_runs(tiny_llm):
         tiny_llm.generate("a", wobble=1)
 
 
+def test_streams_take_messages_and_missing_attributes_point_to_ours(tiny_llm):
+    (result,) = tiny_llm.chat(HELLO, GREEDY)
+    assert "".join(chunk.text for chunk in tiny_llm.stream(messages=HELLO, sampling_params=GREEDY)) == result.text
+    for owner, name, remedy in (result, "prompt", "zip"), (tiny_llm, "get_tokenizer", "llm.tokenizer"):
+        with pytest.raises(AttributeError, match=remedy):
+            getattr(owner, name)
+    with pytest.raises(AttributeError, match="'Result' object has no attribute 'wobble'"):
+        _ = result.wobble
+
+
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [

@@ -2,17 +2,22 @@
 
 import asyncio
 import atexit
+import contextvars
 import threading
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from jaxinfer.engine.core import QUEUE_LENGTH, BaseEngine
 from jaxinfer.engine.requests import Request, Task
 from jaxinfer.results import Chunk
 
 PORTION = 32  # tasks that `Worker.run` builds before it hands them to the engine
+BUILDERS = 4  # threads that build tasks, so that one long prompt holds up no other
 T = TypeVar("T", bound=Task)
+Value = TypeVar("Value")
 
 
 class Job(Generic[T]):
@@ -22,15 +27,16 @@ class Job(Generic[T]):
         """Jobs that share their `news` can be waited for together."""
         self.tasks = tasks
         self.failure: BaseException | None = None  # of the step that ended it
+        self.settled = False  # the worker has let go of it, so `failure` is final
         self._loop, self._news = asyncio.get_running_loop(), news or asyncio.Event()
 
     @property
     def done(self) -> bool:
-        return all(task.done for task in self.tasks)
+        return self.settled or all(task.done for task in self.tasks)
 
     @property
     def error(self) -> str | None:
-        return next((task.error for task in self.tasks if task.error), None)
+        return next((task.error for task in self.tasks if task.error), "the engine failed" if self.failure else None)
 
     @property
     def has_chunks(self) -> bool:
@@ -72,6 +78,14 @@ class Worker:
         self._jobs: dict[Job, None] = {}
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
+        # Not the loop's own executor, which blocking calls in `asyncio.to_thread` can fill for as long as they run.
+        self._builders = ThreadPoolExecutor(BUILDERS, "jaxinfer-prompts")
+
+    async def build(self, function: Callable[..., Value], *arguments: Any) -> Value:
+        """Calls `function` in a thread, so that tokenizing does not hold up the loop."""
+        self.engine.check_open()  # a forked child has none of the threads
+        context = contextvars.copy_context()
+        return await asyncio.wrap_future(self._builders.submit(context.run, function, *arguments))
 
     def submit(self, job: Job) -> None:
         for task in job.tasks:
@@ -95,13 +109,13 @@ class Worker:
             thread.join()
 
     async def run(self, tasks: Iterator[T]) -> AsyncGenerator[T, None]:
-        """`BaseEngine.run` for asyncio. A thread builds the tasks, so that tokenizing does not hold up the loop."""
+        """`BaseEngine.run` for asyncio."""
         news, live = asyncio.Event(), dict[Job[T], None]()
         room, has_more = self.engine.rows + QUEUE_LENGTH, True
         try:
             while has_more or live:
                 if has_more and room > 0:
-                    portion = await asyncio.to_thread(list, islice(tasks, PORTION))
+                    portion = await self.build(list, islice(tasks, PORTION))
                     has_more = len(portion) == PORTION
                     for task in portion:
                         live[job := Job([task], news)] = None
@@ -110,7 +124,7 @@ class Worker:
                     continue
                 await news.wait()
                 news.clear()
-                for job in [job for job in live if job.done]:
+                for job in [job for job in live if job.settled]:
                     if job.failure:
                         raise job.failure
                     del live[job]
@@ -126,11 +140,16 @@ class Worker:
             self.submit(job)
             while not done:
                 await job.wait()
-                done = job.done  # read first: every chunk is there by the time this is true
+                done = job.settled  # read first: every chunk is there by the time this is true
                 for _, chunk in job.new_chunks():
+                    while chunk.result and chunk.result.error and not job.settled:  # its cause may be on the way
+                        await job.wait()
+                        done = True
                     if job.failure:
                         raise job.failure
                     yield chunk
+            if job.failure:
+                raise job.failure
         finally:
             self.cancel(job)
 
@@ -143,24 +162,43 @@ class Worker:
         try:
             while self._publish():
                 self._step()
+        except BaseException as error:
+            self._give_up(error)
         finally:
             atexit.unregister(at_exit)
 
     def _step(self) -> None:
+        finished = {job for job in list(self._jobs) if job.done}
         try:
             self.engine.step()
         except BaseException as error:  # a panic in a Rust library is no Exception
             reason = self.step_failed(error)
-            for job in list(self._jobs):
-                job.failure = None if job.done else error
+            for job in [job for job in list(self._jobs) if job not in finished]:
+                # The engine may have ended its tasks already, for this failure or because it was closed.
+                if not job.done or (job.error and not self.engine.closed):
+                    job.failure = error
                 self.cancel(job, reason)
+
+    def _give_up(self, error: BaseException) -> None:
+        """After a fault of the worker's own, no job is left waiting, and the next one starts a new thread."""
+        with self._starting:
+            jobs, self._jobs, self._thread = self._jobs, {}, None
+        for job in jobs:
+            if not job.done:
+                job.failure = error
+                with suppress(Exception):  # cancelling may be what failed
+                    self.cancel(job, "the engine failed")
+            job.settled = True
+            job.wake()
+        self.step_failed(error)
 
     def _publish(self) -> bool:
         """Wakes the jobs that have news. Once none is left it returns false, and the next job starts a new thread."""
         for job in list(self._jobs):
             if done := job.done:
-                del self._jobs[job]
                 job.ended()
+                job.settled = True
+                del self._jobs[job]
             if (done or job.has_chunks) and not job.wake():
                 self.cancel(job)
         with self._starting:

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import aclosing, closing
-from numbers import Number
+from numbers import Integral
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -147,8 +147,12 @@ def listed_prompts(given: Any, name: str, conversations: bool = False) -> list[A
     """One list of token ids is one prompt, and so is one list of messages if `conversations` are allowed."""
     items = listed(given, name)
     # A table's column may start with a missing text, which is NaN.
-    is_ids = bool(items) and isinstance(items[0], Number) and not any(isinstance(item, str) for item in items)
+    is_ids = bool(items) and isinstance(items[0], Integral) and not any(map(_is_text_or_list, items))
     return [items] if is_ids or (conversations and is_conversation(items)) else items
+
+
+def _is_text_or_list(item: Any) -> bool:
+    return isinstance(item, str) or (isinstance(item, Iterable) and getattr(item, "ndim", 1) > 0)
 
 
 def params_for(params: Any, count: int, tool_choice: Any = None) -> list[SamplingParams]:

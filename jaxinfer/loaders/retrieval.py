@@ -33,6 +33,7 @@ def read_retrieval(source: Source, config: ModelConfig, tokenizer: Tokenizer) ->
                 f"two rows of {config.width} are implemented"
             )
         retrieval.head = _rows(head, (0, 1))
+        retrieval.has_only_head = "output.weight" not in tensors
     elif tensors and retrieval.answer_ids:
         output = next(tensors[name] for ending in _OUTPUT_NAMES for name in tensors if f".{name}".endswith(ending))
         retrieval.head = _rows(output, retrieval.answer_ids)

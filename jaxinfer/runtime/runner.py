@@ -50,6 +50,12 @@ def _draws(drawn: Sampled, where: slice | tuple[slice, int]) -> list[DrawnToken]
     return list(map(DrawnToken, *columns))
 
 
+def _unread_tokens(span: Span) -> int:
+    """How many of its first tokens yield nothing but their keys and values."""
+    first_sampled = span.end - 1 - span.drafted
+    return (min(span.wanted.start, first_sampled) if span.wanted else first_sampled) - span.past
+
+
 def _trim_heap() -> None:
     """glibc keeps what the compiler and the loader have freed, unless it is asked to give it back."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
@@ -69,24 +75,31 @@ class Runner:
     def forward(self, spans: list[Span]) -> jax.Array:
         """Starts a step, and returns its final hidden states [T, D] without waiting for it.
 
-        Unless a span has a draft or other rows are wanted, only each span's last row is specified.
+        Only the rows that are read are specified: each span's last, its draft's, and those that are wanted.
         """
         tokens = sum(len(span.tokens) for span in spans)
         length = self.programs.padded_length(tokens)
-        is_mostly_prompts = length > self.programs.row_counts[-1] and tokens >= 4 * len(spans)
-        reads_every_row = any(span.drafted or span.wanted.start < min(span.wanted.stop, span.end - 1) for span in spans)
-        if self.programs.skips_layers and is_mostly_prompts and not reads_every_row:
-            return self._store_then_finish(spans, length)
+        if self.programs.skips_layers and length > self.programs.row_counts[-1]:
+            unread = [_unread_tokens(span) for span in spans]
+            if tokens >= 4 * (tokens - sum(unread)):
+                return self._store_then_finish(spans, unread, length)
         return self.run_forward(*self._layout(spans, length))
 
-    def _store_then_finish(self, spans: list[Span], length: int) -> jax.Array:
-        """All tokens pass the layers that store. Each span's last is then taken back, and passes every layer."""
-        tokens, batch = self._layout(spans, length)
+    def _store_then_finish(self, spans: list[Span], unread: list[int], length: int) -> jax.Array:
+        """Each span's first `unread` tokens pass only the layers that store. The rest follow, through every layer."""
+        cuts = list(zip(spans, unread, strict=True))
+        fronts = [Span(span.sequence, span.past, span.tokens[:cut]) for span, cut in cuts if cut]
+        ends = [Span(span.sequence, span.past + cut, span.tokens[cut:]) for span, cut in cuts]
+        tokens, batch = self._layout(fronts, length)
         self.state = self.programs[STORE, length](self.model, self.state, tokens, batch, self.layer_rows(tokens, batch))
-        ends = [Span(span.sequence, span.end - 1, span.tokens[-1:]) for span in spans]
-        hidden = self.run_forward(*self._layout(ends, self.programs.padded_rows(len(ends))))
-        owners = [row for row, span in enumerate(spans) for _ in span.tokens]
-        return self.programs[PICK, len(hidden), length](hidden, _padded(owners, length))[0]
+        starts = [0, *accumulate(len(end.tokens) for end in ends)]
+        hidden = self.run_forward(*self._layout(ends, self.programs.padded_length(starts.pop())))
+        rows = [
+            start + max(0, at - cut)
+            for (span, cut), start in zip(cuts, starts, strict=True)
+            for at in range(len(span.tokens))
+        ]
+        return self.programs[PICK, len(hidden), length](hidden, _padded(rows, length))[0]
 
     def run_forward(self, tokens: np.ndarray, batch: RaggedBatch) -> jax.Array:
         """`forward` on padded NumPy arrays with the scheduler's page ids."""

@@ -25,7 +25,8 @@ class Job(background.Job[T]):
     @property
     def error_status(self) -> int:
         """Trying again cannot help a request whose own settings could not be followed. Other tasks have none."""
-        return 500 if not self.requests or any(request.engine_failed for request in self.requests) else 400
+        engine_failed = self.failure or any(request.engine_failed for request in self.requests)
+        return 500 if engine_failed or not self.requests else 400
 
     def ended(self) -> None:
         log.info("%s", self.summary())

@@ -29,6 +29,7 @@ class Retrieval:
     config: ModelConfig
     pooling: Pooling
     head: np.ndarray | None = None  # float32 [2, width], for "yes" and "no"; None unless the model can rerank
+    has_only_head: bool = False  # its file has those rows and no output matrix, whether or not the model is tied
 
     @cached_property
     def end_id(self) -> int | None:

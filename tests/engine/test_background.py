@@ -5,6 +5,7 @@ import inspect
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -48,11 +49,11 @@ def test_the_calls_share_one_batch_and_give_the_blocking_calls_results(tiny_llm,
     texts, chats, chunks = asyncio.run(calls())
     assert [result.choices for result in (*texts, *chats, chunks[-1].result)] == [each.choices for each in expected]
     assert "".join(chunk.text for chunk in chunks) == expected[-1].text and widths[0] == 4
-    assert inspect.iscoroutinefunction(tiny_llm.agenerate)
+    assert inspect.iscoroutinefunction(tiny_llm.agenerate) and inspect.isasyncgenfunction(tiny_llm.astream)
     wait_until_idle(tiny_llm._worker)
 
 
-@pytest.mark.parametrize("way", ["agenerate", "astream", "break"])
+@pytest.mark.parametrize("way", ["agenerate", "astream", "aclose", "break"])
 def test_cancelling_frees_the_pages_and_spares_the_others(tiny_llm, monkeypatch, way):
     engine, added = tiny_llm.engine, []
     (expected,) = tiny_llm.generate("b", LONG)
@@ -68,15 +69,21 @@ def test_cancelling_frees_the_pages_and_spares_the_others(tiny_llm, monkeypatch,
         async with aclosing(tiny_llm.astream("ac", LONG)) as chunks:
             await anext(chunks)
 
+    async def bare_break():
+        async for _ in tiny_llm.astream("ac", LONG):
+            break
+
     async def calls():
         call = {
+            "aclose": first_chunk,
+            "break": bare_break,
             "agenerate": lambda: tiny_llm.agenerate("ac", LONG),
             "astream": lambda: collect(tiny_llm.astream("ac", LONG)),
         }
-        victim = asyncio.create_task(call.get(way, first_chunk)())
+        victim = asyncio.create_task(call[way]())
         await asyncio.to_thread(wait_for, lambda: added and added[0].choices[0].sampler.generated)
         other = asyncio.create_task(tiny_llm.agenerate("b", LONG))
-        if way != "break":
+        if way in ("agenerate", "astream"):
             victim.cancel()
         return await other
 
@@ -100,6 +107,51 @@ def test_bad_prompts_and_failed_steps_are_reported_as_by_the_blocking_calls(tiny
                 asyncio.run(call)
         wait_until_idle(tiny_llm._worker)
     assert asyncio.run(tiny_llm.agenerate("a", GREEDY))[0].choices == good.choices
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("place", ["record", "schedule", "publish", "cancel"])
+def test_a_failure_anywhere_reaches_the_caller(monkeypatch, place, stream):
+    engine = make_engine()
+    worker = Worker(engine)
+    broken = {
+        "record": [(engine, "_record")],
+        "schedule": [(engine.scheduler, "schedule")],
+        "publish": [(worker, "_publish")],
+        "cancel": [(engine, "_run"), (engine, "_read_inbox_if_idle")],
+    }
+
+    def call():
+        task = request(engine, [1], stream, max_tokens=3)
+        asyncio.run(asyncio.wait_for(collect(worker.stream(task) if stream else worker.run(iter([task]))), 60))
+        return task
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        for owner, name in broken[place]:
+            patch.setattr(owner, name, lambda *_: 1 / 0)
+        call()
+    assert len(call().result.tokens) == 3
+
+
+def test_a_job_whose_ending_fails_is_woken_with_its_result(monkeypatch):
+    engine = make_engine()
+    monkeypatch.setattr(Job, "ended", lambda _: 1 / 0)
+    tasks = Worker(engine).run(iter([request(engine, [1], max_tokens=3)]))
+    assert len(asyncio.run(asyncio.wait_for(collect(tasks), 60))[0].result.tokens) == 3
+
+
+def test_the_calls_need_no_thread_of_the_loops_executor(tiny_llm):
+    async def calls():
+        asyncio.get_running_loop().set_default_executor(executor := ThreadPoolExecutor(1))
+        executor.submit((release := threading.Event()).wait)
+        try:
+            both = asyncio.gather(tiny_llm.achat(HELLO, GREEDY), collect(tiny_llm.astream(HELLO, GREEDY)))
+            return await asyncio.wait_for(both, 60)
+        finally:
+            release.set()
+
+    (result,), chunks = asyncio.run(calls())
+    assert result.choices == chunks[-1].result.choices == tiny_llm.chat(HELLO, GREEDY)[0].choices
 
 
 @pytest.mark.parametrize("copies", [1, 2])
@@ -142,7 +194,7 @@ def test_a_blocking_call_lets_the_next_in_line_step(monkeypatch):
     assert steppers.index(rival) == 1
 
 
-def test_a_job_ends_when_its_loop_or_its_engine_closes():
+def test_a_job_ends_when_its_loop_or_its_engine_closes(monkeypatch):
     engine = make_engine()
     worker, orphan, late = Worker(engine), request(engine, [1], True, max_tokens=400), request(engine, [1], True)
 
@@ -152,7 +204,16 @@ def test_a_job_ends_when_its_loop_or_its_engine_closes():
     worker.submit(asyncio.run(make_job()))
     wait_until_idle(worker)
     assert orphan.error == "cancelled"
-    engine.closed = True
+
+    def close_between_steps(step=engine.step):
+        if running.choices[0].sampler.generated:
+            engine.close()
+        step()
+
+    running = request(engine, [1], True, max_tokens=400)
+    monkeypatch.setattr(engine.runner, "close", lambda: None, raising=False)
+    monkeypatch.setattr(engine, "step", close_between_steps)
+    assert asyncio.run(collect(worker.stream(running)))[-1].result.error == "the LLM was closed"
     with pytest.raises(InputError, match="closed"):
         asyncio.run(collect(worker.stream(late)))
 

@@ -10,6 +10,7 @@ import pytest
 from jax.nn import log_softmax
 
 from jaxinfer import LLM, ModelError, SamplingParams, UnsupportedError, load_model
+from jaxinfer.engine.reading.labels import Classifying
 from jaxinfer.tools.doctor import portability
 from jaxinfer.tools.quality.measure import measure_quality
 from tests.engine.checks import scheduling
@@ -72,17 +73,30 @@ def test_layers_that_share_a_quantized_cache_give_the_same_bits_in_any_chunks(op
     np.testing.assert_array_equal(found[2], found[0])
 
 
+def classified(llm, prompts):
+    tasks = [Classifying(prompt, {"a": [9], "b": [4, 5, 6], "c": [7, 8]}) for prompt in prompts]
+    list(llm.engine.run(tasks))
+    return [task.result for task in tasks]
+
+
 @slow
 @pytest.mark.parametrize("kv_cache", ["f16", "q4"])
 def test_prompts_skip_the_layers_that_store_nothing_and_get_the_same_bits(kv_cache):
     tokens = np.load(DATA / "gemma4.npz")["tokens"].tolist()
-    prompts = [tokens[:length] for length in (63, 64, 65, 128, 129)]  # the last token is taken back at page edges
+    prompts = [tokens[:length] for length in (63, 64, 65, 128, 129)]  # the step is split at page edges
     params = SamplingParams(max_tokens=3, seed=0, logprobs=2, ignore_eos=True)
     with LLM(DATA / "gemma4.gguf", kv_cache=kv_cache, max_batch=8, prefix_cache=False, progress=False) as llm:
         programs = llm.engine.runner.programs
         assert programs.skips_layers
         skipping = [result.choices for result in llm.generate(prompts, params)]
+        pairs = [(prompt, tokens[:length]) for prompt in prompts for length in (1, 4)]  # scored across page edges
+        scores, labels = llm.score(pairs), classified(llm, prompts)
+        stored, store = [], llm.engine.runner._store_then_finish
+        llm.engine.runner._store_then_finish = lambda *step: (stored.extend(step[1]), store(*step))[1]
+        llm.score([(tokens[:100], tokens[:4])])
+        assert stored == [99]
         programs.skips_layers = False
+        assert (scores, labels) == (llm.score(pairs), classified(llm, prompts))
         assert skipping == [result.choices for result in llm.generate(prompts, params)]
 
 

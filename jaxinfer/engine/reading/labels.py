@@ -7,11 +7,12 @@ from itertools import chain, islice, pairwise
 from typing import Any
 
 from jaxinfer.config import PAGE_TOKENS
-from jaxinfer.engine.reading.scores import common_length
+from jaxinfer.engine.reading.scores import ONLY_FOR_MESSAGES, check_output_matrix, common_length
 from jaxinfer.engine.requests import Prompts, Task, is_conversation, refuse_table
 from jaxinfer.errors import InputError, warn_once
 from jaxinfer.results import Classification, TokenLogprob
 from jaxinfer.scheduling.sequences import Fork, Sequence
+from jaxinfer.text.tokenizer import check_encodable
 
 MAX_LABELS = 1024
 # The plan has window pages for a branch that ends in the page after its stem's. A longer one is a sequence of its own.
@@ -62,13 +63,15 @@ class Classifier:
 
     def __init__(self, prompts: Prompts, labels: Any, template_args: Mapping[str, Any] | None = None) -> None:
         self.prompts, self.labels, self.template_args = prompts, checked_labels(labels), template_args
+        prompts.template.check_arguments(template_args, skip_reasoning=True)
+        check_output_matrix(prompts)
 
     def task(self, item: Any) -> Classifying:
         """For messages, text to continue, or token ids."""
         if is_conversation(item):
             prompt, endings = self._as_answers(item)
         elif self.template_args:
-            raise InputError("template_args apply to chat messages, and this item is text or ids")
+            raise InputError(ONLY_FOR_MESSAGES)
         else:
             prompt, endings = self._as_continuations(item)
             _warn_of_prefixes(dict(zip(self.labels, endings, strict=True)))
@@ -80,19 +83,28 @@ class Classifier:
         """A label ends the turn, so "no" is not given the likelihood of "not sure" too."""
         chat = self.prompts.render(messages, None, self.template_args, skip_reasoning=True)
         template = self.prompts.template
-        return chat.ids, [[*template.answer_ids(label, chat.reply), template.turn_end] for label in self.labels]
+        if chat.open_parts:
+            wholes = [template.joined_ids(label, chat, ends_turn=True) for label in self.labels]
+            if parted := _parted(chat.ids, wholes):
+                return parted
+        return chat.ids, [template.answer_ids(label, chat, ends_turn=True) for label in self.labels]
 
     def _as_continuations(self, item: Any) -> tuple[list[int], list[list[int]]]:
-        """A label may merge with the text's last tokens. All are scored from the first token that any changes."""
         ids, tokenizer = self.prompts.token_ids(item), self.prompts.tokenizer
         parts = tokenizer.controls.split(item) if isinstance(item, str) else []
         if parts:
             before, last = (parts[:-1], parts[-1]) if isinstance(parts[-1], str) else (parts, "")
             wholes = [tokenizer.encode_parts([*before, f"{last}{label}"], None) for label in self.labels]
-            if start := min(min(common_length(ids, whole), len(whole) - 1) for whole in wholes):
-                return ids[:start], [whole[start:] for whole in wholes]
+            if parted := _parted(ids, wholes):
+                return parted
         starts_text = isinstance(item, str) and not item
         return ids, [tokenizer.encode_parts([label], False, whole=starts_text) for label in self.labels]
+
+
+def _parted(prompt: list[int], wholes: list[list[int]]) -> tuple[list[int], list[list[int]]] | None:
+    """A label may merge with the prompt's last tokens. All are scored from the first token that any changes."""
+    start = min(min(common_length(prompt, whole), len(whole) - 1) for whole in wholes)
+    return (prompt[:start], [whole[start:] for whole in wholes]) if start else None
 
 
 def checked_labels(labels: Any) -> list[str]:
@@ -105,6 +117,7 @@ def checked_labels(labels: Any) -> list[str]:
     for label in listed:
         if not isinstance(label, str) or not label.strip():
             raise InputError(f"each label must be text that is not blank, not {label!r:.60}")
+        check_encodable(label)
     label, count = Counter(listed).most_common(1)[0]
     if count > 1:
         raise InputError(f"the label {label!r:.60} is given {count} times; give each once")

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.engine.requests import Prompts, Reads, Task, integers, is_conversation
-from jaxinfer.errors import InputError
+from jaxinfer.errors import InputError, warn_once
 from jaxinfer.results import Score
 from jaxinfer.scheduling.sequences import Sequence
+from jaxinfer.text.chat.template import ChatPrompt
+
+ONLY_FOR_MESSAGES = "template_args and continue_final_message apply to chat messages, and this is text or ids"
 
 
 class Scoring(Task):
@@ -47,21 +50,40 @@ def scoring(prompts: Prompts, pair: Any, template_args: Mapping[str, Any] | None
     if not isinstance(pair, list | tuple) or len(pair) != 2:
         raise InputError(f"score takes (context, continuation) pairs, not {pair!r:.80}")
     context, continuation = pair
+    check_output_matrix(prompts)
     if is_conversation(context):
-        chat = prompts.render(context, None, template_args)
-        if isinstance(continuation, str):
-            continuation = prompts.template.answer_ids(continuation, chat.reply, special=True)
-        context = chat.ids
+        whole, start = _answered(prompts, prompts.render(context, None, template_args), continuation)
     elif template_args:
-        raise InputError("template_args apply to chat messages, and this context is text or ids")
-    whole, start = _joined(prompts, context, continuation)
+        raise InputError(ONLY_FOR_MESSAGES)
+    else:
+        whole, start = _joined(prompts, context, continuation)
     prompts.check_length(len(whole) - 1)
     return Scoring(whole, start)
+
+
+def check_output_matrix(prompts: Prompts) -> None:
+    if prompts.retrieval and prompts.retrieval.has_only_head:
+        warn_once(
+            f"{prompts.retrieval.pooling.name} has a reranker's two rows and no output matrix, so classify, score and "
+            "logits use its embeddings, which is wrong unless the model ties the two (Qwen3-Reranker-8B does not); "
+            "use rerank, or load the model's folder"
+        )
 
 
 def common_length(first: list[int], second: list[int]) -> int:
     differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
+
+
+def _answered(prompts: Prompts, chat: ChatPrompt, continuation: Any) -> tuple[list[int], int]:
+    """A continuation is encoded together with a begun reply, as with a text."""
+    if isinstance(continuation, str):
+        if chat.open_parts and continuation:
+            whole = prompts.check_ids(prompts.template.joined_ids(continuation, chat, special=True))
+            if 0 < (start := common_length(chat.ids, whole)) < len(whole):
+                return whole, start
+        continuation = prompts.template.answer_ids(continuation, chat, special=True)
+    return _joined(prompts, chat.ids, continuation)
 
 
 def _joined(prompts: Prompts, context: Any, continuation: Any) -> tuple[list[int], int]:

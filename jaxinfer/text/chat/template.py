@@ -54,6 +54,7 @@ class ChatPrompt:
     ids: list[int]
     text: str  # for display: encoding it again would turn a message's control-token text into tokens
     reply: ReplyFormat
+    open_parts: tuple[str | int, ...] = ()  # where it ends within a begun reply: its control tokens and texts
 
 
 def raw_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -108,7 +109,7 @@ class ChatTemplate:
             )
         tools = forms.normalize_tools(tools)
         template = _compiled(self.sources["tool_use" if tools and "tool_use" in self.sources else "default"])
-        arguments = _checked_arguments(template_args, template)
+        arguments = self._arguments(template_args, template, skip_reasoning)
         switch = _thinking_switch(template)
         if skip_reasoning and switch:
             arguments.setdefault(switch, False)
@@ -124,6 +125,7 @@ class ChatTemplate:
             messages = [*messages[:-1], messages[-1] | {"content": answer + _CUT_HERE}] if answer else messages[:-1]
             arguments["add_generation_prompt"] = not answer
         continues = bool(answer or reasoning)  # an empty message is the start of an ordinary turn
+        trailing_space = answer[len(answer.rstrip()) :]
         if form is None:
             if tools:
                 warn_once(f"the chat template of {self.tokenizer.name} has no tools, so the first message lists them")
@@ -150,10 +152,9 @@ class ChatTemplate:
             text, answer = _left_open(text, answer, think)
         elif think and reasoning:
             text = _with_open_reasoning(text, think) + hidden_reasoning
-            text += think.after_open + think.close + 2 * think.after_open if skip_reasoning else ""
+            text += think.after_open + think.close + 2 * think.after_open + think.answer_open if skip_reasoning else ""
         elif think and skip_reasoning:
-            reasons = bool(arguments[switch]) if switch else think.close in template.source
-            text = _with_closed_reasoning(text, think, reasons)
+            text = _with_closed_reasoning(text, think, _would_reason(template, variables, think))
 
         controls, added = self._added_tokens
         parts = [p if isinstance(p, int) else p.translate(originals) for p in controls.split(text)]
@@ -173,14 +174,44 @@ class ChatTemplate:
         if tools:
             functions = tuple(tool["function"] for tool in tools)
             reply = replace(reply, tools=functions, tool_format=form or DEFAULT_MARKUP.calls)
-        return ChatPrompt(self.tokenizer.encode_parts(parts, add_bos=None, added=added), text, reply)
+        ids = self.tokenizer.encode_parts(parts, add_bos=None, added=added)
+        if not (answer or (reasoning and not skip_reasoning)):
+            return ChatPrompt(ids, text, reply)
+        # A template may trim the space that parts the begun reply from its next word.
+        trimmed = [trailing_space] if trailing_space and answer == answer.rstrip() else []
+        return ChatPrompt(ids, text, reply, tuple(_glued(parts, trimmed)))
 
-    def answer_ids(self, text: str, reply: ReplyFormat, *, special: bool = False) -> list[int]:
+    def check_arguments(self, template_args: Any, *, skip_reasoning: bool = False) -> None:
+        """Raises what `prompt` would raise for these `template_args` with any messages."""
+        if template_args is not None and self.available:
+            template = _compiled(self.sources["default"])
+            self._standard_variables(template, self._arguments(template_args, template, skip_reasoning).get("date"))
+
+    def answer_ids(self, text: str, chat: ChatPrompt, *, special: bool = False, ends_turn: bool = False) -> list[int]:
         """`text` as the model would write it after the prompt. With `special`, it may hold control tokens."""
         controls, added = self._added_tokens
-        if reply.drops_leading_space and text[:1].strip() and not controls.pattern.match(text):
+        if chat.reply.drops_leading_space and text[:1].strip() and not controls.pattern.match(text):
             text = " " + text
-        return self.tokenizer.encode_parts(controls.split(text) if special else [text], False, whole=False, added=added)
+        parts = self._answer_parts(text, chat, special, ends_turn)
+        return self.tokenizer.encode_parts(parts, False, whole=False, added=added)
+
+    def joined_ids(self, text: str, chat: ChatPrompt, *, special: bool = False, ends_turn: bool = False) -> list[int]:
+        """A prompt that has `open_parts` and `text` as one, so that a token may span both."""
+        parts = _glued(chat.open_parts, self._answer_parts(text, chat, special, ends_turn))
+        return self.tokenizer.encode_parts(parts, add_bos=None, added=self._added_tokens[1])
+
+    def _answer_parts(self, text: str, chat: ChatPrompt, special: bool, ends_turn: bool) -> list[str | int]:
+        controls, think = self._added_tokens[0], chat.reply.think
+        parts: list[str | int] = controls.split(text) if special else [text]
+        if not ends_turn:
+            return parts
+        if (
+            think
+            and think.answer_open
+            and (chat.text.endswith(think.answer_open) or think.answer_open in chat.reply.begun)
+        ):
+            parts = _glued(parts, controls.split(think.answer_close))
+        return [*parts, self.turn_end]
 
     @cached_property
     def turn_end(self) -> int:
@@ -195,6 +226,10 @@ class ChatTemplate:
         if (eos_id := self.tokenizer.vocabulary.eos_id) is None:
             raise InputError(f"{self.tokenizer.name} has no token that ends a turn; pass text in place of messages")
         return eos_id
+
+    def _arguments(self, template_args: Any, template: Template, skip_reasoning: bool) -> dict[str, Any]:
+        think = self._think_format(template, find_markup(template.source) or DEFAULT_MARKUP)
+        return _checked_arguments(template_args, template, reads_switch=skip_reasoning and think is not None)
 
     def _check_harmony(self, template: Template, has_tools: bool) -> None:
         if not self.tokenizer.controls.ids.keys() >= HARMONY_MARKERS:
@@ -362,6 +397,34 @@ def _thinking_switch(template: Template) -> str | None:
     return next((name for name in ("enable_thinking", "thinking") if name in template.variables), None)
 
 
+def _would_reason(template: Template, variables: dict[str, Any], think: ThinkFormat) -> bool:
+    """Whether the model would open a think block by itself, after a prompt that has none."""
+    switch = _thinking_switch(template)
+    asked = variables.get(switch or "enable_thinking")
+    if asked or (asked is not None and not switch):
+        return bool(asked)
+    plain = ""
+    with suppress(InputError):
+        plain = _render_at_any_effort(
+            template, variables | {"messages": [{"role": "user", "content": "Hi"}]}, None, think
+        )
+    if switch:  # it is off, but a message may have overridden it, as "/think" does for SmolLM3
+        return plain.rstrip().endswith(think.close)
+    if think.open not in plain and think.close in template.source:  # instruct models' templates strip reasoning too
+        warn_once(
+            "this chat template does not show whether the model reasons, so labels are scored without a think block; "
+            'if it does reason, pass template_args={"enable_thinking": True}, and False to silence this warning'
+        )
+    return think.open in plain
+
+
+def _glued(first: Sequence[str | int], second: Sequence[str | int]) -> list[str | int]:
+    """Both lists of parts, with the texts at the seam as one."""
+    if first and second and isinstance(first[-1], str) and isinstance(second[0], str):
+        return [*first[:-1], first[-1] + second[0], *second[1:]]
+    return [*first, *second]
+
+
 def _with_closed_reasoning(text: str, think: ThinkFormat, reasons: bool) -> str:
     """Closes a block that the prompt has opened, or writes an empty one if the model `reasons` and would open it."""
     ending = text.rstrip()
@@ -414,7 +477,8 @@ def _read_override(path: Path) -> str:
     return source
 
 
-def _checked_arguments(template_args: Any, template: Template) -> dict[str, Any]:
+def _checked_arguments(template_args: Any, template: Template, reads_switch: bool) -> dict[str, Any]:
+    """With `reads_switch`, the caller acts on enable_thinking even if the template does not."""
     if template_args is None:
         return {}
     if not isinstance(template_args, Mapping) or not all(isinstance(key, str) for key in template_args):
@@ -431,7 +495,7 @@ def _checked_arguments(template_args: Any, template: Template) -> dict[str, Any]
     if "thinking" in used and "enable_thinking" in arguments.keys() - used:  # Granite 3.3's name for it
         arguments.setdefault("thinking", arguments["enable_thinking"])
         used.add("enable_thinking")
-    if find_markup(template.source) is HARMONY:
+    if reads_switch or find_markup(template.source) is HARMONY:
         used.add("enable_thinking")
     if arguments.keys() >= _THINKING_SETTINGS and used & _THINKING_SETTINGS:  # the server sets both from one field
         used |= _THINKING_SETTINGS

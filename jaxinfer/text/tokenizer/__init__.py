@@ -123,7 +123,7 @@ class Tokenizer:
             if isinstance(part, int):
                 ids.append(part)
                 continue
-            _check_encodable(part)
+            check_encodable(part)
             if part and whole and not ids and self._prefixes_start(part):
                 part = " " + part
             for piece in (added or self.user_defined).split(part):
@@ -181,7 +181,7 @@ class AddedTokens:
         return [part for part in parts if part != ""]
 
 
-def _check_encodable(text: str) -> None:
+def check_encodable(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

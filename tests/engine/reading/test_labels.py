@@ -46,6 +46,16 @@ def test_after_text_every_label_is_scored_from_where_any_merges_with_it(tiny_llm
         tiny_llm.classify("x", ["abc", "b", "ab"])
 
 
+def test_a_begun_reply_is_joined_with_what_follows(tiny_llm):
+    begun, labels = [*HELLO, {"role": "assistant", "content": "at h"}], ["ex", "ax"]
+    wholes = {label: tiny_llm.tokenizer.encode(f"{PROMPT}at h{label}<|im_end|>", special=True) for label in labels}
+    start = len(tiny_llm.tokenizer.encode(PROMPT + "at ", special=True))
+    assert_follows_the_logits(tiny_llm, *tiny_llm.classify(begun, labels, continue_final_message=True), wholes, start)
+    (score,) = tiny_llm.score((begun, "ex<|im_end|>"), continue_final_message=True)
+    assert score.tokens == wholes["ex"][start:]
+    assert score.logprob == pytest.approx(logprob(tiny_llm, wholes["ex"], start), abs=1e-4)
+
+
 def assert_like_scoring_each_label_alone(llm, rounding=0):
     """Bit for bit in the logprobs. The prompts end on both sides of a page's end."""
     endings = {"1": [9], "2": [4, 5], "3": [4, 6, 7], "9": [*range(20, 29)], "70": [8] * 70}
@@ -102,6 +112,21 @@ def test_a_bad_item_fails_alone(tiny_llm):
     assert tiny_llm.classify([], ["a", "b"]) == []
 
 
+@pytest.mark.parametrize("items", [[np.nan, HELLO, HELLO], [np.nan] * 3, [7, HELLO, [1, 2]], [7, "a", np.nan]])
+def test_a_column_that_starts_with_a_number_keeps_its_rows(tiny_llm, items):
+    with pytest.warns(JaxinferWarning, match="of 3 prompts failed"):
+        results = tiny_llm.classify(items, ["a", "b"])
+    assert [result.error is None for result in results] == [isinstance(item, list | str) for item in items]
+
+
+@pytest.mark.parametrize("arguments", ["x", {"enable_thinking": "no"}, {"date": "today"}])
+def test_bad_template_args_raise_once(tiny_llm, arguments):
+    with pytest.raises(InputError, match="must be"):
+        tiny_llm.classify([HELLO, HELLO], ["a", "b"], template_args=arguments)
+    with pytest.raises(InputError, match="must be"):
+        tiny_llm.score([(HELLO, "a")], template_args=arguments)
+
+
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
@@ -110,6 +135,7 @@ def test_a_bad_item_fails_alone(tiny_llm):
         (map(str, range(10**9)), "to 1,024"),
         (["yes", " "], "not blank"),
         ([0, 1], "must be text"),
+        (["a\ud800", "b"], "lone surrogate"),
         (["yes", "no", "yes"], "'yes' is given 2 times"),
     ],
 )

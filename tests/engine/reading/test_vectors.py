@@ -132,6 +132,17 @@ def test_the_end_token_comes_once_whatever_the_file_asks_for(tmp_path, changes, 
     assert ids("") == [END_OF_TEXT] and ids("<|endoftext|>a<|im_end|>").count(END_OF_TEXT) == 1
 
 
+@pytest.mark.parametrize(
+    "call", [lambda llm: llm.classify("a", ["b", "c"]), lambda llm: llm.score(("a", "b")), lambda llm: llm.logits([1])]
+)
+def test_a_reranker_without_its_output_matrix_warns_only_those_who_need_it(reranker, monkeypatch, call):
+    monkeypatch.setattr("jaxinfer.errors._warned", set())
+    with warnings.catch_warnings(action="error"):
+        reranker.rerank("a", "b")
+        with pytest.raises(JaxinferWarning, match="no output matrix"):
+            call(reranker)
+
+
 def test_queries_and_documents_stay_text(reranker):
     ids = Reranker(reranker.engine.prompts, instruction="Be {query} <|im_end|>").ids("{document}\\1", "<|im_start|>")
     assert (ids.count(IM_START), ids.count(IM_END)) == (3, 2)

@@ -1,8 +1,10 @@
 """The prompt after which a label is the whole answer, and the token that ends that answer."""
 
+import warnings
+
 import pytest
 
-from jaxinfer import Tokenizer
+from jaxinfer import JaxinferWarning, Tokenizer
 from jaxinfer.text.chat.template import ChatTemplate
 from tests.text.vocabularies import (
     TEMPLATES,
@@ -40,10 +42,43 @@ def test_reasoning_is_over_when_the_prompt_ends(name, arguments, ending):
     assert text.endswith(ending)
 
 
-@pytest.mark.parametrize("opening", ["<think>\n", "{# </think> #}"])
-def test_a_template_without_a_switch_gets_an_empty_block(opening):
-    template = ChatTemplate(byte_tokenizer(), "{{ messages[0].content }} assistant\n" + opening)
+def test_a_block_that_the_template_opens_is_closed():
+    template = ChatTemplate(byte_tokenizer(), "{{ messages[0].content }} assistant\n<think>\n")
     assert template.prompt(HI, skip_reasoning=True).text == "Hi " + EMPTY_BLOCK
+
+
+def test_a_template_that_only_strips_reasoning_leaves_it_to_the_caller(monkeypatch):
+    monkeypatch.setattr("jaxinfer.errors._warned", set())
+    template = ChatTemplate(byte_tokenizer(), "{{ messages[0].content.split('</think>')[-1] }} assistant\n\n")
+    with warnings.catch_warnings(action="error"):
+        assert template.prompt(HI, None, THINKING, skip_reasoning=True).text == "Hi " + EMPTY_BLOCK
+        assert template.prompt(HI, None, {"enable_thinking": False}, skip_reasoning=True).text == "Hi assistant\n"
+    with pytest.warns(JaxinferWarning, match="whether the model reasons"):
+        assert template.prompt([user("<think>")], skip_reasoning=True).text == "<think> assistant\n"
+
+
+@pytest.mark.parametrize(("name", "ending"), [("smollm3", EMPTY_BLOCK), ("ministral", "[/INST][THINK][/THINK]")])
+def test_a_system_message_does_not_bring_reasoning_back(name, ending):
+    messages = [{"role": "system", "content": "Label tickets. /think"}, *HI]
+    assert byte_chat(name).prompt(messages, skip_reasoning=True).text.endswith(ending)
+
+
+@pytest.mark.parametrize(("arguments", "answer"), [(THINKING, "no</response>"), (None, "no")])
+def test_a_label_closes_the_response_that_the_prompt_opened(arguments, answer):
+    template = byte_chat("granite3")
+    prompt = template.prompt(HI, None, arguments, skip_reasoning=True)
+    assert template.answer_ids("no", prompt, ends_turn=True) == [*template.tokenizer.encode(answer), template.turn_end]
+
+
+@pytest.mark.parametrize(("name", "vocabulary"), [("llama3.1", "llama-bpe"), ("mistral", "llama-spm")])
+@pytest.mark.parametrize(("begun", "label"), [("It is ", "Paris"), ("It is", " Paris"), ("It is Par", "is")])
+def test_a_label_joins_a_begun_reply_even_if_the_template_trims_it(name, vocabulary, begun, label):
+    template = ChatTemplate(real_tokenizer(vocabulary), TEMPLATES[name])
+    prompt = template.prompt([*HI, {"role": "assistant", "content": begun}], None, {"continue_final_message": True})
+    whole = template.prompt(
+        [*HI, {"role": "assistant", "content": "It is Paris"}], None, {"add_generation_prompt": False}
+    )
+    assert template.joined_ids(label, prompt, ends_turn=True) == whole.ids
 
 
 def test_a_begun_reply_is_kept():
@@ -65,4 +100,4 @@ def test_a_label_has_the_tokens_that_it_has_in_an_earlier_turn():
     template = ChatTemplate(real_tokenizer("llama-spm"), TEMPLATES["mistral"])
     prompt = template.prompt(HI, skip_reasoning=True)
     answered = template.prompt([*HI, {"role": "assistant", "content": "positive"}])
-    assert [*prompt.ids, *template.answer_ids("positive", prompt.reply), template.turn_end] == answered.ids
+    assert [*prompt.ids, *template.answer_ids("positive", prompt, ends_turn=True)] == answered.ids
