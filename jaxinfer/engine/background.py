@@ -115,7 +115,7 @@ class Worker:
         try:
             while has_more or live:
                 if has_more and room > 0:
-                    portion = await self.build(list, islice(tasks, PORTION))
+                    portion: list[T] = await self.build(list, islice(tasks, PORTION))
                     has_more = len(portion) == PORTION
                     for task in portion:
                         live[job := Job([task], news)] = None
