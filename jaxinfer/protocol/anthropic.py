@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from jaxinfer.protocol.blocks import (
     BlockReply,
     Conversation,
     function_tool,
+    ignored_tool_fields,
     text_of,
     text_of_part,
     translated_call,
@@ -20,8 +22,16 @@ from jaxinfer.protocol.fields import Json, objects, required, stated, typed
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.reply.output import Scanner
 
-_FIELDS = {"messages", "system", "tools", "tool_choice", "thinking", "output_config", "output_format", "mcp_servers"}
+_REFUSED = {
+    "mcp_servers": "call them in the client, and offer their tools in tools",
+    "thread": "this server stores nothing, so send the whole conversation in messages",
+    "compaction": "ask for a summary in a message",
+}
+_FIELDS = {"messages", "system", "tools", "tool_choice", "thinking", "output_config", "output_format", *_REFUSED}
 _FIELDS |= {"cache_control", "inference_geo", "speed"}  # these change no answer
+_TURN_SETTINGS = ("clear_at", "output_config")  # of a system message
+# Claude Code starts `system` with this line. It differs in every request, so nothing after it would be cached.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _SIGNATURE = "unsigned"  # clients send back only the thinking blocks that have one
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -40,10 +50,13 @@ def error_body(status: int, message: str) -> Json:
 
 def messages_call(body: Json, defaults: SamplingParams, template_args: Mapping[str, Any] | None = None) -> Call:
     body = stated(body)
-    if body.get("mcp_servers"):
-        raise UnsupportedError("mcp_servers is not supported; call them in the client, and offer their tools in tools")
+    for name, remedy in _REFUSED.items():
+        if body.get(name):
+            raise UnsupportedError(f"{name} is not supported; {remedy}")
     messages, output = _messages(body), stated(typed(body, "output_config", dict, {}))
     thinking = stated(typed(body, "thinking", dict, {}))
+    if not thinking and (template_args or {}).get("enable_thinking") is False:
+        thinking = {"type": "disabled"}  # or an effort, which clients send unasked, would override --no-thinking
     begun = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
     translated = {
         "messages": messages,
@@ -57,6 +70,8 @@ def messages_call(body: Json, defaults: SamplingParams, template_args: Mapping[s
     call = translated_call(body, _FIELDS, translated, defaults, template_args)
     ignored = [f"output_config.{name:.60}" for name in output.keys() - {"format", "effort"}]
     ignored += [f"thinking.{name:.60}" for name in thinking.keys() - {"type", "budget_tokens"}]
+    ignored += ignored_tool_fields(body.get("tools", []), ("input_schema", "cache_control"))
+    ignored += {f"messages.{name}" for turn in body["messages"] for name in _TURN_SETTINGS if turn.get(name)}
     return replace(call, ignored=call.ignored + sorted(ignored))
 
 
@@ -67,7 +82,7 @@ def _messages(body: Json) -> list[Json]:
             raise InputError(f"{where} has the role {role!r:.40}; use user or assistant")
         if message.get("tool_calls"):
             raise InputError(f"{where} has tool_calls; on this route each call is a block of the type tool_use")
-        content = message.get("content")
+        content = message.get("content", "" if role == "system" else None)  # it may hold only settings
         if isinstance(content, str):
             conversation.add_text(role, content)
         else:
@@ -75,7 +90,7 @@ def _messages(body: Json) -> list[Json]:
                 _add_block(conversation, role, block, place)
     if not conversation.messages:
         raise InputError('messages is required, such as [{"role": "user", "content": "Hi"}]')
-    system = text_of(body.get("system", ""), "system")
+    system = _BILLING_LINE.sub("", text_of(body.get("system", ""), "system"))
     return [{"role": "system", "content": system}, *conversation.messages] if system else conversation.messages
 
 
@@ -130,12 +145,12 @@ def _thinking(thinking: Json) -> Json:
         case "enabled":
             budget = whole_number("thinking.budget_tokens", thinking.get("budget_tokens"), least=0)
             return {"enable_thinking": True, "thinking_budget": budget}
-        case "adaptive":
+        case "adaptive" | "between_tools":
             return {"enable_thinking": True}
         case "disabled":
             return {"enable_thinking": False, "reasoning_effort": None}
         case other:
-            raise InputError(f"thinking's type must be enabled, adaptive or disabled, not {other!r:.40}")
+            raise InputError(f"thinking's type must be enabled, adaptive, between_tools or disabled, not {other!r:.40}")
 
 
 _DELTAS = {

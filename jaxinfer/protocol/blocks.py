@@ -2,14 +2,14 @@
 
 import secrets
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from jaxinfer.engine.requests import Request
 from jaxinfer.errors import InputError, UnsupportedError
 from jaxinfer.protocol.calls import Call, chat_call
-from jaxinfer.protocol.fields import Json, objects, required, unknown_fields
+from jaxinfer.protocol.fields import Json, objects, required, stated, unknown_fields
 from jaxinfer.protocol.replies import Reply
 from jaxinfer.results import Chunk, Result
 from jaxinfer.sampling_params import SamplingParams
@@ -17,6 +17,7 @@ from jaxinfer.text.tokenizer import Tokenizer
 
 Kind = Literal["reasoning", "text", "call"]
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_TOOL_FIELDS = ("type", "name", "description", "strict", "defer_loading")
 
 
 class Conversation:
@@ -26,6 +27,12 @@ class Conversation:
         self.messages: list[Json] = []
 
     def add_text(self, role: str, text: str) -> None:
+        if role in ("system", "developer"):
+            if not text:
+                return
+            # Coding agents send these midway, where many templates refuse or drop them. Moving them to the start
+            # would change the prompt's beginning, and so lose the cache.
+            role = "user" if self.messages and self.messages[-1]["role"] != "system" else "system"
         content = self._turn(role)["content"]
         if text:
             content.append({"type": "text", "text": text})
@@ -71,6 +78,12 @@ def function_tool(tool: Json, schema_field: str, where: str) -> Json:
         "strict": tool.get("strict"),
     }
     return {"type": "function", "function": {name: value for name, value in function.items() if value is not None}}
+
+
+def ignored_tool_fields(tools: Iterable[Json], known: Collection[str]) -> list[str]:
+    """For the caller to report. Every tool is shown in full, so `defer_loading` changes nothing."""
+    given = stated({name: value for tool in tools for name, value in tool.items() if value})
+    return [f"tools.{name:.60}" for name in given.keys() - {*_TOOL_FIELDS, *known}]
 
 
 def translated_call(

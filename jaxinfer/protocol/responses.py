@@ -8,7 +8,15 @@ from typing import Any
 
 from jaxinfer.engine.requests import Request
 from jaxinfer.errors import InputError, UnsupportedError
-from jaxinfer.protocol.blocks import Block, BlockReply, Conversation, function_tool, text_of, translated_call
+from jaxinfer.protocol.blocks import (
+    Block,
+    BlockReply,
+    Conversation,
+    function_tool,
+    ignored_tool_fields,
+    text_of,
+    translated_call,
+)
 from jaxinfer.protocol.calls import Call
 from jaxinfer.protocol.fields import Json, objects, required, stated, typed
 from jaxinfer.protocol.replies import error_body
@@ -35,9 +43,10 @@ def responses_call(body: Json, defaults: SamplingParams, template_args: Mapping[
     if "message.output_text.logprobs" in typed(body, "include", list, []):
         raise UnsupportedError("this route gives no logprobs; /v1/chat/completions does")
     text, reasoning = stated(typed(body, "text", dict, {})), stated(typed(body, "reasoning", dict, {}))
+    functions = list(_functions(body.get("tools", [])))
     translated = {
         "messages": _messages(body),
-        "tools": [_tool(tool, where) for tool, where in objects(body.get("tools", []), "tools")] or None,
+        "tools": [_tool(*function) for function in functions] or None,
         "tool_choice": body.get("tool_choice"),
         "response_format": typed(text, "format", dict, None),
         "reasoning_effort": typed(reasoning, "effort", str, None),
@@ -46,6 +55,7 @@ def responses_call(body: Json, defaults: SamplingParams, template_args: Mapping[
     # `verbosity` is among these and no error, since openai-agents sends it unasked.
     ignored = [f"text.{name:.60}" for name in text.keys() - {"format"}]
     ignored += [f"reasoning.{name:.60}" for name in reasoning.keys() - {"effort", "summary", "generate_summary"}]
+    ignored += ignored_tool_fields((tool for tool, _, _ in functions), ("parameters",))
     return replace(call, ignored=call.ignored + sorted(ignored), repeated=_repeated(body))
 
 
@@ -57,6 +67,8 @@ def _messages(body: Json) -> list[Json]:
         conversation.add_text("system", instructions)
     for item, where in objects([{"role": "user", "content": items}] if isinstance(items, str) else items, "input"):
         _add_item(conversation, item, where)
+    if not conversation.messages:
+        raise InputError('input holds no text; send text, or a list such as [{"role": "user", "content": "Hi"}]')
     return conversation.messages
 
 
@@ -74,7 +86,8 @@ def _add_item(conversation: Conversation, item: Json, where: str) -> None:
             field = "content" if item.get("content") else "summary"  # some clients keep only a summary
             conversation.add_reasoning(text_of(item.get(field) or "", f"{where}.{field}"))
         case "function_call":
-            conversation.add_call(*(required(item, name, str, where) for name in ("call_id", "name", "arguments")))
+            call_id, name, arguments = (required(item, key, str, where) for key in ("call_id", "name", "arguments"))
+            conversation.add_call(call_id, _full_name(typed(item, "namespace", str, ""), name), arguments)
         case "function_call_output":
             output = text_of(item.get("output"), f"{where}.output")
             conversation.add_result(required(item, "call_id", str, where), output)
@@ -88,10 +101,32 @@ def _add_item(conversation: Conversation, item: Json, where: str) -> None:
             )
 
 
-def _tool(tool: Json, where: str) -> Json:
+def _functions(tools: Any) -> Iterator[tuple[Json, str, str]]:
+    """Each tool, its namespace or "", and its place. A namespace's description goes before that of its first tool."""
+    for tool, where in objects(tools, "tools"):
+        if tool.get("type") != "namespace":
+            yield tool, "", where
+            continue
+        namespace, about = required(tool, "name", str, where), typed(tool, "description", str, "")
+        for member, place in objects(tool.get("tools"), f"{where}.tools"):
+            description = f"{about}\n\n{typed(member, 'description', str, '')}".strip()
+            yield member | {"description": description or None}, namespace, place
+            about = ""
+
+
+def _full_name(namespace: str, name: str) -> str:
+    """What the model calls a tool, since templates have no namespaces."""
+    return f"{namespace}__{name}" if namespace else name
+
+
+def _tool(tool: Json, namespace: str, where: str) -> Json:
     if tool.get("type") != "function":
-        raise UnsupportedError(f"{where} has the type {tool.get('type')!r:.40}; only function tools are supported")
-    return function_tool(tool, "parameters", where)
+        raise UnsupportedError(
+            f"{where} has the type {tool.get('type')!r:.40}; only function tools are supported, "
+            "so switch this one off in the client"
+        )
+    name = _full_name(namespace, required(tool, "name", str, where))
+    return function_tool(tool | {"name": name}, "parameters", where)
 
 
 def _repeated(body: Json) -> Json:
@@ -141,7 +176,7 @@ class ResponsesReply(BlockReply):
     def _end(self, block: Block, last: bool) -> Iterator[Json]:
         done = f"response.{_EVENT_NAMES[block.kind]}.done"
         if block.call:
-            yield self._event_in(block, done, name=block.call["function"]["name"], arguments=block.text)
+            yield self._event_in(block, done, name=self._called(block)["name"], arguments=block.text)
         else:
             yield self._event_in(block, done, text=block.text, **_no_logprobs(block))
             yield self._event_in(block, "response.content_part.done", part=_part(block))
@@ -192,8 +227,16 @@ class ResponsesReply(BlockReply):
             return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+        called = self._called(block)
+        return item | {"type": "function_call", "call_id": block.call["id"], **called, "arguments": block.text}
+
+    def _called(self, block: Block) -> Json:
+        """The tool's name, and its namespace if it has one."""
         name = block.call["function"]["name"]
-        return item | {"type": "function_call", "call_id": block.call["id"], "name": name, "arguments": block.text}
+        for tool, namespace, _ in _functions(self.call.repeated.get("tools", [])):
+            if namespace and _full_name(namespace, tool["name"]) == name:
+                return {"name": tool["name"], "namespace": namespace}
+        return {"name": name}
 
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}{self.id.removeprefix(self.id_prefix)}{block.index}"

@@ -7,12 +7,15 @@ from typing import Any
 
 from jaxinfer.engine.reading.vectors import Embedder, Embedding, Reranker, Reranking
 from jaxinfer.engine.requests import Prompts
-from jaxinfer.errors import InputError, JaxinferError, UnsupportedError, whole_number
+from jaxinfer.errors import InputError, JaxinferError, UnsupportedError, warn_once, whole_number
 from jaxinfer.protocol.fields import Json, required, stated, typed, unknown_fields
 
 MAX_TEXTS = 2048  # OpenAI's limit
 MAX_TOKENS = 1 << 21  # of all texts together; a query counts once for each document
 _CUTTING = ("truncate", "truncation", "truncate_prompt_tokens", "max_tokens_per_doc", "max_chunks_per_doc")
+_NO_CUTTING = ("NONE", "none", "disabled")
+_OPENAIS_MODELS = ("text-embedding-3", "text-embedding-ada")
+_SEND_TEXT = "have the client send text (in LangChain, check_embedding_ctx_length=False)"
 _SHARED = {"model", "user", "instruction", *_CUTTING}
 
 
@@ -55,6 +58,8 @@ class EmbeddingsCall(TextsCall):
             prompts, body.get("pooling", pooling), body.get("dimensions"), body.get("instruction")
         )
         texts = given if isinstance(given, list) and isinstance(given[0], str | list) else [given]
+        if any(isinstance(text, list) for text in texts):
+            _doubt_token_ids(str(body.get("model")))
         self.ids = _encoded(texts, "input", self._embedder.ids)
 
     def task(self, ids: list[int]) -> Embedding:
@@ -94,12 +99,19 @@ class RerankCall(TextsCall):
         return self._head(model) | {"results": list(map(entry, best_first[: self._kept]))}
 
 
+def _doubt_token_ids(model: str) -> None:
+    """LangChain sends OpenAI's token ids by default. Most are valid here too, and give meaningless vectors."""
+    if model.startswith(_OPENAIS_MODELS):
+        raise InputError(f"input is token ids for {model:.40}, and this model has other tokens; {_SEND_TEXT}")
+    warn_once(f"an input to embed is token ids; unless they are this model's own, {_SEND_TEXT}")
+
+
 def _is_text_object(document: Any) -> bool:
     return isinstance(document, dict) and document.keys() == {"text"}
 
 
 def _other_fields(body: Json, own_fields: set[str]) -> list[str]:
-    if cutting := [name for name in _CUTTING if body.get(name)]:
+    if cutting := [name for name in _CUTTING if body.get(name) and body[name] not in _NO_CUTTING]:
         raise UnsupportedError(f"{cutting[0]} is not supported; jaxinfer never cuts a text, so shorten or split it")
     return unknown_fields(body, _SHARED | own_fields)
 

@@ -1,6 +1,7 @@
 """The routes that take a JSON body. All go through `JsonRoute`, and so through the same limits and cancellation."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ from jaxinfer.server.models import Model, Models
 from jaxinfer.server.worker import Job, Worker, log
 from jaxinfer.text.tokenizer import Tokenizer
 
-KEEP_ALIVE_SECONDS = 15  # a long prompt can take minutes, and proxies drop a silent stream
+KEEP_ALIVE_SECONDS = 15  # a long prompt or tool call can take minutes, and proxies drop a silent stream
 PORTION = 32  # of one request's texts, that are in the engine at once
 STREAMED_REPLY = "jaxinfer.reply"  # a key of the ASGI scope, for ending a stream from outside
 
@@ -115,8 +116,9 @@ class Reading(JsonRoute):
         async def run_and_send() -> None:
             results: list[Any] = []
             while len(results) < len(call.ids):
-                # The request has one place already, so with a full queue it slows down and is not refused midway.
-                portion = call.ids[len(results) :][: min(PORTION, 1 + places.total - places.taken)]
+                # It has one place already, so it is never refused midway. It leaves half of all places to others.
+                spare = max(0, places.total // 2 - places.taken)
+                portion = call.ids[len(results) :][: min(PORTION, 1 + spare)]
                 with places.take(len(portion) - 1):
                     results += await self._run(list(map(call.task, portion)), model)
             log.info("POST %s | %d texts, %d tokens", scope["path"], len(results), call.tokens)
@@ -203,15 +205,16 @@ async def _stream(job: Job, reply: Reply, scope: Scope, receive: Receive, send: 
 async def _events(job: Job, reply: Reply) -> AsyncIterator[str]:
     if opening := written(reply.opening()):
         yield opening
-    done = False
+    done, write_by = False, time.monotonic() + KEEP_ALIVE_SECONDS
     while not done:
-        if not await job.wait(KEEP_ALIVE_SECONDS):
-            yield ": waiting\n\n"
+        await job.wait(write_by - time.monotonic())
         done = job.done  # read first: every chunk is there by the time this is true
         chunks = list(job.new_chunks())
         if job.error:
             yield written(reply.failure(job.error_status, job.error))
             return
-        if events := written(event for place, chunk in chunks for event in reply.events(place, chunk)):
-            yield events
+        events = written(event for place, chunk in chunks for event in reply.events(place, chunk))
+        if events or time.monotonic() >= write_by:  # the chunks of a tool call make no events until it is whole
+            yield events or ": waiting\n\n"
+            write_by = time.monotonic() + KEEP_ALIVE_SECONDS
     yield written(reply.closing())

@@ -1,6 +1,7 @@
 """/v1/messages through Anthropic's client, on random weights whose output is forced by masks."""
 
 import re
+import time
 from typing import Literal
 
 import anthropic
@@ -9,6 +10,7 @@ import pytest
 from anthropic.types import ErrorResponse
 
 from jaxinfer import SamplingParams
+from jaxinfer.protocol.anthropic import messages_call
 from tests.server.serving import serving
 from tests.server.test_nanbeige import FORECAST, JSON_CALL, TOOLS
 
@@ -117,6 +119,33 @@ def test_a_full_context_is_told_from_max_tokens(server):
     )
 
 
+def test_a_coding_agents_request_gives_a_prompt_that_every_template_takes_and_caches(server, force, caplog):
+    prompts = force("Ok<|im_end|>")
+    system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: cch=fa690;", "Be brief.")]
+    late = [{"role": "system", "content": "Plan first."}, {"role": "system", "output_config": {"effort": "low"}}]
+    tools = [OFFERED[0] | {"input_examples": [{"city": "Cork"}]}]
+    options = {"tools": tools, "tool_choice": {"type": "none"}, "thinking": {"type": "between_tools"}}
+    send(server, [*HI, *late], system=system, **options)
+    assert prompts[0].startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi\nPlan first.<|im_end|>")
+    assert "'tools.input_examples'" in caplog.text and "'messages.output_config'" in caplog.text
+
+
+@pytest.mark.parametrize(("thinking", "expected"), [(None, False), ({"type": "adaptive"}, True)])
+def test_an_effort_alone_does_not_override_no_thinking(thinking, expected):
+    body = {"messages": HI, "output_config": {"effort": "high"}, "thinking": thinking}
+    call = messages_call(body, SamplingParams(), {"enable_thinking": False})
+    assert call.template_args["enable_thinking"] is expected
+
+
+def test_a_stream_is_kept_alive_while_a_call_is_held_back(server, force, monkeypatch):
+    force(f"Wait.\n{JSON_CALL}<|im_end|>")
+    step = server.engine.step
+    monkeypatch.setattr(server.engine, "step", lambda: time.sleep(0.005) or step())
+    monkeypatch.setattr("jaxinfer.server.routes.KEEP_ALIVE_SECONDS", 0.2)  # the call takes over twice that
+    stream = server.send("/v1/messages", {"messages": HI, "tools": OFFERED, "stream": True}, {"x-api-key": "k"})[1]
+    assert ": waiting" in stream[stream.rindex("text_delta") : stream.index("tool_use")]
+
+
 def with_block(block):
     return {"messages": [{"role": "user", "content": [block]}]}
 
@@ -131,6 +160,7 @@ def with_block(block):
         ({"system": "x" * 2100}, "prompt is too long"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "only tools with a name"),
         ({"tool_choice": {"type": "required"}}, "must be auto, any, tool or none"),
+        ({"extra_body": {"thread": {"type": "continue", "previous_message_id": "1"}}}, "stores nothing"),
         ({"thinking": {"type": "enabled"}}, "budget_tokens"),
         ({"extra_body": {"sytem": "Be brief."}}, "did you mean 'system'"),
     ],

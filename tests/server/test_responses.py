@@ -103,6 +103,21 @@ def test_random_weights_obey_tool_choice(server, choice):
     assert call.name == "forecast" and 1 <= json.loads(call.arguments)["days"] <= 7
 
 
+def test_a_coding_agents_namespaces_and_late_instructions(server, force):
+    call = JSON_CALL.replace("forecast", "sky__forecast")
+    prompts = force(f"{call}<|im_end|>")
+    tools = [{"type": "namespace", "name": "sky", "description": "All about weather.", "tools": FUNCTIONS}, *FUNCTIONS]
+    turns = [{"role": "developer", "content": "Be kind."}, {"role": "user", "content": "Hi"}]
+    (made,) = respond(server, turns, instructions="Be brief.", tools=tools).output
+    assert (made.namespace, made.name) == ("sky", "forecast")
+    assert "system\nBe brief.\nBe kind." in prompts[0] and "All about weather." in prompts[0]
+    prompts = force(f"{JSON_CALL}<|im_end|>")
+    result = {"type": "function_call_output", "call_id": made.call_id, "output": "dry"}
+    turns += [made, result, {"role": "developer", "content": "Hurry."}]
+    assert respond(server, turns, tools=tools).output[0].namespace is None
+    assert call in prompts[-1] and "user\nHurry." in prompts[-1]
+
+
 def test_the_clients_helpers_parse_a_schema(server):
     class Verdict(pydantic.BaseModel):
         label: Literal["good", "bad"]

@@ -9,7 +9,7 @@ import openai
 import pytest
 from openai.types import CreateEmbeddingResponse
 
-from jaxinfer import LLM
+from jaxinfer import LLM, JaxinferWarning
 from tests.retrieval_models import write_reranker
 from tests.server.serving import serving, wait_for
 
@@ -24,7 +24,7 @@ def llm(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(llm):
-    with serving(llm, pooling="mean", max_queue=1) as server:
+    with serving(llm, pooling="mean", max_queue=4) as server:
         yield server
 
 
@@ -52,22 +52,31 @@ def test_more_texts_than_the_queue_holds_are_embedded_in_order(server, llm):
     server.assert_idle()
 
 
-def test_a_request_makes_do_with_the_places_that_are_free(server, monkeypatch):
-    texts, going, step = list("abcde"), threading.Event(), server.engine.step
+def test_large_requests_leave_places_to_others(server, monkeypatch):
+    body, going, step = {"input": list("abcdefg")}, threading.Event(), server.engine.step
     monkeypatch.setattr(server.engine, "step", lambda: going.wait(120) and step())
-    with closing(server.begin("/v1/embeddings", {"input": "a"})) as first:
-        wait_for(lambda: server.engine.busy)
-        with closing(server.begin("/v1/embeddings", {"input": texts})) as second:
-            wait_for(lambda: len(server.engine._inbox) == 3)  # the two places that were left
+    with closing(server.begin("/v1/embeddings", body)) as first:
+        wait_for(lambda: len(server.engine._inbox) == 3)  # of 6 places
+        with closing(server.begin("/v1/embeddings", body)) as second:
+            wait_for(lambda: len(server.engine._inbox) == 4)
             going.set()
-            assert [len(json.load(each.getresponse())["data"]) for each in (first, second)] == [1, 5]
+            assert [len(json.load(each.getresponse())["data"]) for each in (first, second)] == [7, 7]
 
 
 def test_the_options_of_embed_are_fields(server, llm):
     options = {"pooling": "last", "instruction": "Find it"}
     (entry,) = embed(server, "Why?", dimensions=8, extra_body=options).data
     np.testing.assert_array_equal([entry.embedding], llm.embed("Why?", dimensions=8, **options))
-    assert embed(server, list(b"Why?")).data == embed(server, [list(b"Why?")]).data == embed(server, "Why?").data
+    assert embed(server, "Why?", extra_body={"truncate": "NONE"}).data == embed(server, "Why?").data
+
+
+def test_token_ids_are_embedded_with_a_warning_unless_they_are_openais(server, monkeypatch):
+    monkeypatch.setattr("jaxinfer.errors._warned", set())
+    with pytest.warns(JaxinferWarning, match="check_embedding_ctx_length"):
+        assert embed(server, list(b"Why?")).data == embed(server, [list(b"Why?")]).data == embed(server, "Why?").data
+    assert server.client.embeddings.create(model="text-embedding-ada-002", input="Why?").data
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length"):
+        server.client.embeddings.create(model="text-embedding-ada-002", input=[[30]])
 
 
 def test_documents_come_back_best_first(server, llm):
