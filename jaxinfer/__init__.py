@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jaxinfer.batch.state import BatchSummary as BatchSummary
     from jaxinfer.llm import LLM as LLM
     from jaxinfer.loaders.assemble import load_model as load_model
+    from jaxinfer.lora.adapter import LoRA as LoRA
     from jaxinfer.results import Choice as Choice
     from jaxinfer.results import Chunk as Chunk
     from jaxinfer.results import Result as Result
@@ -35,6 +36,7 @@ _HOMES = {
     "Choice": "results",
     "Chunk": "results",
     "LLM": "llm",
+    "LoRA": "lora.adapter",
     "Result": "results",
     "SamplingParams": "sampling_params",
     "Score": "results",

@@ -13,6 +13,7 @@ GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702  # of `Gate.CLAMPED`
 EXPERT_ROW_MULTIPLE = 32  # divides both sides of an expert's matrices, so that kernels can cut a bank between experts
+RANK_BLOCK = 8  # adapters are padded with zeros to a multiple of this rank, and summed in such blocks
 LENGTH_EPS = 1e-6  # added to the squared length of a delta rule's query or key
 
 
@@ -56,3 +57,17 @@ class ExpertWeights(NamedTuple):
     @property
     def experts(self) -> int:
         return self.gate.rows // self.ffn_width
+
+
+class LowRank(NamedTuple):
+    """What several adapters add to one role's products: `(x aᵀ) b`. The scale is part of b."""
+
+    a: jax.Array  # float32 [adapters, layers, rank, K]; the CPU kernels take bfloat16 too
+    b: jax.Array  # [adapters, layers, rank, N]
+
+
+class Adapted(NamedTuple):
+    """The adapters of one call of `linear`."""
+
+    terms: tuple[LowRank | None, ...]  # one for each weight
+    chosen: jax.Array  # int32 [T]: each token's adapter; a negative number is none

@@ -1,17 +1,18 @@
 """The one place that chooses a back end."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 
 from jaxinfer.backends import first_use
-from jaxinfer.backends.kernels import REFERENCE, Kernels
+from jaxinfer.backends.gradients import differentiable
+from jaxinfer.backends.gradients.rules import mapped_in_turn
+from jaxinfer.backends.kernels import REFERENCE, Kernels, with_adapters
 from jaxinfer.config import BACKENDS, PALLAS_PLATFORMS
 from jaxinfer.cpu import bindings, library
 from jaxinfer.cpu.threads import available_threads
@@ -97,38 +98,15 @@ def unavailable_reason(name: str) -> str | None:
 @cache
 def _kernels(backend: Backend) -> Kernels:
     if backend.name == "xla":
-        return REFERENCE
+        return differentiable(with_adapters(REFERENCE))
     if backend.name in PALLAS_PLATFORMS:
         module = _pallas(backend.name)
         tuning = backend.tuning or module.default_tuning(backend.name)
         kernels = module.unchecked(tuning)
-        guarded = {name: forward_only(op) for name, op in first_use.guarded(kernels, tuning).items()}
-        return first_use.with_warnings(kernels._replace(**guarded), tuning)
+        own = first_use.guarded(kernels, tuning) | ({"schedule": kernels.schedule} if kernels.schedule else {})
+        kernels = kernels._replace(**{name: mapped_in_turn(op) for name, op in own.items()})
+        return differentiable(with_adapters(first_use.with_warnings(kernels, tuning)))
     ops: dict[str, Any] = {
-        op: forward_only(partial(getattr(bindings, op), threads=backend.threads)) for op in bindings.OPS
+        op: mapped_in_turn(partial(getattr(bindings, op), threads=backend.threads)) for op in (*bindings.OPS, "gate")
     }
-    return Kernels("cpu", bindings.repack, **ops)
-
-
-def forward_only(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes `vmap` and `grad` of a kernel fail with the remedy instead of deep inside JAX."""
-
-    def refuse(transform: str, *_: Any) -> NoReturn:
-        raise UnsupportedError(f"{transform} does not work through the fast kernels; use backend='xla'")
-
-    def call(*arguments: Any, **options: Any) -> Any:
-        leaves, structure = jax.tree.flatten((arguments, options))
-        traced = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, bool | int | float)}
-
-        def on_arrays(arrays: dict[int, Any]) -> Any:
-            arguments, options = jax.tree.unflatten(structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-            with jax.enable_x64(False):  # or the kernels' Python numbers would have 64 bits
-                return kernel(*arguments, **options)
-
-        unbatched = jax.custom_batching.custom_vmap(on_arrays)
-        unbatched.def_vmap(partial(refuse, "vmap"))
-        guarded = jax.custom_jvp(lambda arrays: unbatched(arrays))
-        guarded.defjvp(partial(refuse, "Differentiation"))
-        return guarded(traced)
-
-    return call
+    return differentiable(Kernels("cpu", bindings.repack, **ops))

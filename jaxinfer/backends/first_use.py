@@ -164,12 +164,13 @@ def guarded(kernels: Kernels, tuning: DeviceTuning) -> dict[str, Callable[..., A
 
 
 def with_warnings(kernels: Kernels, tuning: DeviceTuning) -> Kernels:
-    """Says so when a real device takes the reference's delta rule or experts. XLA does well at the other ops."""
+    """Says so when a real device takes the reference's delta rule, experts or adapters. XLA does well at the rest."""
 
     def slow(name: str, *arguments: Any) -> Any:
         warn_once(f"On the {tuning.device}, this back end has no {name} kernel, {_SLOWER}")
         return getattr(REFERENCE, name)(*arguments)
 
-    missing = [name for name in ("gated_delta", "experts") if getattr(kernels, name) is getattr(REFERENCE, name)]
+    matter = "gated_delta", "experts", "add_low_rank"
+    missing = [name for name in matter if getattr(kernels, name) is getattr(REFERENCE, name)]
     ops: dict[str, Any] = {name: partial(slow, name) for name in missing}
     return kernels if tuning.device is None else kernels._replace(**ops)

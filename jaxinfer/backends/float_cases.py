@@ -1,4 +1,4 @@
-"""As `kernel_cases`, for the float32 ops without a weight format: gates, soft cap, router and recurrent ops."""
+"""As `kernel_cases`, for the ops without a weight format: gates, soft cap, router, adapters and recurrences."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +11,7 @@ import numpy as np
 from jaxinfer.backends.kernel_cases import Agreement, distance, run_case, run_reference
 from jaxinfer.backends.kernels import REFERENCE, Kernels
 from jaxinfer.cache.ragged import RaggedBatch
-from jaxinfer.formulas import DeltaWeights
+from jaxinfer.formulas import Adapted, DeltaWeights, Gate, LowRank
 from jaxinfer.quant.array import Norm
 
 _TOKENS, _FEW = 37, 3
@@ -36,6 +36,24 @@ def _compare_by_value(name: str, arrays: int, constants: tuple[float, ...], kern
         return op(*inputs, *constants, jnp.int32(len(inputs[0])))
 
     return _compare_by_token(case, name, kernels, _normal(*[(_TOKENS, _WIDTH)] * arrays))
+
+
+def _compare_gate(kernels: Kernels, kind: int = Gate.SILU) -> Agreement:
+    def case(op: Callable[..., Any], inputs: list[jax.Array]) -> jax.Array:
+        return op(Gate(kind), *inputs, jnp.int32(len(inputs[0])))
+
+    return _compare_by_token(case, "gate", kernels, _normal(*[(_TOKENS, _WIDTH)] * 2))
+
+
+def _compare_low_rank(kernels: Kernels) -> Agreement:
+    x, product, a, b = _normal(*[(_TOKENS, _WIDTH)] * 2, *[(2, 2, 16, _WIDTH)] * 2)
+
+    def case(op: Callable[..., Any], inputs: list[jax.Array]) -> jax.Array:
+        x, product, chosen = inputs
+        adapted = Adapted((None, LowRank(jnp.asarray(a / 128), jnp.asarray(b))), chosen)
+        return op((x, product), x, adapted, jnp.int32(1), jnp.int32(len(x)))[1]
+
+    return _compare_by_token(case, "add_low_rank", kernels, [x, product, np.arange(_TOKENS, dtype=np.int32) % 3 - 1])
 
 
 def _two_sequences(first: int, second: int) -> RaggedBatch:
@@ -92,6 +110,8 @@ COMPARISONS: dict[str, Callable[..., Agreement]] = {
     "sigmoid_gate": partial(_compare_by_value, "sigmoid_gate", 2, ()),
     "gelu_gate": partial(_compare_by_value, "gelu_gate", 2, ()),
     "soft_cap": partial(_compare_by_value, "soft_cap", 1, (2.0,)),
+    "gate": _compare_gate,
+    "add_low_rank": _compare_low_rank,
     "causal_conv": _compare_conv,
     "gated_delta": _compare_delta,
     "route": _compare_route,
@@ -99,13 +119,15 @@ COMPARISONS: dict[str, Callable[..., Agreement]] = {
 
 
 def sizes(name: str, arguments: tuple[Any, ...]) -> tuple[int, ...]:
-    """What in a call's arguments shapes its kernel: taps, the delta rule's head size, or the router's numbers."""
+    """What in a call's arguments shapes its kernel: taps, a head size, the gate's kind or the router's numbers."""
     if name == "causal_conv":
         _, taps, *_ = arguments
         return (taps.shape[-1],)
     if name == "gated_delta":
         *_, state, _slot, _batch = arguments
         return (state.shape[-1],)
+    if name == "gate":
+        return (int(arguments[0]),)
     if name == "route":
         logits, used, _count = arguments
         return logits.shape[1], used

@@ -9,11 +9,12 @@ import numpy as np
 
 from jaxinfer.backends.reference import attention as attention_reference
 from jaxinfer.backends.reference import experts as experts_reference
+from jaxinfer.backends.reference import low_rank as low_rank_reference
 from jaxinfer.backends.reference import matmul as matmul_reference
 from jaxinfer.backends.reference import recurrent as recurrent_reference
 from jaxinfer.backends.reference import rowwise as rowwise_reference
 from jaxinfer.config import CacheFormat
-from jaxinfer.formulas import Routing
+from jaxinfer.formulas import Adapted, Gate, Routing
 from jaxinfer.quant.formats import FORMATS, Format
 from jaxinfer.quant.plain_blocks import plain_rows
 
@@ -50,6 +51,9 @@ class Kernels(NamedTuple):
     embed: Callable[..., jax.Array] = rowwise_reference.embed
     sigmoid_gate: Callable[..., jax.Array] = rowwise_reference.sigmoid_gate
     gelu_gate: Callable[..., jax.Array] = rowwise_reference.gelu_gate
+    # What `linear` makes of a gate's two products, with the same bits.
+    gate: Callable[..., jax.Array] = rowwise_reference.gated
+    add_low_rank: Callable[..., tuple[jax.Array, ...]] = low_rank_reference.add_low_rank
     soft_cap: Callable[..., jax.Array] = rowwise_reference.soft_cap
     causal_conv: Callable[..., tuple[jax.Array, jax.Array]] = recurrent_reference.causal_conv
     gated_delta: Callable[..., tuple[jax.Array, jax.Array]] = recurrent_reference.gated_delta
@@ -64,3 +68,20 @@ class Kernels(NamedTuple):
 
 
 REFERENCE = Kernels()
+
+
+def with_adapters(kernels: Kernels) -> Kernels:
+    """For a back end whose `linear` knows no adapters: they are added to its products, and the gate comes after."""
+
+    def linear(
+        x: Any, weights: Any, layer: Any, count: Any, *fused: Any, feeds: Any = None, adapted: Adapted | None = None
+    ) -> Any:
+        if adapted is None:
+            return kernels.linear(x, weights, layer, count, *fused, feeds=feeds)
+        norm, residual, gated = fused
+        products = kernels.linear(x, weights, layer, count, norm, residual, Gate.NONE)
+        normed = x if norm is None else kernels.rms_norm(x, norm, layer, count)
+        products = kernels.add_low_rank(products, normed, adapted, layer, count)
+        return (kernels.gate(gated, *products, count),) if gated else products
+
+    return kernels._replace(linear=linear)

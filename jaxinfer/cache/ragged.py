@@ -27,6 +27,8 @@ class RaggedBatch(struct.PyTreeNode):
     past: jax.Array  # int32 [S]: tokens that it already has in the cache
     pages: jax.Array  # int32 [S, M]: its page table; a negative entry is held elsewhere, and is not read or written
     tails: jax.Array  # int32 [S]: which f16 tail of a quantized pool is its own
+    # int32 [S]: its number among the model's adapters, or -1 for none. None: every sequence has the first.
+    adapters: jax.Array | None = struct.field(default=None, kw_only=True)
 
     @property
     def count(self) -> jax.Array:

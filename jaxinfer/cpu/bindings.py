@@ -13,7 +13,7 @@ from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.cpu import library
 from jaxinfer.errors import UnsupportedError
-from jaxinfer.formulas import DeltaWeights, ExpertWeights, Gate, Routing
+from jaxinfer.formulas import Adapted, DeltaWeights, ExpertWeights, Gate, Routing
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
 from jaxinfer.quant.blocks import grid_words
 from jaxinfer.quant.formats import FORMATS, Format
@@ -71,12 +71,17 @@ def linear(
     residual: jax.Array | None,
     gated: Gate,
     feeds: StackedWeight | None = None,
+    adapted: Adapted | None = None,
     *,
     threads: int,
 ) -> tuple[jax.Array, ...]:
-    recipe, arrays = _described(weights)
-    recipe = [norm is not None, residual is not None, gated, weights[0].layers, *recipe]
-    operands = [array for array in (norm and norm.weight, residual, *arrays) if array is not None]
+    terms, chosen = adapted or ((None,) * len(weights), None)
+    recipe = [norm is not None, residual is not None, adapted is not None, gated, weights[0].layers]
+    operands = [array for array in (norm and norm.weight, residual, chosen) if array is not None]
+    for weight, term in zip(weights, terms, strict=True):
+        numbers, arrays = _described([weight])
+        recipe += [*numbers, term is not None]
+        operands += [*arrays, *(term or ())]
     results = [_floats(len(x), weight.rows) for weight in weights[: 1 if gated else None]]
     eps = np.float32(norm.eps if norm else 0)
     call = _call("linear", results)
@@ -161,6 +166,12 @@ def sigmoid_gate(x: jax.Array, gate: jax.Array, count: jax.Array, *, threads: in
 
 def gelu_gate(x: jax.Array, gate: jax.Array, count: jax.Array, *, threads: int) -> jax.Array:
     return _call("gelu_gate", _floats(*x.shape))(x, gate, jnp.int32(count), threads=np.int32(threads))
+
+
+def gate(kind: Gate, gate: jax.Array, up: jax.Array, count: jax.Array, *, threads: int) -> jax.Array:
+    if kind == Gate.GELU:
+        return gelu_gate(up, gate, count, threads=threads)
+    return up * sigmoid_gate(gate, gate, count, threads=threads)
 
 
 def soft_cap(x: jax.Array, cap: float, count: jax.Array, *, threads: int) -> jax.Array:

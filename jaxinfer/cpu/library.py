@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxinfer.errors import UnsupportedError
 
 FILE_NAME = "libjaxinfer.so"
-INTERFACE_VERSION = 6  # equal to kInterfaceVersion in src/kernels.h
+INTERFACE_VERSION = 7  # equal to kInterfaceVersion in src/kernels.h
 _REINSTALL = "install GCC or Clang, then reinstall jaxinfer with `pip install --force-reinstall --no-deps`"
 
 

@@ -1,6 +1,6 @@
 """A model's layers: their stacked weights, the one place where a layer is composed, and the scan over them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxinfer.backends.dispatch import Backend
 from jaxinfer.config import ModelConfig
+from jaxinfer.formulas import LowRank
 from jaxinfer.layer_spec import LayerSpec, Part
 from jaxinfer.models.executor import Carried, Executor, Stack, Weights
 
@@ -64,6 +65,7 @@ class Block(struct.PyTreeNode):
     config: ModelConfig = struct.field(pytree_node=False)
     backend: Backend = struct.field(pytree_node=False)
     shares: int = struct.field(pytree_node=False)  # above 1, the weights are one device's share, under `shard_map`
+    adapters: tuple[dict[str, LowRank], ...] = ()  # if it has any: for each stack, by role
 
     def __getattr__(self, role: str) -> Any:
         found = [stack[role] for stack in vars(self).get("stacks", ()) if role in stack]
@@ -74,14 +76,18 @@ class Block(struct.PyTreeNode):
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *{role for stack in self.stacks for role in stack}]
 
-    def bind(self, layer: int, count: Any) -> dict[int, BoundPart]:
-        """The parts of a layer that this block holds, by their position in it, for a step of `count` tokens."""
+    def bind(self, layer: int, count: Any, chosen: Any = None, differentiable: bool = False) -> dict[int, BoundPart]:
+        """The parts of a layer that this block holds, by their position in it, for a step of `count` tokens.
+
+        A block with adapters needs each token's `chosen` one.
+        """
         parts, slots, bound = tuple(self.config.layer_specs[layer]), self.config.slots[layer], {}
         for position, place in enumerate(self.places[layer]):
             if place is not None:
                 numbers: Any = np.array([place[1], slots[position]], np.int32)
                 index, slot = numbers
-                weights = Weights(self.stacks[place[0]], index, count, self.backend, self.shares)
+                stack, adapters = self.stacks[place[0]], self.adapters[place[0]] if self.adapters else {}
+                weights = Weights(stack, index, count, self.backend, self.shares, adapters, chosen, differentiable)
                 bound[position] = BoundPart(parts[position], weights, slot)
         return bound
 
@@ -91,8 +97,10 @@ class Block(struct.PyTreeNode):
         A pattern is unrolled and its repeats are scanned, so that each part's sizes are static.
         """
         run.tap(0, x)
+        chosen = run.token_adapters() if self.adapters else None
+        bind = partial(self.bind, count=count, chosen=chosen, differentiable=run.differentiable)
         for pattern in patterns(self.config.layer_specs[:layers]):
-            body = partial(self._run_repeat, pattern, run, count)
+            body = partial(_run_repeat, pattern, run, bind)
             if pattern.repeats == 1:  # outside any loop, so that it can lend its keys to later layers
                 x, carried = body(np.int32(0), (x, run.carried))
             else:
@@ -100,16 +108,18 @@ class Block(struct.PyTreeNode):
             run.state, run.taps = carried
         return x
 
-    def _run_repeat(
-        self, pattern: Pattern, run: Executor, count: jax.Array, repeat: Any, carry: tuple[jax.Array, Carried]
-    ) -> tuple[jax.Array, Carried]:
-        x, run = carry[0], run.carrying(carry[1])
-        period = pattern.period if pattern.repeats > 1 else 0
-        for layer in range(pattern.first, pattern.first + pattern.period):
-            first, second = (self.bind(number, count).values() for number in (layer, layer + period))
-            x = run_layer([_in_repeat(repeat, *pair) for pair in zip(first, second, strict=True)], x, run)
-            run.tap(layer + 1 + repeat * period, x)
-        return x, run.carried
+
+def _run_repeat(
+    pattern: Pattern, run: Executor, bind: Callable[[int], Any], repeat: Any, carry: tuple[jax.Array, Carried]
+) -> tuple[jax.Array, Carried]:
+    x, run = carry[0], run.carrying(carry[1])
+    period = pattern.period if pattern.repeats > 1 else 0
+    for layer in range(pattern.first, pattern.first + pattern.period):
+        first, second = (bind(number).values() for number in (layer, layer + period))
+        parts = [_in_repeat(repeat, *pair) for pair in zip(first, second, strict=True)]
+        x = run.rematerialized(partial(run_layer, parts), x) if run.differentiable else run_layer(parts, x, run)
+        x = run.end_layer(layer + repeat * period, x)
+    return x, run.carried
 
 
 def _in_repeat(repeat: jax.Array, first: BoundPart, second: BoundPart) -> BoundPart:

@@ -1,7 +1,8 @@
 """The decoder that every family shares: a scan over layers inside a scan over passes."""
 
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +17,16 @@ from jaxinfer.cache.pool import PagePool, State, abstract_state
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import ModelConfig, cache_format
 from jaxinfer.errors import InputError, whole_number
+from jaxinfer.formulas import LowRank
 from jaxinfer.models.block import Block
 from jaxinfer.models.drafts.draft import Draft, Guesses, Seen
-from jaxinfer.models.executor import Carried, Executor, scaled
+from jaxinfer.models.executor import Carried, Executor, Hook, scaled
+from jaxinfer.models.exporting import register_for_export
+from jaxinfer.models.logprobs import target_logprobs
+from jaxinfer.models.padded import PaddedRows
 from jaxinfer.models.taps import Tap, Taps
 from jaxinfer.ops.linear import linear
-from jaxinfer.quant.array import Norm, StackedWeight
+from jaxinfer.quant.array import Norm, QuantArray, StackedWeight
 
 
 class Cache(struct.PyTreeNode):
@@ -51,6 +56,25 @@ class Cache(struct.PyTreeNode):
         )
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What a model was loaded from. All origins are equal, so that models of one shape share compiled programs."""
+
+    description: Any = field(default=None, compare=False, repr=False)  # the loader's
+    quantize: str | None = field(default=None, compare=False)
+    hugging_face_name: str | None = field(default=None, compare=False)  # a hub id or a folder; None for a GGUF
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Origin, ()
+
+
+@runtime_checkable
+class Adapter(Protocol):
+    """A `jaxinfer.LoRA`."""
+
+    def bank_for(self, block: Block) -> tuple[dict[str, LowRank], ...]: ...
+
+
 @nnx.dataclass
 class Decoder(nnx.Module):
     """A language model as an immutable pytree whose leaves are its packed weights.
@@ -67,6 +91,7 @@ class Decoder(nnx.Module):
     per_layer_model_proj: StackedWeight = nnx.data(default=None)
     per_layer_proj_norm: Norm = nnx.data(default=None)
     draft: Draft | None = nnx.data(default=None)  # only in the engine, whose `forward` keeps its cache up to date
+    origin: Origin = nnx.static(default=Origin())
 
     @property
     def config(self) -> ModelConfig:
@@ -88,16 +113,43 @@ class Decoder(nnx.Module):
         state = allocate_pool(shapes, device)
         return Cache(state.pools[0], lengths, overflowed, context).with_state(state)
 
+    def with_lora(self, adapter: Adapter | None) -> "Decoder":
+        """This model with an adapter in place of any that it has. They share their weights."""
+        if adapter is not None and not isinstance(adapter, Adapter):
+            raise InputError(f"with_lora takes a LoRA, not {adapter!r:.60}; `jaxinfer.LoRA.load` reads one from files")
+        return replace(self, block=self.block.replace(adapters=() if adapter is None else adapter.bank_for(self.block)))
+
     def __call__(
-        self, tokens: jax.Array, cache: Cache, lengths: jax.Array | None = None, *, return_hidden: bool = False
+        self,
+        tokens: jax.Array | None,
+        cache: Cache,
+        lengths: jax.Array | None = None,
+        *,
+        return_hidden: bool | Literal["layers"] = False,
+        embeddings: jax.Array | None = None,
+        hook: Hook | None = None,
+        targets: jax.Array | None = None,
     ) -> tuple[Any, ...]:
         """Appends integer tokens [B, T] to the cache, and returns float32 logits [B, T, V] and the new cache.
 
         Row b has `lengths[b]` tokens, and its logits after them are zero. A row stops at an id outside the vocabulary,
         or where the cache has no room, which turns `cache.overflowed[b]` true: the rest is not stored, and its logits
-        are NaN. `return_hidden` adds a third result, the stream after each pass and its norm, as [passes, B, T, D].
+        are NaN. `return_hidden` adds a third result, the stream after each pass and its norm, as [passes, B, T, D], or
+        with "layers" the stream after each layer, [passes, layers, B, T, D].
+
+        `embeddings` [B, T, D] take the place of `embed(tokens)`. `hook(stream, layer, loop)` gets the stream [B, T, D]
+        after each layer and returns the one to go on with. With `targets` [B, T], the first result is their
+        log-probabilities [B, T], and the logits are never all in memory.
         """
-        return _every_position(self, *checked_rows(tokens, cache, lengths), cache, bool(return_hidden))
+        if isinstance(return_hidden, str) and return_hidden != "layers":
+            raise InputError(f"return_hidden={return_hidden!r:.40} must be True, False or 'layers'")
+        if hook is not None and not callable(hook):
+            raise InputError(f"hook must be a function of (stream, layer, loop), not {hook!r:.60}")
+        inputs = _checked_inputs(self.config, tokens, cache, lengths, embeddings, targets)
+        hidden = return_hidden if isinstance(return_hidden, str) else bool(return_hidden)
+        # A hook is traced anew each time, since what it closes over may have changed.
+        run = _compiled_call if hook is None else jax.jit(partial(_every_position, hook=hook), static_argnums=3)
+        return run(self, inputs, cache, hidden)  # type: ignore[no-any-return]
 
     def forward(
         self, tokens: jax.Array, state: State, batch: RaggedBatch, layer_rows: jax.Array | None = None
@@ -126,7 +178,11 @@ class Decoder(nnx.Module):
         tables = {"token_embd": self.token_embd, "output": self.token_embd if self.output is None else self.output}
         return self.draft.replace(outer=tables | self.draft.outer)
 
-    def embed(self, tokens: jax.Array, count: jax.Array) -> jax.Array:
+    def embed(self, tokens: jax.Array, count: jax.Array | None = None) -> jax.Array:
+        """Integers [...] to the first layer's input, float32 [..., D]. With a `count`, only that many of tokens [T]."""
+        if count is None:
+            tokens = jnp.asarray(tokens)
+            return self.embed(tokens.ravel(), jnp.int32(tokens.size)).reshape(*tokens.shape, -1)
         ids, table = tokens.astype(jnp.int32), self.token_embd.banks[0]
         if self.block.shares == 1:
             rows = self.backend.kernels.embed(ids, table, jnp.int32(count))
@@ -150,6 +206,17 @@ class Decoder(nnx.Module):
         projected = scaled(projected, self.config.width**-0.5).reshape(shape)
         normed = self.backend.kernels.rms_norm(projected, self.per_layer_proj_norm, jnp.int32(0), count)
         return scaled(normed + scaled(layer_rows.reshape(shape), shape[2] ** 0.5), 0.5**0.5)
+
+    def final_norm(self, stream: jax.Array) -> jax.Array:
+        """The norm between the last layer and `logits`, for a stream [..., D]."""
+        rows = self._rows_of(stream)
+        normed = self.backend.kernels.rms_norm(rows, self.output_norm, jnp.int32(0), jnp.int32(len(rows)))
+        return normed.reshape(stream.shape)
+
+    def _rows_of(self, stream: jax.Array) -> jax.Array:
+        if jnp.shape(stream)[-1:] != (self.config.width,) or not jnp.size(stream):
+            raise InputError(f"the stream has shape {jnp.shape(stream)}; this model's is [..., {self.config.width}]")
+        return jnp.asarray(stream, jnp.float32).reshape(-1, self.config.width)
 
     def end_pass(self, x: jax.Array, index: jax.Array, count: jax.Array) -> jax.Array:
         """The final norm follows every pass, unless the model keeps it for the last."""
@@ -176,6 +243,8 @@ class Decoder(nnx.Module):
         taps: tuple[Tap, ...],
         layer_rows: jax.Array | None = None,
         layers: int | None = None,
+        hook: Hook | None = None,
+        differentiable: bool = False,
     ) -> tuple[jax.Array, jax.Array | None, State]:
         """`run_passes`, with the streams at any `taps` as a second result, [taps, T, D]."""
         config, count = self.config, batch.count
@@ -183,6 +252,7 @@ class Decoder(nnx.Module):
         if found != needed:
             raise InputError(f"the cache has {found} slots and this model needs {needed}")
         run = Executor(config, self.backend, len(x), state, batch)
+        run.hook, run.differentiable = hook, differentiable
         if layer_rows is not None:
             run.layer_inputs = self.layer_inputs(x, layer_rows, count)
         run.taps = Taps.empty(taps, config, x) if taps else None
@@ -198,8 +268,11 @@ class Decoder(nnx.Module):
         (_, (state, filled)), passes = lax.scan(run_pass, (x, run.carried), loops)
         return passes, filled.streams if filled else None, state
 
-    def logits(self, hidden: jax.Array, count: jax.Array | int) -> jax.Array:
-        """The first `count` rows of the final stream [R, D] to float32 [R, V]; the other rows are unspecified."""
+    def logits(self, hidden: jax.Array, count: jax.Array | int | None = None) -> jax.Array:
+        """The final, normed stream [..., D] to float32 [..., V]. With a `count`, only that many rows of [R, D]."""
+        if count is None:
+            rows = self._rows_of(hidden)
+            return self.logits(rows, len(rows)).reshape(*hidden.shape[:-1], -1)
         hidden = scaled(hidden, 1 / self.config.logit_divisor)
         (logits,) = linear(hidden, (self.token_embd if self.output is None else self.output,), 0, count, self.backend)
         if self.config.logit_cap:
@@ -227,41 +300,78 @@ def checked_rows(tokens: Any, cache: Cache, lengths: Any) -> tuple[jax.Array, ja
     return tokens, wanted.clip(0, steps)
 
 
-def _append(model: Decoder, tokens: jax.Array, wanted: jax.Array, cache: Cache) -> tuple[jax.Array, RaggedBatch, Cache]:
-    """The ragged stream after each pass, its layout, and the new cache."""
-    steps = tokens.shape[1]
-    ids = tokens.astype(jnp.int32)
+class _Inputs(NamedTuple):
+    tokens: jax.Array  # integers [B, T]
+    wanted: jax.Array  # int32 [B]
+    embeddings: jax.Array | None = None  # float32 [B, T, D]
+    targets: jax.Array | None = None  # integers [B, T]
+
+
+def _checked_inputs(
+    config: ModelConfig, tokens: Any, cache: Cache, lengths: Any, embeddings: Any, targets: Any
+) -> _Inputs:
+    if embeddings is not None:
+        embeddings = jnp.asarray(embeddings, jnp.float32)
+        if embeddings.ndim != 3 or embeddings.shape[2] != config.width:
+            raise InputError(f"embeddings has shape {embeddings.shape}; this model takes [B, T, {config.width}]")
+        if tokens is None and config.layer_input_width:
+            raise InputError("this model's layers look up each token too, so pass the tokens beside the embeddings")
+        tokens = jnp.zeros(embeddings.shape[:2], jnp.int32) if tokens is None else tokens
+    tokens, wanted = checked_rows(tokens, cache, lengths)
+    if embeddings is not None and embeddings.shape[:2] != tokens.shape:
+        raise InputError(f"embeddings has shape {embeddings.shape}, and tokens {tokens.shape}; they need equal B and T")
+    if targets is not None:
+        targets = jnp.asarray(targets)
+        if targets.shape != tokens.shape or not jnp.issubdtype(targets.dtype, jnp.integer):
+            raise InputError(f"targets is {targets.dtype} {targets.shape}; it needs an id for each of {tokens.shape}")
+    return _Inputs(tokens, wanted, embeddings, targets)
+
+
+def _append(
+    model: Decoder, inputs: _Inputs, cache: Cache, taps: tuple[Tap, ...] = (), hook: Hook | None = None
+) -> tuple[jax.Array, jax.Array | None, PaddedRows, Cache]:
+    """The ragged stream after each pass and at the taps, its layout, and the new cache."""
+    ids, steps = inputs.tokens.astype(jnp.int32), inputs.tokens.shape[1]
     # An unknown id's NaN would spread to the earlier tokens of its page, since a weight of zero does not cancel it.
     known = jnp.where((ids >= 0) & (ids < model.config.vocab_size), steps, jnp.arange(steps, dtype=jnp.int32)).min(-1)
-    usable = jnp.minimum(wanted, known)
+    usable = jnp.minimum(inputs.wanted, known)
     counts = jnp.minimum(usable, cache.context - cache.lengths)
-    batch = cache.batch(counts)
-    sequences = batch.sequences(ids.size)
-    flat = ids[sequences, jnp.minimum(jnp.arange(ids.size) - batch.starts[sequences], steps - 1)]
-    x, layer_rows = model.embed(flat, batch.count), model.layer_rows(flat, batch.count)
-    passes, state = model.run_passes(x, cache.state, batch, layer_rows)
+    rows = PaddedRows(cache.batch(counts), steps)
+    batch, flat = rows.batch, rows.ragged(ids)
+    x = model.embed(flat, batch.count) if inputs.embeddings is None else rows.ragged(inputs.embeddings)
+    hook = None if hook is None else rows.ragged_hook(hook)
+    passes, tapped, state = model.run_tapped(
+        x, cache.state, batch, taps, model.layer_rows(flat, batch.count), hook=hook, differentiable=True
+    )
     overflowed = cache.overflowed | (counts < usable)
-    return passes, batch, cache.with_state(state).replace(lengths=cache.lengths + counts, overflowed=overflowed)
+    return passes, tapped, rows, cache.with_state(state).replace(lengths=cache.lengths + counts, overflowed=overflowed)
 
 
-@partial(jax.jit, static_argnums=4)  # or a call outside `jax.jit` would compile its scans every time
-def _every_position(model: Decoder, tokens: jax.Array, wanted: jax.Array, cache: Cache, hidden: bool) -> Any:
-    passes, batch, cache = _append(model, tokens, wanted, cache)
+def _every_position(model: Decoder, inputs: _Inputs, cache: Cache, hidden: bool | str, hook: Hook | None = None) -> Any:
+    config = model.config
+    taps = [Tap(loop, layer + 1) for loop in range(config.num_loops) for layer in range(config.layers)]
+    passes, tapped, rows, cache = _append(model, inputs, cache, tuple(taps) if hidden == "layers" else (), hook)
+    filler = jnp.where(jnp.arange(rows.steps) < inputs.wanted[:, None], jnp.nan, 0)[..., None]
+    if inputs.targets is None:
+        scores = rows.padded(model.logits(passes[-1], rows.batch.count), filler)
+    else:
+        targets = rows.ragged(inputs.targets.astype(jnp.int32))
+        logprobs = target_logprobs(model.logits, config.vocab_size, passes[-1], targets, rows.batch.count)
+        scores = rows.padded(logprobs[:, None], filler)[..., 0]
+    streams = passes if tapped is None else tapped.reshape(config.num_loops, config.layers, *passes.shape[1:])
+    return (scores, cache, rows.padded(streams, filler)) if hidden else (scores, cache)
 
-    def by_row(ragged: jax.Array) -> jax.Array:
-        step = jnp.arange(tokens.shape[1])
-        filler = jnp.where(step < wanted[:, None], jnp.nan, 0)[..., None]
-        gathered = jnp.take(ragged, batch.starts[:-1, None] + step, axis=-2, mode="clip")
-        return jnp.where((step < jnp.diff(batch.starts)[:, None])[..., None], gathered, filler)
 
-    logits = by_row(model.logits(passes[-1], batch.count))
-    return (logits, cache, by_row(passes)) if hidden else (logits, cache)
+_compiled_call = jax.jit(_every_position, static_argnums=3)  # or a call outside `jax.jit` would compile every time
 
 
 @jax.jit
 def last_logits(model: Decoder, tokens: jax.Array, wanted: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
     """The model's call with only the logits of each row's last token, [B, V]. A row without one gives NaN."""
-    passes, batch, cache = _append(model, tokens, wanted, cache)
+    passes, _, (batch, _), cache = _append(model, _Inputs(tokens, wanted), cache)
     logits = model.logits(passes[-1][jnp.maximum(batch.starts[1:] - 1, 0)], len(tokens))
     whole = (wanted > 0) & (jnp.diff(batch.starts) == wanted)
     return jnp.where(whole[:, None], logits, jnp.nan), cache
+
+
+register_for_export(Decoder, Block, StackedWeight, QuantArray, Norm, LowRank, Cache, State, PagePool)

@@ -12,12 +12,13 @@ from jax import lax
 
 from jaxinfer import sharding
 from jaxinfer.backends.dispatch import Backend
+from jaxinfer.backends.gradients import OWN_STATE
 from jaxinfer.backends.reference.rowwise import rounded_product
 from jaxinfer.cache.pool import PagePool, State
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import ModelConfig
 from jaxinfer.cpu import host_experts
-from jaxinfer.formulas import Routing
+from jaxinfer.formulas import Adapted, LowRank, Routing
 from jaxinfer.layer_spec import Geometry, PageGeometry, RowGeometry
 from jaxinfer.models.taps import Taps
 from jaxinfer.ops.linear import linear
@@ -28,6 +29,7 @@ Stack = dict[str, Any]  # by role, a `StackedWeight`, `Norm` or array over the l
 KeysAndValues = tuple[jax.Array, jax.Array]  # of a step's tokens, float32 [T, Hkv, head]
 Angles = tuple[jax.Array, jax.Array]  # RoPE's cos and sin, float32 [T, head / 2]
 Carried = tuple[State, Taps | None]  # what an `Executor` changes as the layers run
+Hook = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # the stream, the layer and the pass, to the new stream
 
 
 class Weights(struct.PyTreeNode):
@@ -38,14 +40,23 @@ class Weights(struct.PyTreeNode):
     count: jax.Array  # the step's tokens that are not padding
     backend: Backend = struct.field(pytree_node=False)
     shares: int = struct.field(pytree_node=False)
+    adapters: dict[str, LowRank] = struct.field(default_factory=dict)  # by role
+    chosen: jax.Array | None = None  # int32 [T]: each token's adapter
+    differentiable: bool = struct.field(pytree_node=False, default=False)
 
     def linear(
         self, x: Any, *roles: str, norm: str | None = None, feeds: str | None = None, **options: Any
     ) -> tuple[Any, ...]:
         """`ops.linear.linear`, with weights named by role."""
-        named = {option: self.roles[role] for option, role in (("norm", norm), ("feeds", feeds)) if role}
-        matrices = tuple(self.roles[role] for role in roles)
-        return linear(x, matrices, self.index, self.count, self.backend, **named, **options)
+        if self.adapters.keys() & roles:
+            assert self.chosen is not None
+            options["adapted"] = Adapted(tuple(self.adapters.get(role) for role in roles), self.chosen)
+        options |= {"norm": self.roles[norm] if norm else None, "feeds": self.fed(feeds) if feeds else None}
+        return linear(x, tuple(self.roles[role] for role in roles), self.index, self.count, self.backend, **options)
+
+    def fed(self, role: str) -> StackedWeight | None:
+        """The role's weight, if a kernel may prepare its input. An adapter and a gradient need that as float32."""
+        return None if self.differentiable or role in self.adapters else self.roles[role]
 
     def norm(self, x: jax.Array, role: str) -> jax.Array:
         return self.backend.kernels.rms_norm(x, self.roles[role], self.index, self.count)
@@ -129,6 +140,8 @@ class Executor:
     """Serves the parts of a step of `tokens` tokens, and keeps the `state`. Offloading overrides where each runs."""
 
     read_tails, write_tails = staticmethod(read_tails), staticmethod(write_tails)
+    hook: Hook | None = None
+    differentiable = False  # a gradient may be taken
 
     def __init__(self, config: ModelConfig, backend: Backend, tokens: int, state: State, batch: RaggedBatch) -> None:
         self.config, self.backend, self.tokens, self.state, self.batch = config, backend, tokens, state, batch
@@ -152,6 +165,12 @@ class Executor:
             batch = self.batch.through(geometry.window)
             self._scheduled[geometry, group] = scheduled(batch, self.tokens, group, pool, geometry.window, self.backend)
 
+    def token_adapters(self) -> jax.Array:
+        """Each token's number among the model's adapters, int32 [T]."""
+        if self.batch.adapters is None:
+            return jnp.zeros(self.tokens, jnp.int32)
+        return jnp.asarray(self.batch.adapters)[self.batch.sequences(self.tokens)]
+
     @property
     def carried(self) -> Carried:
         return self.state, self.taps
@@ -171,6 +190,29 @@ class Executor:
         """Shows any `taps` the stream after that many layers of this pass."""
         if self.taps is not None:
             self.taps = self.taps.offered(self._loop, layers, x)
+
+    def end_layer(self, layer: Any, x: jax.Array) -> jax.Array:
+        """The stream after a layer, as any `hook` leaves it."""
+        if self.hook is not None:
+            x = self.hook(x, jnp.int32(layer), self._loop)
+        self.tap(layer + 1, x)
+        return x
+
+    def rematerialized(self, layer: Callable[[jax.Array, Self], jax.Array], x: jax.Array) -> jax.Array:
+        """`layer(x, self)`, of which a gradient keeps only the stream and the layer's own state."""
+        lent: list[PageGeometry] = []
+
+        def pure(x: jax.Array, state: State) -> tuple[jax.Array, State, list[Loan]]:
+            inner = self.carrying((state, None))
+            inner._loans = dict(self._loans)
+            x = layer(x, inner)
+            lent[:] = [geometry for geometry, loan in inner._loans.items() if loan is not self._loans.get(geometry)]
+            return x, inner.state, [inner._loans[geometry] for geometry in lent]
+
+        policy = jax.checkpoint_policies.save_only_these_names(OWN_STATE)
+        x, self.state, loans = jax.checkpoint(pure, policy=policy)(x, self.state)
+        self._loans.update(zip(lent, loans, strict=True))
+        return x
 
     def compute(self, stage: Callable[..., Any], weights: Weights, *inputs: Any) -> Any:
         """Runs a method of a part that needs its weights and no state."""

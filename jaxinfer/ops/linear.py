@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxinfer.backends.dispatch import Backend, choose_backend
 from jaxinfer.errors import InputError
+from jaxinfer.formulas import Adapted
 from jaxinfer.formulas import Gate as Gate
 from jaxinfer.quant.array import Norm, StackedWeight
 
@@ -23,12 +24,14 @@ def linear(
     residual: jax.Array | None = None,
     gated: Gate | bool = Gate.NONE,
     feeds: StackedWeight | None = None,
+    adapted: Adapted | None = None,
 ) -> tuple[Any, ...]:
     """Projects the first `count` rows of float32 x [T, K] by each weight, bias included, to float32 [T, N].
 
     `norm` is applied to x first. `gated` turns two results into the one `activation(first) * second`, and
     `residual` [T, N] is added to the only result. If that result only `feeds` another weight, it may come in a form of
-    the back end's own, which is good for nothing but being that product's x.
+    the back end's own, which is good for nothing but being that product's x. With `adapted`, each token's
+    adapter adds to the products before the gate, and x must be float32.
     """
     kernels = backend.kernels
     for weight in weights:
@@ -39,7 +42,8 @@ def linear(
                 f"the weight is packed in the {weight.banks[0].layout!r} layout, which backend={backend.name!r} "
                 "does not read; load it with that back end, or use backend='xla'"
             )
-    return kernels.linear(x, weights, jnp.int32(layer), jnp.int32(count), norm, residual, Gate(gated), feeds=feeds)
+    numbers = jnp.int32(layer), jnp.int32(count)
+    return kernels.linear(x, weights, *numbers, norm, residual, Gate(gated), feeds=feeds, adapted=adapted)
 
 
 def check_index(name: str, index: jax.Array | int, owner: str, size: int) -> None:

@@ -26,9 +26,7 @@ from jaxinfer.sources.saving import replacing
 def from_hub(
     name: str, repo: str, choice: str | None, revision: str | None, weights: bool, progress: bool | None
 ) -> Source:
-    revision = "main" if revision is None else revision
-    if not isinstance(revision, str) or not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", revision):
-        raise InputError(f"revision={revision!r} is not a branch, tag or commit")
+    revision = checked_revision(revision)
     folder = find_snapshot(repo, revision)
     if folder is None or not (names := _cached_files(folder, repo, choice, weights)):
         commit, sizes = hub_client.list_files(repo, revision)
@@ -57,6 +55,13 @@ def from_hub(
     else:
         source = local.from_transformers_folder(name, folder, weights)
     return replace(source, repo=repo, revision=folder.name)
+
+
+def checked_revision(revision: str | None) -> str:
+    revision = "main" if revision is None else revision
+    if not isinstance(revision, str) or not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", revision):
+        raise InputError(f"revision={revision!r} is not a branch, tag or commit")
+    return revision
 
 
 def _is_gguf(files: Collection[str], choice: str | None) -> bool:

@@ -33,11 +33,11 @@ def read_safetensors_header(path: Path) -> Header:
         if 8 + length > file_bytes:
             raise ModelError(f"{path} is cut off inside its header, at byte {file_bytes:,}; download it again")
         table = parse_json(read_at(file, 8, length).decode(errors="replace"), f"the header of {path}")
-    table.pop("__metadata__", None)
+    metadata = table.pop("__metadata__", None)
     tensors = {name: _stored(name, entry, 8 + length, path) for name, entry in table.items()}
     tensors = dict(sorted(tensors.items(), key=lambda item: item[1].offset))
     check_extents(tensors, file_bytes, str(path))
-    return Header({}, tensors, 8 + length, file_bytes)
+    return Header(metadata if isinstance(metadata, dict) else {}, tensors, 8 + length, file_bytes)
 
 
 def _stored(name: str, entry: Any, data_start: int, path: Path) -> StoredTensor:

@@ -90,13 +90,13 @@ def unchecked(tuning: Tuning) -> Kernels:
         ops = {name: partial(getattr(mosaic, name), tuning=tuning) for name in ("linear", "rms_norm", "schedule")}
         ops["attention"] = with_rope(partial(mosaic.attention, tuning=tuning))
     else:
-        from jaxinfer.pallas.triton import attention, convolve, delta, elementwise, matmul, operands, schedule
+        from jaxinfer.pallas.triton import attention, convolve, delta, elementwise, low_rank, matmul, operands, schedule
         from jaxinfer.pallas.triton.experts import grouped, route
 
         ops = {"linear": matmul.linear, "attention": attention.attention, "rms_norm": operands.rms_norm}
         ops |= {"schedule": schedule.schedule, "causal_conv": convolve.causal_conv, "gated_delta": delta.gated_delta}
-        ops |= {name: getattr(elementwise, name) for name in ("sigmoid_gate", "gelu_gate", "soft_cap")}
-        ops |= {"route": route.route, "experts": grouped.experts}
+        ops |= {name: getattr(elementwise, name) for name in ("sigmoid_gate", "gelu_gate", "gate", "soft_cap")}
+        ops |= {"route": route.route, "experts": grouped.experts, "add_low_rank": low_rank.add_low_rank}
         ops = {name: partial(op, tuning=tuning) for name, op in ops.items()}
     return Kernels(
         layout="gpu",

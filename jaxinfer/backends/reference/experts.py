@@ -30,25 +30,25 @@ def route(logits: jax.Array, used: int, count: jax.Array) -> Routing:
     return Routing(chosen, jnp.where(is_sound, powers / ordered_sum(powers), jnp.nan))
 
 
-class _Tiles(NamedTuple):
-    """The choices sorted by expert, into tiles of TILE_TOKENS places that have one expert each."""
+class Tiles(NamedTuple):
+    """The choices sorted by expert, into tiles of one size that have one expert each."""
 
     experts: jax.Array  # int32 [tiles]; past the last expert's number: the tile is empty
-    tokens: jax.Array  # int32 [tiles, TILE_TOKENS]
+    tokens: jax.Array  # int32 [tiles, size]
     places: jax.Array  # int32 [T, used]: where each choice went
 
 
-def _sorted_into_tiles(chosen: jax.Array, is_live: jax.Array, experts: int) -> _Tiles:
-    most = min(chosen.size, chosen.size // TILE_TOKENS + experts)
+def sorted_into_tiles(chosen: jax.Array, is_live: jax.Array, experts: int, size: int) -> Tiles:
+    most = min(chosen.size, chosen.size // size + experts)
     matches = ((chosen[..., None] == jnp.arange(experts)) & is_live[..., None]).reshape(-1, experts)
     ranks = jnp.cumsum(matches, 0, jnp.int32)
-    tiles = -(-ranks[-1] // TILE_TOKENS)
+    tiles = -(-ranks[-1] // size)
     ends = jnp.cumsum(tiles)
-    places = (matches * ((ends - tiles) * TILE_TOKENS + ranks - 1)).sum(-1).reshape(chosen.shape)
+    places = (matches * ((ends - tiles) * size + ranks - 1)).sum(-1).reshape(chosen.shape)
     token = jnp.arange(len(chosen), dtype=jnp.int32)[:, None]
-    tokens = jnp.zeros(most * TILE_TOKENS, jnp.int32)
+    tokens = jnp.zeros(most * size, jnp.int32)
     tokens = tokens.at[jnp.where(is_live, places, len(tokens))].set(token, mode="drop")
-    return _Tiles((jnp.arange(most)[:, None] >= ends).sum(-1), tokens.reshape(most, TILE_TOKENS), places)
+    return Tiles((jnp.arange(most)[:, None] >= ends).sum(-1), tokens.reshape(most, size), places)
 
 
 def _product(x: jax.Array, weight: StackedWeight, layer: jax.Array, expert: jax.Array, rows: int) -> jax.Array:
@@ -75,7 +75,7 @@ def experts(
     of the choices."""
     chosen, shares = routing
     is_live = (chosen >= 0) & (chosen < weights.experts) & (jnp.arange(len(x)) < count)[:, None]
-    tiles = _sorted_into_tiles(chosen, is_live, weights.experts)
+    tiles = sorted_into_tiles(chosen, is_live, weights.experts, TILE_TOKENS)
 
     def feed_forward(expert: jax.Array, tokens: jax.Array) -> jax.Array:
         first, second = (_product(x[tokens], weight, layer, expert, weights.ffn_width) for weight in weights[:2])

@@ -18,19 +18,34 @@
 namespace jaxinfer {
 namespace {
 
-// The recipe is: norm?, residual?, the gate, layers, and then the weights. The operands come in the same order.
+// One layer of the first adapter, in an array [adapters, layers, rank, columns] that has every token's adapter.
+Factor factor_in(ffi::AnyBuffer bank, int64_t layer, int64_t layers, int64_t columns, const LinearCall& call) {
+  const auto size = bank.dimensions();
+  const bool is_bfloat16 = bank.element_type() == ffi::BF16;
+  require((is_bfloat16 || bank.element_type() == ffi::F32) && size.size() == 4 && size[1] == layers &&
+              size[2] % kRankBlock == 0 && size[3] == columns,
+          "an adapter does not fit its weight");
+  const int32_t* chosen = call.adapters.chosen;
+  require(std::all_of(chosen, chosen + call.tokens, [&](int32_t number) { return number < size[0]; }),
+          "a token's adapter is outside the bank");
+  return {item<uint8_t>(bank, layer, size[2] * columns * (is_bfloat16 ? 2 : 4)), size[2], columns, columns, is_bfloat16};
+}
+
+// The recipe is: norm?, residual?, adapters?, the gate, layers, and then the weights, each followed by whether it has
+// an adapter's two factors. The operands come in the same order.
 ffi::Error linear(ffi::BufferR2<ffi::F32> x, Scalar layer_index, Scalar count, ffi::RemainingArgs operands,
                   ffi::RemainingRets results, ffi::Span<const int32_t> numbers, float eps, int32_t threads) {
   return guarded([&] {
     Recipe recipe(numbers, operands);
     const int64_t tokens = x.dimensions()[0], columns = x.dimensions()[1];
-    const bool has_norm = recipe.number(), has_residual = recipe.number();
+    const bool has_norm = recipe.number(), has_residual = recipe.number(), has_adapters = recipe.number();
     const Gate gate = Gate(recipe.number());
     require(gate >= Gate::kNone && gate <= Gate::kGelu, "the gate's activation is not known");
     const int64_t layers = recipe.number(), layer = within(layer_index, layers, "the layer is outside the weight");
-    LinearCall call{x.typed_data(), live_tokens(count, tokens), columns, nullptr, eps, {}};
+    LinearCall call{x.typed_data(), live_tokens(count, tokens), columns, nullptr, eps, {}, {}};
     if (has_norm) call.norm_weight = item<float>(recipe.buffer(), layer, 4 * columns);
     const auto residual = has_residual ? std::optional(recipe.buffer()) : std::nullopt;
+    if (has_adapters) call.adapters.chosen = item<int32_t>(recipe.buffer(), 0, 4 * tokens);
     while (recipe.has_more()) {
       Projection projection{};
       projection.matrix = recipe.matrix(layer, layers, columns, projection.rows);
@@ -39,12 +54,20 @@ ffi::Error linear(ffi::BufferR2<ffi::F32> x, Scalar layer_index, Scalar count, f
         require(call.projections.back().rows == rows, "the gate's size differs from the weight's");
         projection.gate = call.projections.back().matrix, projection.activation = gate;
         call.projections.pop_back();
+        for (LowRank& term : call.adapters.terms) term.is_of_gate = true;
+      }
+      if (recipe.number()) {
+        require(has_adapters, "the tokens name no adapters");
+        const Factor a = factor_in(recipe.buffer(), layer, layers, columns, call);
+        const Factor b = factor_in(recipe.buffer(), layer, layers, rows, call);
+        require(a.rows == b.rows, "an adapter's factors differ in rank");
+        call.adapters.terms.push_back({a, b, layers, int(call.projections.size()), false});
       }
       projection.out = item<float>(result(results, call.projections.size()), 0, 4 * tokens * rows);
       if (residual) projection.residual = item<float>(*residual, 0, 4 * tokens * rows);
       call.projections.push_back(projection);
     }
-    run_linear(call, threads);
+    run_linear(std::move(call), threads);
   });
 }
 

@@ -11,7 +11,7 @@
 
 namespace jaxinfer {
 
-constexpr int kInterfaceVersion = 6;
+constexpr int kInterfaceVersion = 7;
 constexpr int kPanel = 256;       // activations are handled this many at a time
 constexpr int kBlockTokens = 64;  // their activations stay in cache while the tiles pass
 constexpr int kCrossedTokens = 2 * kBlockTokens, kCrossedGroup = 8;  // see vector/token_tile.h
@@ -56,7 +56,17 @@ struct Matrix {
   const uint8_t* tiles;
   int64_t tile_stride;
   int format;
-  const float* bias;  // or null
+  const float* bias;    // or null
+  const float* update;  // or null: what adapters add to the product, [tokens, rows]
+};
+
+constexpr int kRankBlock = 4;  // divides every adapter's rank
+
+// Some rows and columns of one of an adapter's two factors, whose rows count the rank.
+struct Factor {
+  const uint8_t* values;
+  int64_t rows, columns, stride;  // the stride counts values
+  bool is_bfloat16;               // or else float32
 };
 
 enum class Gate : int32_t { kNone, kSilu, kGelu, kClamped };  // as in formulas.py
@@ -163,6 +173,10 @@ struct Kernels {
   // Copies kCrossedGroup tokens from `panels` to `crossed`. Null where that form does not pay.
   void (*cross_tokens)(const Activations&, const CoarseForm&, int64_t first_token);
   void (*project)(const Projection&, const Activations&, int64_t first_tile, int64_t end_tile);
+  // out[t][r] = x[t] . a[r], for the kRankBlock rows of a. Rows of `out` have `rank` values.
+  void (*to_low_rank)(const Factor& a, const float* x, int64_t tokens, float* out, int64_t rank);
+  // out[t] = sum over r of low[t][r] b[r]. Rows of `out` have b's stride.
+  void (*from_low_rank)(const Factor& b, const float* low, int64_t tokens, float* out);
   void (*write_token)(const float* key, const float* value, Angles, int dim, int row, const Page& exact);
   void (*pack_page)(const Page& exact, CacheShape, bool is_first, const Page& packed);
   // Writes the block's softmax states over one split of the pages before its own.

@@ -11,12 +11,15 @@ namespace {
 
 int64_t tile_count(const Projection& projection) { return (projection.rows + kTileRows - 1) / kTileRows; }
 
-// Normalizes each token and rounds it once into every form that the weights need.
-Activations prepare(const LinearCall& call, const Kernels& vector, Team& team) {
+// Normalizes each token and rounds it once into every form that the weights need. Then it applies any adapters.
+Activations prepare(LinearCall& call, const Kernels& vector, Team& team) {
+  const bool is_adapted = call.adapters.is_used(call.tokens);
   Forms forms;
+  forms.floats = is_adapted;
   for (const Projection& projection : call.projections) forms.add(projection.matrix), forms.add(projection.gate);
   const ActivationRoom room(forms, call.tokens, call.columns, call.norm_weight);
-  const Activations prepared = room.at(team.scratch(room.bytes()), call.x);
+  uint8_t* memory = team.scratch(room.bytes() + is_adapted * call.adapters.scratch_floats(call.tokens) * sizeof(float));
+  const Activations prepared = room.at(memory, call.x);
   auto quantize = [&](int64_t token) {
     const float* row = call.x + token * call.columns;
     if (call.norm_weight) {
@@ -32,12 +35,14 @@ Activations prepare(const LinearCall& call, const Kernels& vector, Team& team) {
     for (int64_t token = i * group; token < std::min((i + 1) * group, call.tokens); ++token) quantize(token);
     room.finish_group(prepared, i * group);
   });
+  float* for_adapters = reinterpret_cast<float*>(memory + room.bytes());
+  if (is_adapted) call.adapters.apply(prepared.floats, call.tokens, for_adapters, team, call.projections);
   return prepared;
 }
 
 }  // namespace
 
-void run_linear(const LinearCall& call, int threads) {
+void run_linear(LinearCall call, int threads) {
   if (call.tokens == 0) return;
   const Kernels& vector = kernels();
   Team team(threads);

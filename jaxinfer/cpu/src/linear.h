@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "adapters.h"
 #include "kernels.h"
 
 namespace jaxinfer {
@@ -13,6 +14,7 @@ struct LinearCall {
   const float* norm_weight;  // or null
   float eps;
   std::vector<Projection> projections;
+  Adapters adapters;
 };
 
 // Few tokens want long unbroken streams of weights; many want a run's weights to stay in cache, and tiles in pairs.
@@ -23,6 +25,6 @@ struct Runs {
   explicit Runs(int64_t tokens) : unit(tokens <= 8 ? tuning().streams : 2), longest((tokens <= 16 ? 64 : 16) / unit) {}
 };
 
-void run_linear(const LinearCall& call, int threads);
+void run_linear(LinearCall call, int threads);
 
 }  // namespace jaxinfer

@@ -99,7 +99,8 @@ class Attention(Part):
         elif self.sharing == "borrows":
             new, slot = run.borrow(self.geometry)
         output = weights.roles["attn_output"]
-        feeds = output if output.columns == q.shape[1] * self.head_dim and not (self.gated or self.sinks) else None
+        is_direct = output.columns == q.shape[1] * self.head_dim and not (self.gated or self.sinks)
+        feeds = weights.fed("attn_output") if is_direct else None
         attended, log_total = run.attend(self.attending, q, new, slot, feeds)
         if self.sinks:
             gate = [run.compute(self.sink_gate, weights, log_total)]

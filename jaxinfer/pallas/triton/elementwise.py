@@ -1,6 +1,7 @@
 """Gates and the soft cap: their formulas, for any kernel, and a kernel for each that skips the padding."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -61,6 +62,10 @@ def gelu_gate(x: jax.Array, gate: jax.Array, count: jax.Array, *, tuning: Tuning
         return times_sigmoid(gate * x, gelu_logit(gate, interpret=tuning.interpret))
 
     return _map_values("gelu_gate", formula, (x, gate), count, tuning)
+
+
+def gate(kind: Gate, gate: jax.Array, up: jax.Array, count: jax.Array, *, tuning: Tuning) -> jax.Array:
+    return _map_values("gate", partial(gated, kind, interpret=tuning.interpret), (gate, up), count, tuning)
 
 
 def soft_cap(x: jax.Array, cap: float, count: jax.Array, *, tuning: Tuning) -> jax.Array:

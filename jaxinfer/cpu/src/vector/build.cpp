@@ -43,6 +43,7 @@ namespace {
 constexpr auto cross_tokens = nullptr;
 #endif
 #include "project.h"
+#include "low_rank.h"
 #include "page_writer.h"
 #include "page_products.h"
 #include "attend.h"
@@ -55,7 +56,7 @@ constexpr auto cross_tokens = nullptr;
 }  // namespace
 
 extern const Kernels kKernels = {
-    NAME_OF(JAXINFER_ISA), rms_norm, rope, quantize_token, cross_tokens, project, write_token, pack_page, attend_split,
-    attend, sigmoid_gate, gelu_gate, soft_cap, convolve, delta_head, multiply_adds, read_through};
+    NAME_OF(JAXINFER_ISA), rms_norm, rope, quantize_token, cross_tokens, project, to_low_rank, from_low_rank,
+    write_token, pack_page, attend_split, attend, sigmoid_gate, gelu_gate, soft_cap, convolve, delta_head, multiply_adds, read_through};
 
 }  // namespace jaxinfer::JAXINFER_ISA

@@ -86,9 +86,12 @@ void project_piece(const Projection& p, const Activations& x, const Piece& piece
       int64_t row = (piece.first_tile + tile * piece.tile_step) * kTileRows;
       for (int v = 0; v < kTileVectors && row < p.rows; ++v, row += kLanes) {
         const int64_t at = token * p.rows + row, left = p.rows - row;
-        auto biased = [&](Floats sum, const float* bias) { return bias ? sum + load_some(bias + row, left) : sum; };
-        Floats value = biased(totals[i][v], p.matrix.bias);
-        if (p.gate.tiles) value = gated(p.activation, biased(gates[i][v], p.gate.bias), value);
+        auto completed = [&](Floats sum, const Matrix& matrix) __attribute__((always_inline)) {
+          if (matrix.bias) sum += load_some(matrix.bias + row, left);
+          return matrix.update ? sum + load_some(matrix.update + at, left) : sum;
+        };
+        Floats value = completed(totals[i][v], p.matrix);
+        if (p.gate.tiles) value = gated(p.activation, completed(gates[i][v], p.gate), value);
         if (p.residual) value += load_some(p.residual + at, left);
         streamed ? stream(p.out + at, value) : store_some(p.out + at, left, value);
       }

@@ -1,0 +1,1 @@
+"""LoRA adapters: their files, and how they attach to a model."""
