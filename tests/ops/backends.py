@@ -23,6 +23,7 @@ QUICK_INTERPRETED = {
         "precision[interpret-IQ2_XXS",
         "fused",
         "no_experts_adds",
+        "own_adapter",
         "and_rope",
         "bit[interpret-f16",
         "transforms",

@@ -10,7 +10,7 @@ import pytest
 
 from jaxinfer import errors, ops
 from jaxinfer.backends.dispatch import choose_backend
-from jaxinfer.errors import InputError, UnsupportedError
+from jaxinfer.errors import InputError
 from jaxinfer.ops.linear import Gate, linear
 from jaxinfer.quant.array import Norm, StackedWeight
 from jaxinfer.quant.formats import F16, FORMATS, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0
@@ -203,18 +203,19 @@ def test_norm_and_rope(backend):
     np.testing.assert_array_equal(run(x[-1:], np.cos(angles)[-1:], np.sin(angles)[-1:]), got[-1:])
 
 
-def test_transforms_work_or_name_the_remedy(backend):
+def test_transforms_work(backend):
     raw, values = random_rows(Q4_0, 20, 64)
     product = partial(ops.matmul, weight=ops.pack(raw, "q4_0", backend=backend), backend=backend)
     x = activations(3, 64)
-    batched, gradient = jax.vmap(product), jax.grad(lambda x: product(x).sum())
-    if backend == "xla":
-        np.testing.assert_allclose(batched(x), x @ values.T, atol=1e-5)
-        np.testing.assert_allclose(gradient(x), np.tile(values.sum(0), (3, 1)), atol=1e-5)
-        return
-    for transformed in batched, gradient:
-        with pytest.raises(UnsupportedError, match="backend='xla'"):
-            transformed(x)
+
+    @jax.jit
+    def transformed(x):
+        return jax.vmap(product)(x), jax.jacrev(product)(x[0]), jax.jacfwd(product)(x[0])
+
+    batched, *jacobians = transformed(x)
+    assert_product(np.asarray(batched), x, values, backend, Q4_0)
+    for jacobian in jacobians:
+        np.testing.assert_allclose(jacobian, values, rtol=2e-3 if backend in ("gpu", "mosaic", "tpu") else 1e-6)
 
 
 def test_reference_reads_every_layout_and_expands_only_a_tile(backend):
