@@ -86,7 +86,7 @@ class LoRA(struct.PyTreeNode):
 
     def bank_for(self, block: Block) -> Banks:
         """For `Decoder.with_lora`."""
-        return banks_for(block, [(self.factors, self.base)], compact=False)
+        return banks_for(block, [(self.factors, self.base)], for_serving=False)
 
 
 def read_adapter(adapter: str | os.PathLike[str], config: ModelConfig | None, revision: str | None = None) -> LoRA:

@@ -356,7 +356,8 @@ def _every_position(model: Decoder, inputs: _Inputs, cache: Cache, hidden: bool 
         scores = rows.padded(model.logits(passes[-1], rows.batch.count), filler)
     else:
         targets = rows.ragged(inputs.targets.astype(jnp.int32))
-        logprobs = target_logprobs(model.logits, config.vocab_size, passes[-1], targets, rows.batch.count)
+        head = Decoder(model.block.replace(stacks=(), adapters=()), token_embd=model.token_embd, output=model.output)
+        logprobs = target_logprobs(head, passes[-1], targets, rows.batch.count)
         scores = rows.padded(logprobs[:, None], filler)[..., 0]
     streams = passes if tapped is None else tapped.reshape(config.num_loops, config.layers, *passes.shape[1:])
     return (scores, cache, rows.padded(streams, filler)) if hidden else (scores, cache)

@@ -36,6 +36,7 @@ LIMITS = {
 MAX_CONTEXT = 1 << 24  # float32 holds every position below this
 MAX_MATRIX_VALUES = (1 << 32) - 1
 LAYER_TABLE = "per_layer_token_embd.weight"
+ADAPTER_TENSOR = "adapters.weight"  # no file has it: in a memory plan, it stands for a layer's LoRA adapters
 
 Rewrite = Callable[[np.ndarray], np.ndarray]
 

@@ -168,7 +168,7 @@ def shard_names(folder: Path, files: Collection[str], where: str) -> list[str]:
         return _indexed_shards(folder / INDEX)
     candidates = {all_parts(name)[0] for name in files if name.endswith(".safetensors") and "/" not in name}
     if "adapter_model.safetensors" in candidates:
-        raise UnsupportedError(f"{where} holds a LoRA adapter; merge it into its base model first")
+        raise UnsupportedError(f"{where} holds a LoRA adapter; load its base model, and give this as lora= or --lora")
     if len(candidates) == 1:
         return all_parts(candidates.pop())
     if candidates:

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
@@ -22,8 +23,7 @@ def edited(folder, name="smollm3", tensors=lambda tensors: tensors, **settings):
     return folder
 
 
-def trained(adapter, seed, size=0.1):
-    """A fresh adapter with random values in place of its zeros."""
+def trained(adapter, seed):
+    """An adapter of this one's shapes, with random values."""
     rng = np.random.default_rng(seed)
-    random = {name: size * rng.standard_normal(own.b.shape, np.float32) for name, own in adapter.factors.items()}
-    return adapter.replace(factors={name: own.replace(b=random[name]) for name, own in adapter.factors.items()})
+    return jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32) / 10, adapter)

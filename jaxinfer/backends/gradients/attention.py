@@ -81,19 +81,22 @@ def attention(
     tiles = jnp.arange(min((tokens + sequences * (size - 1)) // size, sequences * -(-context // size)))
     owners = (tiles[:, None] >= first_tiles[1:]).sum(-1)
     offsets = (tiles - first_tiles[owners])[:, None] * size + jnp.arange(size)
+    # XLA's CPU products are fastest with a key head's queries on one axis, and the positions last.
     queries = grouped[jnp.minimum(batch.starts[owners, None] + offsets, tokens - 1)].swapaxes(1, 2)
+    keys, values, group = keys.swapaxes(2, 3), values.swapaxes(2, 3), grouped.shape[2]
 
     @jax.checkpoint
     def attend(tile: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         sequence, offsets, queries = tile
-        distance = (batch.past[sequence] + offsets)[:, None] - jnp.arange(context)
+        distance = jnp.repeat(batch.past[sequence] + offsets, group)[:, None] - jnp.arange(context)
         visible = is_held[sequence] & (distance >= 0) & (distance < min(window or context, context))
-        scores = jnp.where(visible[:, None], jnp.einsum("hqgd,hcd->hqgc", queries, keys[sequence]), -1e30)
+        scores = queries.reshape(len(queries), -1, dim) @ keys[sequence] + jnp.where(visible, 0.0, -1e30)
         peak = lax.stop_gradient(scores.max(-1))
-        weights = jnp.exp(scores - peak[..., None])
+        weights = lax.optimization_barrier(jnp.exp(scores - peak[..., None]))
         total = weights.sum(-1)
-        out = jnp.einsum("hqgc,hcd->hqgd", weights, values[sequence]) / total[..., None]
-        return out.swapaxes(0, 1), (peak + jnp.log(total)).swapaxes(0, 1)
+        out = jnp.einsum("hqc,hdc->hqd", weights, values[sequence]) / total[..., None]
+        log_total = (peak + jnp.log(total)).reshape(queries.shape[:-1])
+        return out.reshape(queries.shape).swapaxes(0, 1), log_total.swapaxes(0, 1)
 
     out, log_total = lax.map(attend, (owners, offsets, queries))
     sequence = batch.sequences(tokens)

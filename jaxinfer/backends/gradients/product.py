@@ -17,6 +17,7 @@ from jaxinfer.errors import UnsupportedError
 from jaxinfer.quant.array import QuantArray, StackedWeight
 
 EXPANDED_VALUES = 1 << 21  # of a weight at once, unless one tile has more
+FROZEN = "a model's packed matrices have no gradient; train a `jaxinfer.LoRA` in their place"
 
 
 def product(x: jax.Array, weight: StackedWeight, layer: jax.Array, block: Any = 0, rows: int = 0) -> jax.Array:
@@ -58,7 +59,7 @@ def _result(x: Any, layer: Any, block: Any, *planes: Any, structure: Any, rows: 
 
 def _jvp(primals: Any, tangents: Any, **settings: Any) -> Any:
     if not all(isinstance(tangent, ad.Zero) for tangent in tangents[1:]):
-        raise UnsupportedError("a model's packed matrices have no gradient; train a `jaxinfer.LoRA` in their place")
+        raise UnsupportedError(FROZEN)
     return _product.bind(*primals, **settings), _product.bind(tangents[0], *primals[1:], **settings)
 
 
