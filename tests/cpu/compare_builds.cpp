@@ -73,6 +73,35 @@ static Values linear(int step, int threads) {
   return out;
 }
 
+// Two adapters on both matrices of a gate, one in each type, among tokens that have none.
+static Values adapted(int step, int threads) {
+  constexpr int64_t tokens = 40, rows = 1043, columns = 101, rank = 8, adapters = 2;
+  const auto tiles = random_tiles<F16>((rows + kTileRows - 1) / kTileRows * columns);
+  const Values x = normal(tokens * columns, 2), gains = normal(columns, 3);
+  const Values a = normal(adapters * rank * columns, 4), b = normal(adapters * rank * rows, 5);
+  auto narrowed = [](const Values& wide) {
+    std::vector<uint16_t> narrow;
+    for (float value : wide) narrow.push_back(bit_cast<uint32_t>(value) >> 16);
+    return narrow;
+  };
+  const std::vector<uint16_t> narrow_a = narrowed(a), narrow_b = narrowed(b);
+  auto factor = [](const auto& values, int64_t size) {
+    return Factor{reinterpret_cast<const uint8_t*>(values.data()), rank, size, size, sizeof(values[0]) == 2};
+  };
+  const std::vector<LowRank> terms{{factor(a, columns), factor(b, rows), 1, 0, true},
+                                   {factor(narrow_a, columns), factor(narrow_b, rows), 1, 0, false}};
+  std::vector<int32_t> chosen(tokens, 1);
+  for (int t = 0; t < 12; ++t) chosen[t] = t / 2 % 3 - 1;
+  const Matrix plain{tiles.data(), columns * F16::tile_bytes, F16::type, nullptr};
+  Values out(tokens * rows);
+  for (int64_t t = 0; t < tokens; t += step) {
+    const Projection projection{plain, plain, nullptr, &out[t * rows], rows, Gate::kSilu};
+    const int64_t count = std::min<int64_t>(step, tokens - t);
+    run_linear({&x[t * columns], count, columns, gains.data(), 1e-5f, {projection}, {&chosen[t], terms}}, threads);
+  }
+  return out;
+}
+
 // One expert is everyone's, so that its group is cut for the threads and fills a crossed block.
 template <class W>
 static Values mixture(int step, int threads) {
@@ -212,6 +241,7 @@ int main() {
   for (int type = 0; type < 256; ++type)
     with_format(type,
                 [&](auto w) { check("linear " + std::to_string(type), w.packed ? 1e-3 : 1e-5, linear<decltype(w)>); });
+  check("adapters", 1e-5, adapted);
   check("experts Q4_K", 1e-3, mixture<Q4_K>);
   check("experts MXFP4", 1e-3, mixture<MXFP4>);
   check("experts F16", 1e-5, mixture<F16>);

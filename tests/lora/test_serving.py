@@ -154,5 +154,5 @@ def test_a_draft_changes_no_answer(draft):
     with LLM(model, speculate="off", **options) as llm:
         want = [result.choices for result in llm.generate(prompts, params)]
     with LLM(model, speculate=draft if draft == "lookup" else folder / draft, **options) as llm:
-        llm.engine.speculator.worthwhile = lambda chances, *_, **__: [len(each) for each in chances]
+        llm.engine.speculator.worthwhile = lambda chances, *_, **__: [min(2, len(each)) for each in chances]
         assert [result.choices for result in llm.generate(prompts, params)] == want
