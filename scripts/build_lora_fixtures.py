@@ -32,7 +32,7 @@ ADAPTERS: dict[str, tuple[dict[str, Any], bool]] = {
     "smollm3": ({"target_modules": "all-linear", **PATTERNS}, False),
     "qwen35": ({"target_modules": [*ATTENTION, "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]}, False),
     "lfm2": ({"target_modules": "all-linear"}, True),
-    "gemma4": ({"target_modules": "all-linear"}, False),
+    "gemma4": ({"target_modules": "all-linear", "exclude_modules": ["per_layer_model_projection"]}, False),
     "gemma3-multimodal": ({"target_modules": ["q_proj", "v_proj", "gate_proj"]}, False),
     "qwen3moe": ({"target_modules": ATTENTION}, False),
     "gpt-oss": ({"target_modules": ATTENTION, "layers_to_transform": [0]}, False),

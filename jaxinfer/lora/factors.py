@@ -105,5 +105,5 @@ def read_pair(path: Path, name: str, tensors: Mapping[str, StoredTensor]) -> tup
 def not_implemented(where: object, name: str) -> UnsupportedError:
     return UnsupportedError(
         f"{where} changes {name:.200}, which jaxinfer does not implement: an adapter may have LoRA on the matrices "
-        "of the layers, but not on the embeddings, the output head or routed experts. Merge it into its model instead"
+        "inside the layers, except for routed experts, and nothing else. Merge it into its model instead"
     )

@@ -1,5 +1,6 @@
 """The decoder that every family shares: a scan over layers inside a scan over passes."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx, struct
+from flax.nnx.pytreelib import PytreeState
 from jax import lax
 
 from jaxinfer import sharding
@@ -100,6 +102,13 @@ class Decoder(nnx.Module):
     @property
     def backend(self) -> Backend:
         return self.block.backend
+
+    def __hash__(self) -> int:
+        """`jax.jit(model)` asks for this. It would compile the weights into the program, so it gets the remedy."""
+        raise TypeError(
+            "a model cannot be hashed, or jitted as a function; pass it as an argument, as in "
+            "jax.jit(lambda model, tokens, cache: model(tokens, cache))"
+        )
 
     def init_cache(self, batch: int = 1, context: int = 512, kv_cache: str = "f16") -> Cache:
         """An empty cache for `batch` sequences of up to `context` tokens."""
@@ -376,3 +385,5 @@ def last_logits(model: Decoder, tokens: jax.Array, wanted: jax.Array, cache: Cac
 
 
 register_for_export(Decoder, Block, StackedWeight, QuantArray, Norm, LowRank, Cache, State, PagePool)
+with suppress(ValueError):  # every NNX module has one, so the program may have registered it already
+    register_for_export(PytreeState)

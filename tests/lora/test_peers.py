@@ -59,7 +59,7 @@ def test_gradients_match_peft(name):
     """The text is the second of two uneven rows, and the first has no targets."""
     model, adapter, golden = load_model(FAMILIES / name), LoRA.load(DATA / name), np.load(DATA / f"{name}.npz")
     tokens = np.stack([golden["tokens"][::-1], golden["tokens"]])
-    targets = np.stack([np.full(80, -1), np.append(golden["tokens"][1:], -1)])
+    targets = np.stack([np.full(80, -1), np.pad(golden["tokens"][1:], (0, 1), constant_values=-1)])
 
     def loss(adapter, model, cache):
         return -model.with_lora(adapter)(tokens, cache, np.int32([21, 80]), targets=targets)[0].sum() / 79

@@ -87,7 +87,7 @@ def test_gradients_match_finite_differences_of_the_plain_model(tiny_folder, back
     gradient = jax.jit(jax.grad(loss))(start, model.init_cache(1, 70, kv_cache))
     monkeypatch.setattr("tests.models.plain_model.CACHE_TYPE", np.float64)
     leaves, structure = jax.tree.flatten(jax.tree.map(lambda x: np.asarray(x, np.float64), start))
-    for place, slope in enumerate(map(np.asarray, jax.tree.leaves(gradient))):
+    for place, slope in enumerate(map(np.float64, jax.tree.leaves(gradient))):
         direction = rng.standard_normal(slope.shape)
         moved = ([*leaves[:place], leaves[place] + step * direction, *leaves[place + 1 :]] for step in (-1e-6, 1e-6))
         below, above = (plain_loss(jax.tree.unflatten(structure, each)) for each in moved)
@@ -140,9 +140,9 @@ def test_vmap_gives_each_item_the_bits_that_it_has_alone(model):
     np.testing.assert_array_equal(mapped, looped)
 
 
-def test_jit_of_the_model_itself(model):
-    tokens, cache = TOKENS[:1, :3], model.init_cache(1, 64)
-    np.testing.assert_array_equal(jax.jit(model)(tokens, cache)[0], model(tokens, cache)[0])
+def test_jit_of_the_model_itself_says_what_to_write(model):
+    with pytest.raises(TypeError, match=r"jax.jit\(lambda model, tokens, cache"):
+        jax.jit(model)(TOKENS, model.init_cache(2, 70))
 
 
 def test_export_round_trips_a_call_on_the_reference(tiny_folder):
