@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from jaxinfer.engine.background import Worker
 from jaxinfer.engine.calls import Call, listed, listed_prompts, params_for
 from jaxinfer.engine.core import BaseEngine
 from jaxinfer.engine.drafts.planning import speculation_mode
+from jaxinfer.engine.loaded import describe_loaded, fingerprint_loaded
 from jaxinfer.engine.parallel import Replicas
 from jaxinfer.engine.reading.labels import Classifier
 from jaxinfer.engine.reading.scores import Logits, failed_score, scoring
@@ -26,6 +28,8 @@ from jaxinfer.errors import InputError, ModelError, UnsupportedError, warn_once
 from jaxinfer.loaders.open import describe
 from jaxinfer.loaders.retrieval import read_retrieval
 from jaxinfer.loaders.shares import check_count
+from jaxinfer.lora.served import LoraOption, ServedAdapters
+from jaxinfer.models.decoder import Decoder
 from jaxinfer.planner.budget import claim_device_memory
 from jaxinfer.planner.memory_plan import Plan
 from jaxinfer.planner.planning import Options
@@ -55,8 +59,9 @@ class LLM:
     @hearing_ctrl_c()
     def __init__(
         self,
-        model: PathLike,
+        model: PathLike | Decoder,
         *,
+        lora: LoraOption = None,
         quantize: str | None = None,
         tokenizer: PathLike | None = None,
         chat_template: PathLike | None = None,
@@ -82,28 +87,39 @@ class LLM:
                 raise InputError(f"{name}={flag!r:.40} must be True or False")
         mode = speculation_mode(speculate)
         shares, copies = count_devices(devices, replicas)
-        description = describe(model, quantize=quantize, revision=revision)
+        options = Options(context, kv_cache, memory, kv_placement, device_layers, max_batch, expert_placement)
+        loaded = model if isinstance(model, Decoder) else None
+        if isinstance(model, Decoder):
+            settled = {"quantize": quantize, "revision": revision, "backend": backend, "threads": threads}
+            description, quantize = describe_loaded(model, options, shares, lora, **settled), model.origin.quantize
+        else:
+            description = describe(model, quantize=quantize, revision=revision)
         files = FileWatch(description.source)
         check_count(description.config, shares)
+        adapters = ServedAdapters.read(lora, description.config)
         claim_device_memory(memory, shares, copies)
-        options = Options(context, kv_cache, memory, kv_placement, device_layers, max_batch, expert_placement)
-        chosen = choose_backend(backend, threads)
+        chosen = choose_backend(backend, threads) if loaded is None else loaded.backend
         groups = choose_devices(devices, replicas, chosen.platform)
-        target, draft = startup.plan_models(description, quantize, chosen, options, speculate, groups, progress)
+        target, draft = startup.plan_models(
+            description, quantize, chosen, options, speculate, groups, progress, adapters, loaded
+        )
         self.plan: Plan = target.plan
         self.tokenizer = Tokenizer.load(description.source if tokenizer is None else tokenizer)
         if not self.tokenizer.vocab_size:
             warn_once(NO_TOKENIZER.format(self.tokenizer.name))
         template = ChatTemplate(self.tokenizer, chat_template)
         defaults = sampling_defaults(description.source)
-        prompts = Prompts(template, description.config.vocab_size, self.plan.max_context, defaults)
+        prompts = Prompts(
+            template, description.config.vocab_size, self.plan.max_context, defaults, None, adapters.names
+        )
         if progress is not False:
             print(f"{description.source.name} on {chosen}: {self.plan}", file=sys.stderr)
         startup.prepare_in_background(self.tokenizer)
-        self._target, self._progress = target, progress
+        self._target, self._progress = replace(target, loaded=None), progress  # or a closed LLM would keep the weights
         self._engines = startup.start_engines(target, draft, mode, prompts, bool(prefix_cache), progress)
         on_disk = resolve(description.source)
-        self._fingerprint = fingerprint(on_disk)  # now, since the files may be replaced later
+        # Now, since the files may be replaced later.
+        self._fingerprint = fingerprint(on_disk) if loaded is None else fingerprint_loaded(loaded)
         prompts.retrieval = read_retrieval(on_disk, description.config, self.tokenizer)
         self._draft_fingerprint = fingerprint(target.draft.source) if target.draft else ""
         files.check()
@@ -206,13 +222,22 @@ class LLM:
 
     @vllm_names.in_calls
     def score(
-        self, pairs: Iterable[tuple[Prompt | Messages, Prompt]], *, template_args: Mapping[str, Any] | None = None
+        self,
+        pairs: Iterable[tuple[Prompt | Messages, Prompt]],
+        *,
+        template_args: Mapping[str, Any] | None = None,
+        lora: str | None = None,
     ) -> list[Score]:
         """How likely each continuation is after its context. Both are text or token ids; a context may be messages."""
         items, prompts = listed(pairs, "pairs"), self.engine.prompts
         if len(items) == 2 and isinstance(items[1], str) and (isinstance(items[0], str) or is_conversation(items[0])):
             items = [items]
-        call = Call(len(items), lambda at: scoring(prompts, items[at], template_args), lambda _, why: failed_score(why))
+        adapter = prompts.adapter(lora)
+        call = Call(
+            len(items),
+            lambda at: scoring(prompts, items[at], template_args).with_adapter(adapter),
+            lambda _, why: failed_score(why),
+        )
         return call.run(self.engine, self._progress)
 
     @vllm_names.in_calls
@@ -222,13 +247,14 @@ class LLM:
         labels: Iterable[str],
         *,
         template_args: Mapping[str, Any] | None = None,
+        lora: str | None = None,
     ) -> list[Classification]:
         """For one item or many, each label's probability as the text's continuation or as the messages' whole answer.
 
         The model does not reason first. An item that cannot run gets an `error` and a warning.
         """
         each = listed_prompts(items, "items", conversations=True)
-        classifier = Classifier(self.engine.prompts, labels, template_args)
+        classifier = Classifier(self.engine.prompts, labels, template_args, lora)
         call = Call(len(each), lambda at: classifier.task(each[at]), lambda _, why: Classification(None, {}, why))
         return call.run(self.engine, self._progress)
 
@@ -240,21 +266,25 @@ class LLM:
         pooling: str | None = None,
         dimensions: int | None = None,
         instruction: str | None = None,
+        lora: str | None = None,
     ) -> np.ndarray:
         """Float32 [texts, dimensions] of unit length. `pooling` is "mean" or "last"; by default the model's own.
 
         An `instruction` makes the texts queries, in Qwen3-Embedding's form. A text that cannot run raises.
         """
-        each, embedder = listed_prompts(texts, "texts"), Embedder(self.engine.prompts, pooling, dimensions, instruction)
+        each = listed_prompts(texts, "texts")
+        embedder = Embedder(self.engine.prompts, pooling, dimensions, instruction, lora)
         vectors = np.empty((len(each), embedder.dimensions), np.float32)
         return calls.fill(
             vectors, "texts", lambda at: embedder.ids(each[at]), embedder.task_for, self.engine, self._progress
         )
 
     @vllm_names.in_calls
-    def rerank(self, query: str, documents: str | Iterable[str], *, instruction: str | None = None) -> np.ndarray:
+    def rerank(
+        self, query: str, documents: str | Iterable[str], *, instruction: str | None = None, lora: str | None = None
+    ) -> np.ndarray:
         """Float32 [documents]: the probability that each answers the query. A document that cannot run raises."""
-        each, reranker = listed(documents, "documents"), Reranker(self.engine.prompts, instruction)
+        each, reranker = listed(documents, "documents"), Reranker(self.engine.prompts, instruction, lora)
         reranker.ids(query, "")  # a fault of the query's is no document's
         scores = np.empty(len(each), np.float32)
         return calls.fill(
@@ -267,32 +297,35 @@ class LLM:
         )
 
     @hearing_ctrl_c()
-    def logits(self, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
+    def logits(self, token_ids: Sequence[int] | np.ndarray, *, lora: str | None = None) -> np.ndarray:
         """Float32 [tokens, vocabulary]: row i predicts the token after the i-th, exactly as in `generate`."""
         if isinstance(token_ids, str) or not (given := listed(token_ids, "token_ids")):
             raise InputError("logits takes one or more token ids; `llm.tokenizer.encode` makes them from text")
         ids = self.engine.prompts.token_ids(given)
         self.engine.prompts.check_length(len(ids))
-        (task,) = self.engine.run([Logits(ids)])
+        (task,) = self.engine.run([Logits(ids).with_adapter(self.engine.prompts.adapter(lora))])
         if task.error:
             raise ModelError(task.error)
         return np.stack(task.rows)
 
     @hearing_ctrl_c()
-    def save_prefix(self, text: Prompt | Messages, path: PathLike) -> int:
+    def save_prefix(self, text: Prompt | Messages, path: PathLike, *, lora: str | None = None) -> int:
         """Computes the cache for the start of future prompts and writes it to a file. Returns the tokens kept."""
         prompts = self.engine.prompts
         ids = prompts.render(text, None, None).ids if is_conversation(text) else prompts.token_ids(text)
         prompts.check_length(len(ids))
         if self.plan.state_bytes:  # such state serves only a prompt that has all its tokens, and the last may change
             ids = ids[: -OPENING_TOKENS if is_conversation(text) else -1 if isinstance(text, str) else None]
-        return prefix_file.save_prefix(self._engines[0], ids, self._identity, _path(path))
+        adapter = prompts.adapter(lora)
+        identity = self._identity | {"lora": self._target.adapters.digests[adapter]}
+        return prefix_file.save_prefix(self._engines[0], ids, identity, _path(path), adapter)
 
     def load_prefix(self, path: PathLike) -> int:
         """Puts a saved prefix into the prefix cache, where prompts that start with it find it. Returns its tokens."""
         if not self._engines[0].prefix_cache:
             raise InputError("load_prefix needs the prefix cache, and this LLM has prefix_cache=False")
-        return min(prefix_file.load_prefix(engine, self._identity, _path(path)) for engine in self._engines)
+        digests = self._target.adapters.digests
+        return min(prefix_file.load_prefix(engine, self._identity, _path(path), digests) for engine in self._engines)
 
     def close(self) -> None:
         """Returns the memory of the weights and the cache. Unfinished streams end with an error."""

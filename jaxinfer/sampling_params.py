@@ -163,6 +163,12 @@ def _json_schema(name: str, value: Any) -> dict[str, Any]:
     return schema
 
 
+def _adapter_name(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise InputError(f"{name} takes the name that LLM(lora={{name: adapter}}) gave an adapter, not {value!r:.60}")
+    return value
+
+
 def _tool_choice(name: str, value: Any) -> Any:
     """One of TOOL_MODES, or OpenAI's object that names a function."""
     if isinstance(value, str) and value in TOOL_MODES:
@@ -211,6 +217,7 @@ class SamplingParams:
     choices: Annotated[Sequence[str] | None, _choices] = None
     tool_choice: Annotated[Any, _tool_choice] = field(default="auto", hash=False)  # a mode, or a tool or its name
     thinking_budget: Annotated[int | None, _whole(0)] = None
+    lora: Annotated[str | None, _adapter_name] = None  # one of the names in `LLM(lora={...})`
 
     def __post_init__(self) -> None:
         for spec in dataclasses.fields(SamplingParams):

@@ -52,6 +52,7 @@ in_llm = _translating(
         "use quantize=, such as 'q4_k_m', or load a GGUF": "quantization",
         "use kv_cache=, which takes 'f16', 'q8', 'q4' or 'q3'": "kv_cache_dtype",
         "use device_layers=, kv_placement= or expert_placement=": "cpu_offload_gb swap_space",
+        "use lora=, a dict of the adapters by name": "enable_lora max_loras max_lora_rank max_cpu_loras",
         "use speculate=": "speculative_config speculative_model num_speculative_tokens",
         "use devices=": "pipeline_parallel_size",
         "set seed in SamplingParams": "seed",
@@ -68,6 +69,7 @@ in_llm = _translating(
 in_calls = _translating(
     {"sampling_params": "params", "messages": "conversations", "chat_template_kwargs": "template_args"},
     {
+        "give LLM lora={name: adapter}, and choose one with SamplingParams(lora=name)": "lora_request",
         "give LLM progress=": "use_tqdm",
         "give LLM chat_template=": "chat_template",
         "put it into template_args": "add_generation_prompt",

@@ -30,7 +30,10 @@ PATTERNS |= {"alpha_pattern": {r"layers\.[02]\.self_attn\.q_proj": 11, "down_pro
 # By base model: PEFT's settings, and whether llama.cpp's converter takes the result.
 ADAPTERS: dict[str, tuple[dict[str, Any], bool]] = {
     "smollm3": ({"target_modules": "all-linear", **PATTERNS}, False),
-    "qwen35": ({"target_modules": [*ATTENTION, "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]}, False),
+    "qwen35": (
+        {"target_modules": [*ATTENTION, "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]},
+        False,
+    ),
     "lfm2": ({"target_modules": "all-linear"}, True),
     "gemma4": ({"target_modules": "all-linear", "exclude_modules": ["per_layer_model_projection"]}, False),
     "gemma3-multimodal": ({"target_modules": ["q_proj", "v_proj", "gate_proj"]}, False),
@@ -61,7 +64,9 @@ def from_peft(folder: Path, base: str) -> dict[str, np.ndarray]:
     tokens = torch.tensor(TOKENS).long()
     logits = model(input_ids=tokens[None]).logits[0]
     torch.nn.functional.cross_entropy(logits[:-1], tokens[1:]).backward()
-    gradients = {key.replace(".default", ""): x.grad.numpy() for key, x in model.named_parameters() if x.grad is not None}
+    gradients = {
+        key.replace(".default", ""): x.grad.numpy() for key, x in model.named_parameters() if x.grad is not None
+    }
     return {"peft_logits": logits.detach().numpy()[KEPT], **gradients}
 
 

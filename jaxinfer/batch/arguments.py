@@ -98,3 +98,10 @@ def wait_for_all() -> None:
 
     assert global_state.client is not None
     global_state.client.wait_at_barrier(f"jaxinfer-batch-{next(_meetings)}", _YEAR_MS)
+
+
+def adapter_names(model: Any, lora: Any) -> list[str]:
+    """Those of an `LLM`, or of its `lora` option. `LLM` checks them."""
+    if hasattr(model, "engine"):
+        return sorted(model.engine.prompts.adapter_names)
+    return sorted(map(str, lora)) if isinstance(lora, Mapping) else []

@@ -13,7 +13,7 @@ from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.chat.messages import plain
 
 # Of the state, and of the rules that a job keeps to its end. Version 2 takes dates and NumPy's values from a list,
-# writes `parsed`, and has the jobs that do not generate.
+# writes `parsed`, and has adapters and the jobs that do not generate.
 VERSION = 2
 DEFAULT_MAX_TOKENS = 1024
 MAX_ROWS = 1 << 40
@@ -43,6 +43,7 @@ class Settings:
     dimensions: int | None = None
     rerank: str | None = None  # the query, which may name fields as `template` does
     instruction: str | None = None
+    adapters: list[str] = field(default_factory=list)  # the names that a row's `lora` may choose among
 
     def __post_init__(self) -> None:
         for name in ("template", "system", "pooling", "rerank", "instruction"):
@@ -63,7 +64,9 @@ class Settings:
         if self.rerank is not None and not self.rerank.strip():
             raise InputError("rerank takes the query, or the field that holds it, as in '{question}'")
         for name in sorted(set().union(*_KIND_SETTINGS.values()) - _KIND_SETTINGS[self.kind]):
-            if (value := getattr(self, name)) or value == "":
+            value = getattr(self, name)
+            value = [key for key in value if key != "lora"] if name == "sampling" else value  # any kind takes that
+            if value or value == "":
                 which = next(iter(value)) if name == "sampling" else name
                 needed = " or ".join(kind for kind, names in _KIND_SETTINGS.items() if name in names)
                 why = f"does not apply to a job with {self.kind}" if chosen else f"needs {needed}"
@@ -138,6 +141,7 @@ class ModelIdentity:
     weights: str  # the fingerprint of the files, wherever they are
     quantize: str | None
     tokenizer: str  # a digest of the vocabulary and the chat template
+    lora: dict[str, str] = field(default_factory=dict)  # adapters' digests by name; the one for every row has none
 
 
 @dataclass(frozen=True)

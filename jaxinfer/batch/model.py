@@ -20,6 +20,7 @@ from jaxinfer.llm import LLM
 from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.open import describe
 from jaxinfer.loaders.retrieval import read_retrieval
+from jaxinfer.lora.served import NO_ADAPTERS, ServedAdapters
 from jaxinfer.planner.budget import claim_device_memory
 from jaxinfer.planner.options import Options
 from jaxinfer.runtime.devices import count_devices, spans_processes
@@ -69,6 +70,13 @@ class JobModel:
         return own.config
 
     @cached_property
+    def adapters(self) -> ServedAdapters:
+        """They are read once, so the job runs the very values that it has compared."""
+        if self._llm:
+            return self._llm._target.adapters
+        return ServedAdapters.read(self.options["lora"], self.config) if "lora" in self.options else NO_ADAPTERS
+
+    @cached_property
     def template(self) -> ChatTemplate:
         if self._llm:
             return self._llm.engine.prompts.template
@@ -82,7 +90,9 @@ class JobModel:
         text = json.dumps([self.template.tokenizer.vocabulary.tokens, self.template.sources], sort_keys=True)
         recipe = str(quantize).strip().lower() if quantize else None
         weights = self._llm._fingerprint if self._llm else fingerprint(self.source)
-        return ModelIdentity(weights, recipe, hashlib.sha256(text.encode()).hexdigest()[:32])
+        named = zip(("", *self.adapters.names), self.adapters.digests, strict=True)
+        adapters = {name: digest for name, digest in named if digest}
+        return ModelIdentity(weights, recipe, hashlib.sha256(text.encode()).hexdigest()[:32], adapters)
 
     def differences(self, job: Job) -> list[str]:
         if self.source.repo and job.repo and self.source.repo != job.repo and not self.source.files:
@@ -91,6 +101,11 @@ class JobModel:
             return ["the model is different"]
         if self.identity.tokenizer != job.model.tokenizer:
             return ["the tokenizer or chat template is different"]
+        before, now = job.model.lora, self.identity.lora
+        for name in sorted(before | now):
+            if before.get(name) != now.get(name):
+                change = "is missing" if name not in now else "is different" if name in before else "is new"
+                return [f"the adapter {name!r} {change}" if name else f"the adapter {change}"]
         return describe_changes(vars(job.model), vars(self.identity))
 
     def plan_differences(self, pinned: PinnedPlan, redo: bool = False) -> list[str]:
@@ -135,7 +150,8 @@ class JobModel:
         options = Options(**{name: value for name, value in self.options.items() if name in vars(Options())})
         context = options.checked(self.config).context or self.config.context
         retrieval = read_retrieval(self.source, self.config, self.template.tokenizer)
-        return Prompts(self.template, self.config.vocab_size, context, sampling_defaults(self.source), retrieval)
+        defaults = sampling_defaults(self.source)
+        return Prompts(self.template, self.config.vocab_size, context, defaults, retrieval, self.adapters.names)
 
     def check_backend(self) -> None:
         """A device that is missing only warns, since rows are often checked on one machine and run on another."""
@@ -169,14 +185,15 @@ class JobModel:
         return asked | ({"kv_cache": cache_format(asked["kv_cache"]).name} if "kv_cache" in asked else {})
 
     def _new_llm(self, source: Any, pinned: PinnedPlan | None) -> LLM:
+        options: dict[str, Any] = self.options | {"lora": self.adapters}
         if pinned is None:
-            return LLM(source, **self.options)
+            return LLM(source, **options)
         forced = {name: getattr(pinned, name) for name in PLAN_OPTIONS if name != "context" or pinned.context_was_given}
         forced["devices"] = self.options.get("devices", pinned.devices)  # a list says which, and has the right length
         if 0 < pinned.device_context < pinned.context:  # with more memory, long rows would be split elsewhere
             forced["memory"] = pinned.memory
         try:
-            return LLM(source, **self.options | forced)
+            return LLM(source, **options | forced)
         except CapacityError as error:
             raise CapacityError(
                 f"the plan that the job began with does not fit now, so free some memory: {error}"

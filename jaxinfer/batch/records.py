@@ -22,8 +22,9 @@ MAX_FIELDS = 1024
 MAX_WARNINGS = 20
 _PROMPT_FIELDS = ("id", "prompt", "messages", "system", "tools", "template_args")
 # The fields that have a meaning in each kind of job. All others are data there.
+# So is `lora`, unless the job has named adapters.
 _FIELDS_BY_KIND = {
-    "generate": frozenset((*_PROMPT_FIELDS, *FIELD_NAMES)),
+    "generate": frozenset((*_PROMPT_FIELDS, *FIELD_NAMES)) - {"lora"},
     "labels": frozenset(_PROMPT_FIELDS) - {"tools"},
     "embed": frozenset(("id", "prompt")),
     "rerank": frozenset(("id", "prompt")),
@@ -39,7 +40,7 @@ def spelling(name: str) -> str:
 _MEANINGS = {spelling(name): _ALIASES.get(name, name) for name in (*_PROMPT_FIELDS, *_ALIASES, *FIELD_NAMES)}
 _OTHER_NAMES = OTHER_ENGINES_NAMES | {"response_format": "json_schema", "top_logprobs": "logprobs"}
 _MISTAKES = {spelling(theirs): ours for theirs, ours in _OTHER_NAMES.items()} | {"systemprompt": "system"}
-_TEXT_FIELDS = ("id", "prompt", "system", "regex")
+_TEXT_FIELDS = ("id", "prompt", "system", "regex", "lora")
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,\d{1,2})")
 
 
@@ -104,8 +105,9 @@ class Schema:
         has_system: bool = False,
         kind: str = "generate",
         query: str | None = None,
+        has_adapters: bool = False,
     ) -> None:
-        self._known = _FIELDS_BY_KIND[kind]
+        self._known = _FIELDS_BY_KIND[kind] | ({"lora"} if has_adapters else set())
         self.prompt_fields = [name for name in ("prompt", "messages") if name in self._known]
         self.query = None if query is None else RowTemplate(query, may_be_constant=True)
         self._has_system = has_system  # the job has a system prompt of its own
@@ -118,7 +120,14 @@ class Schema:
 
     @classmethod
     def of(cls, settings: Settings) -> "Schema":
-        return cls(settings.template, settings.keep, settings.system is not None, settings.kind, settings.rerank)
+        return cls(
+            settings.template,
+            settings.keep,
+            settings.system is not None,
+            settings.kind,
+            settings.rerank,
+            bool(settings.adapters),
+        )
 
     def sets(self, meaning: str, row: Row) -> bool:
         return any(value is not None and self._meaning(name) == meaning for name, value in row.fields.items())
@@ -209,6 +218,10 @@ class Schema:
 
     def _report_near_miss(self, name: str) -> None:
         meant, certain = _near_miss(spelling(name))
+        if spelling(name) == "lora":
+            warn_once(
+                f"{name!r} is carried through as data, since no adapter has a name; --lora NAME=ADAPTER gives one"
+            )
         if meant not in self._known:
             return
         message = f"unknown field {name!r} (did you mean {meant!r}?)"

@@ -68,6 +68,7 @@ def run_batch(
     given = Settings.given(
         params, template_args, keep, labels, dimensions, template=template, system=system, raw=bool(raw),
         embed=bool(embed), pooling=pooling, rerank=rerank, instruction=instruction,
+        adapters=arguments.adapter_names(model, options.get("lora")),
     )  # fmt: skip
     prefixes = arguments.checked_prefixes(prefix)
     if dry_run and statuses:
@@ -232,7 +233,7 @@ class _Call:
 
     def _answers(self, job: Job, plan: PinnedPlan, round: int = 0) -> Answers:
         own = self.model.load(plan)[0].engine.prompts
-        prompts = Prompts(own.template, own.vocab_size, plan.context, own.defaults, own.retrieval)
+        prompts = Prompts(own.template, own.vocab_size, plan.context, own.defaults, own.retrieval, own.adapter_names)
         answers = KINDS[self.settings.kind](self.settings, prompts, job.date, self.spool.is_openai, round, job.version)
         if job.pooling not in (None, answers.pooling):
             raise InputError(

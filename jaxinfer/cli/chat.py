@@ -35,6 +35,7 @@ def chat(
 ) -> None:
     """Talk to a model. With --raw, each turn is a text to continue."""
     params = sampling.params()
+    sampling.check_adapter(loading)
     if params.n != 1:
         raise InputError("chat shows one answer at a time; use `jaxinfer generate` for --n")
     sampling.refuse_logprobs("use `jaxinfer generate --json`")

@@ -27,6 +27,7 @@ def generate(
     """Answer one or more prompts. A single answer is streamed."""
 
     params = sampling.params()
+    sampling.check_adapter(loading)
     if not as_json:
         sampling.refuse_logprobs("add --json")
     prompting.as_chat(has_template=False)  # refuses contradictory flags before the model is loaded

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from jaxinfer.config import BACKENDS
-from jaxinfer.errors import InputError
+from jaxinfer.errors import InputError, warn_once
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.sources.files import MAX_TEXT_BYTES, decode_text, parse_json
 
@@ -48,6 +49,21 @@ def _tokens(text: str) -> int:
         raise BadParameter(f"{text!r:.40} is not a number of tokens, such as 8192, 100k or 32K") from None
 
 
+def _adapters(flags: list[str]) -> str | dict[str, str]:
+    """`LLM`'s `lora`. A path that exists is a path, even with an equals sign in it, as a run's folder often has."""
+    named: dict[str, str] = {}
+    for flag in flags:
+        name, equals, adapter = flag.partition("=")
+        if not equals or os.path.exists(os.path.expanduser(flag)):
+            if len(flags) > 1:
+                raise InputError(f"several adapters need names, as in --lora NAME={flag:.100}; they are never added up")
+            return flag
+        if name in named:
+            raise InputError(f"--lora gives the name {name!r:.60} twice")
+        named[name] = adapter
+    return named
+
+
 @dataclass(frozen=True)
 class FlagGroup:
     def given(self) -> dict[str, Any]:
@@ -71,6 +87,10 @@ class WeightFlags(FlagGroup):
 class ModelFlags(WeightFlags):
     """`LLM(model, **flags.given())`."""
 
+    lora: Annotated[
+        list[str] | None,
+        _loading(metavar="[NAME=]ADAPTER", help="A LoRA adapter for every request; or, repeatable, a named one."),
+    ] = None
     chat_template: Annotated[str | None, _loading(help="A Jinja file to use as the chat template.")] = None
     context: Annotated[
         int | None,
@@ -86,6 +106,9 @@ class ModelFlags(WeightFlags):
     max_batch: Annotated[int | None, _memory(help="Most sequences that run at once.")] = None
     prefix_cache: Annotated[bool | None, _hardware(help="Compute shared prefixes once. Default: on.")] = None
     speculate: Annotated[str | None, _hardware(help="Speculation: auto, lookup, off, or a draft.")] = None
+
+    def given(self) -> dict[str, Any]:
+        return super().given() | ({"lora": _adapters(self.lora)} if self.lora else {})
 
     def find_text_model(self, model: str) -> Any:
         """What to give `LLM` in a command that takes only text, once it is known to have a tokenizer."""
@@ -152,11 +175,23 @@ class SamplingFlags(FlagGroup):
     regex: Annotated[str | None, _output(help="A pattern that the answer must match.")] = None
     choices: Annotated[list[str] | None, _output(help="One allowed answer. Repeatable.")] = None
     thinking_budget: Annotated[int | None, _length(help="Most tokens of reasoning.")] = None
+    use_lora: Annotated[str | None, _sampling(metavar="NAME", help="Answer with this one of the named adapters.")] = (
+        None
+    )
 
     def params(self) -> SamplingParams:
         values = self.given()
+        values["lora"] = values.pop("use_lora", None)
         values |= {name: json_value(name, values[name]) for name in ("logit_bias", "json_schema") if name in values}
         return SamplingParams(**values)
+
+    def check_adapter(self, loading: ModelFlags) -> None:
+        """For a command in which nothing else can choose a named adapter."""
+        names = list(given) if isinstance(given := loading.given().get("lora"), dict) else []
+        if self.use_lora is not None and self.use_lora not in names:
+            raise InputError(f"--use-lora names no adapter; add --lora {self.use_lora:.60}=ADAPTER")
+        if names and self.use_lora is None:
+            warn_once(f"the base model answers, since no named adapter is chosen; add --use-lora {names[0]}")
 
     def refuse_logprobs(self, remedy: str) -> None:
         if self.logprobs is not None or self.prompt_logprobs is not None:

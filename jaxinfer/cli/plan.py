@@ -29,9 +29,10 @@ def plan(
     """Show what fits, without reading weights. --memory describes a card, which need not be here."""
     from jaxinfer.backends.dispatch import BACKENDS, Backend, choose_backend
     from jaxinfer.engine.drafts.planning import DraftPlanner
-    from jaxinfer.engine.startup import probe_groups
+    from jaxinfer.engine.startup import probe_groups, with_adapters
     from jaxinfer.loaders.open import describe
     from jaxinfer.loaders.shares import check_count
+    from jaxinfer.lora.served import ServedAdapters
     from jaxinfer.planner import budget
     from jaxinfer.planner.advice import compare_settings, quantize_advice
     from jaxinfer.planner.footprint import Footprint
@@ -43,7 +44,7 @@ def plan(
     if bandwidth is not None and not 0 < bandwidth < math.inf:
         raise InputError(f"--bandwidth {bandwidth} must be a positive number of GB/s")
     described = describe(model, quantize=loading.quantize, revision=loading.revision)
-    config, tensors = described.config, described.tensors
+    config = described.config
     names = {field.name for field in dataclasses.fields(Options)}
     options = Options(**{name: value for name, value in loading.given().items() if name in names}).checked(config)
     kind = (loading.backend or "auto").strip().lower()
@@ -60,6 +61,8 @@ def plan(
     if host_memory is not None:
         machine = dataclasses.replace(machine, host_bytes=budget.parse_bytes(host_memory, "host_memory"))
         machine = machine.shared_by(devices, replicas)
+    described = with_adapters(described, backend, ServedAdapters.read(loading.given().get("lora"), config), devices)
+    tensors = described.tensors
     footprint = Footprint(config, tensors, backend, machine.on_cpu, devices)
     planned_for = machine
     if host_memory is None and options.memory and options.context and not machine.on_cpu and devices == 1:

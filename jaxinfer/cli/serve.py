@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from jaxinfer.cli.options import ModelArgument, ModelFlags, PrefixFlags, PromptFlags, SamplingFlags
-from jaxinfer.errors import CapacityError, UnsupportedError, warn_once
+from jaxinfer.errors import CapacityError, InputError, UnsupportedError, warn_once
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.server.settings import Settings
 
@@ -39,6 +39,8 @@ def serve(
     """Serve OpenAI's and Anthropic's APIs. Sampling and template flags are defaults, which requests may override."""
 
     sampling.refuse_logprobs("a request asks for them")
+    if sampling.use_lora is not None:
+        raise InputError("--use-lora does not apply here; a request gives the adapter's name as its model")
     prefixes.check(loading)
     settings = Settings(
         name=alias or (Path(model).resolve().name if Path(model).exists() else model),
@@ -50,6 +52,8 @@ def serve(
         max_queue=max_queue,
         pooling=pooling,
     )
+    if isinstance(adapters := loading.given().get("lora"), dict) and settings.name in adapters:
+        raise InputError(f"an adapter has the base model's name, {settings.name!r}; change it, or set --alias")
     try:
         from jaxinfer.server import listener
     except ModuleNotFoundError as error:

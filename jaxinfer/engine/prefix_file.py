@@ -1,11 +1,13 @@
 """A prefix's state on disk.
 
-Version 3, in the frame of `sources.saving`: the pages in table order, then the window pages that the next token sees,
+Version 4, in the frame of `sources.saving`: the pages in table order, then the window pages that the next token sees,
 then the row of recurrent state. Each is its part of every plane of its unit, a trained draft's last. The header names
-that draft and gives its bytes in each unit, so that a reader without it can skip them. Version 2 had no draft.
+that draft and gives its bytes in each unit, so that a reader without it can skip them. It has the digest of the LoRA
+adapter too, which is empty for the base model. Version 3 had no adapter, and version 2 no draft.
 Version 1 had only the pages, and was written only for models that have nothing else. One reader serves all.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,12 +25,12 @@ from jaxinfer.sources.saving import FileFormat, FrameReader
 FORMAT = FileFormat(
     name="a saved prefix",
     magic=b"jaxinfer prefix\n",
-    version=3,
+    version=4,
     max_header_bytes=64 << 20,
     writer="save_prefix",
     remedy="save the prefix again",
     version_remedy="save it again",
-    older_versions=(1, 2),
+    older_versions=(1, 2, 3),
 )
 _MUST_MATCH = {"model": "another model", "kv_cache": "another cache type"}
 
@@ -75,13 +77,13 @@ class _Saving(Task):
         FORMAT.write(self.file, {**self.identity, "draft_bytes": draft_bytes, "tokens": self.prompt}, planes)
 
 
-def save_prefix(engine: Engine, tokens: list[int], identity: dict[str, str], path: Path) -> int:
+def save_prefix(engine: Engine, tokens: list[int], identity: dict[str, str], path: Path, adapter: int) -> int:
     """Computes and writes the whole pages of `tokens`. The file appears complete or not at all."""
     tokens = tokens[: len(tokens) // PAGE_TOKENS * PAGE_TOKENS]
     if not tokens:
         warn_once(f"a prefix is kept in pages of {PAGE_TOKENS} tokens, so a shorter one saves no work")
     with FORMAT.create(path) as file:
-        task = _Saving(engine, tokens, identity, file)
+        task = _Saving(engine, tokens, identity, file).with_adapter(adapter)
         if tokens:
             list(engine.run([task]))
         else:
@@ -93,17 +95,28 @@ def save_prefix(engine: Engine, tokens: list[int], identity: dict[str, str], pat
     return len(tokens)
 
 
-def load_prefix(engine: Engine, identity: dict[str, str], path: Path) -> int:
-    """Puts a file's state into the prefix cache, once all of it has passed the checksum."""
+def load_prefix(engine: Engine, identity: dict[str, str], path: Path, digests: list[str]) -> int:
+    """Puts a file's state into the prefix cache, once all of it has passed the checksum.
 
-    def read(store: PageStore) -> int:
+    It serves each of the model's adapters that has the file's digest, whatever its name is now.
+    """
+
+    def read(adapter: int, store: PageStore) -> int:
         with FORMAT.open(path) as file:
-            return _read_state(engine, store, _checked_tokens(file, identity), file, identity["draft"])
+            sequence = Sequence(_checked_tokens(file, identity), adapter=adapter)
+            return _read_state(engine, store, sequence, file, identity["draft"])
 
-    return engine.with_pages(read)
+    with FORMAT.open(path) as file:
+        _checked_tokens(file, identity)
+        (saved,) = file.fields(["lora"]) if file.version >= 4 else ("",)
+    if saved not in digests:
+        how = "with an adapter that is not loaded now" if saved else "without an adapter, and every request now has one"
+        raise InputError(f"{path} was saved {how}; load the model as it was then, or save the prefix again")
+    return min(engine.with_pages(partial(read, number)) for number, digest in enumerate(digests) if digest == saved)
 
 
-def _read_state(engine: Engine, store: PageStore, tokens: list[int], file: FrameReader, draft: str) -> int:
+def _read_state(engine: Engine, store: PageStore, sequence: Sequence, file: FrameReader, draft: str) -> int:
+    tokens = sequence.tokens
     engine.prompts.check_length(len(tokens))
     if not all(0 <= token < engine.runner.config.vocab_size for token in tokens):
         raise file.damaged("it has tokens that the model lacks")
@@ -115,7 +128,6 @@ def _read_state(engine: Engine, store: PageStore, tokens: list[int], file: Frame
         else:  # the model's own state is all that decides an answer
             blanks[unit] = [np.zeros(like.shape, like.dtype) for like in _draft_shapes(engine.runner, unit)]
             del shapes[unit][len(shapes[unit]) - len(blanks[unit]) :]
-    sequence = Sequence(tokens)
     try:
         store.attach(sequence, store.resumable(store.match(sequence, len(tokens))))
         known = {(Unit.PAGE, page) for page in sequence.pages}

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from enum import Enum
-from typing import Any
+from typing import Any, Self
 
 from jaxinfer.errors import CapacityError, InputError, warn_once
 from jaxinfer.grammar.choice import ChoiceSampler
@@ -53,6 +53,12 @@ class Task:
         self.done = False
         self.scores: list[TokenLogprob] = []
         self.top = 0  # alternatives to keep beside each score
+
+    def with_adapter(self, number: int) -> Self:
+        """Before it runs. The number is from `Prompts.adapter`."""
+        for sequence in self.sequences:
+            sequence.adapter = number
+        return self
 
     def started(self, cached: int) -> None:
         """One of its sequences is in the step that begins now, with `cached` tokens in the cache."""
@@ -228,9 +234,11 @@ class Prompts:
         context: int,
         defaults: Mapping[str, Any],
         retrieval: Retrieval | None = None,
+        adapter_names: tuple[str, ...] = (),
     ) -> None:
         self.template, self.tokenizer, self.retrieval = template, template.tokenizer, retrieval
         self.vocab_size, self.context, self.defaults = vocab_size, context, defaults
+        self.adapter_names = adapter_names
         self.constraints = Constraints(self.tokenizer, vocab_size)
         self.seeds: random.Random | None = None  # where several processes must draw the same ones
 
@@ -271,6 +279,16 @@ class Prompts:
         ids = raw_prompt(self.tokenizer, prompt) if isinstance(prompt, str) else integers(prompt)
         return self.check_ids(ids or raw_prompt(self.tokenizer, ""))
 
+    def adapter(self, name: Any) -> int:
+        """`Sequence.adapter` for a request's `lora`. A name is only ever looked up, and never opened as a path."""
+        if name is None:
+            return 0
+        if not isinstance(name, str) or name not in self.adapter_names:
+            known = f"its adapters are {', '.join(map(repr, self.adapter_names)):.400}" if self.adapter_names else None
+            remedy = "adapters get names when it is loaded, from lora={name: adapter} or --lora NAME=ADAPTER"
+            raise InputError(f"the model has no adapter named {name!r:.60}; {known or remedy}")
+        return 1 + self.adapter_names.index(name)
+
     def check_length(self, tokens: int, room: int = 0) -> None:
         if tokens + room > self.context:
             why = ", which leaves no room to answer" if tokens <= self.context else ""
@@ -288,7 +306,8 @@ class Prompts:
         if self.seeds and params.seed is None:
             params = replace(params, seed=self.seeds.getrandbits(31))
         params = params.resolved(self.defaults)
-        return Request(ids, params, self.context, self.constraints, reply, stream=stream)
+        request = Request(ids, params, self.context, self.constraints, reply, stream=stream)
+        return request.with_adapter(self.adapter(params.lora))
 
     def check_ids(self, ids: list[int]) -> list[int]:
         if ids and (min(ids) < 0 or max(ids) >= self.vocab_size):

@@ -1,6 +1,7 @@
 """Plans memory, and then loads weights and compiles programs side by side."""
 
 import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,14 +15,18 @@ from jaxinfer.engine.core import Engine
 from jaxinfer.engine.drafts.planning import DraftPlanner, verifying_pays
 from jaxinfer.engine.drafts.small_model import DraftModel
 from jaxinfer.engine.drafts.trained import TrainedDraft
+from jaxinfer.engine.loaded import for_engine, room_beside
 from jaxinfer.engine.parallel import LockstepEngine, Peers, digest
 from jaxinfer.engine.requests import Prompts
-from jaxinfer.errors import InputError, JaxinferError
+from jaxinfer.errors import InputError, JaxinferError, UnsupportedError
 from jaxinfer.loaders.assemble import abstract_draft, abstract_model, assemble, assemble_draft
 from jaxinfer.loaders.drafts import DraftCheckpoint
-from jaxinfer.loaders.layer_table import open_layer_table
+from jaxinfer.loaders.layer_table import AnyLayerTable, LoadedLayerTable, open_layer_table
 from jaxinfer.loaders.open import Description, open_checkpoint
 from jaxinfer.loaders.shares import Split
+from jaxinfer.lora.served import NO_ADAPTERS, ServedAdapters, planned_tensors
+from jaxinfer.models.decoder import Decoder
+from jaxinfer.models.drafts.draft import Draft
 from jaxinfer.models.parts.experts import mixture_of
 from jaxinfer.models.spec import LAYER_TABLE
 from jaxinfer.planner.memory_plan import Plan
@@ -36,10 +41,12 @@ from jaxinfer.sources.fingerprint import fingerprint
 from jaxinfer.sources.resolve import resolve
 from jaxinfer.text.tokenizer import Tokenizer
 
+Tables = Callable[[], AnyLayerTable | None]  # opens a runner's own
+
 
 @dataclass(frozen=True)
 class PlannedModel:
-    """A model that is known to fit, none of whose weights has been read."""
+    """A model that is known to fit, before the engine reads any of its weights."""
 
     description: Description
     quantize: str | None
@@ -47,9 +54,16 @@ class PlannedModel:
     plan: Plan
     groups: list[Group]  # one for each replica
     draft: DraftCheckpoint | None = None  # a trained one, which becomes part of the model
+    adapters: ServedAdapters = NO_ADAPTERS
+    loaded: Decoder | None = None  # the caller's, whose weights are shared instead of read
 
     def start(self, progress: bool | None) -> list[Runner]:
         """A runner for each replica."""
+        tables: Tables
+        if self.loaded is not None:
+            shared = for_engine(self.loaded)
+            tables = partial(LoadedLayerTable, self.loaded) if shared.config.layer_input_width else lambda: None
+            return self._on_single_devices(shared, partial(jax.device_put, shared, self.groups[0][0]), tables)
         backend, first = self.backend, self.groups[0]
         threads = backend.threads if backend.name == "cpu" else None
         checkpoint = open_checkpoint(
@@ -59,29 +73,51 @@ class PlannedModel:
         if sizes.offloads:
             from jaxinfer.runtime.offload.runner import OffloadRunner
 
-            return [OffloadRunner(checkpoint, backend, self.plan, progress, device) for (device,) in self.groups]
-        each: list[Programs]
+            arguments = checkpoint, backend, self.plan, progress
+            return [OffloadRunner(*arguments, device, self.adapters) for (device,) in self.groups]
+        tables = partial(open_layer_table, checkpoint)
         if len(first) == 1:
-            shapes = abstract_model(config, checkpoint.tensors, backend)
-            if self.draft:
-                shapes = replace(shapes, draft=abstract_draft(self.draft, self.draft.drafter, backend))
-            each = [Programs(shapes, sizes, device) for (device,) in self.groups]
             load = partial(assemble, checkpoint, backend, progress=progress, device=first[0])
-        else:
-            split = Split(config, checkpoint.tensors, len(first))
-            shapes = abstract_model(config, split.tensors, backend, split.devices)
-            each = [MeshPrograms(shapes, sizes, group) for group in self.groups]
-            load = partial(load_shares, checkpoint, split, backend, first, progress)
+            return self._on_single_devices(abstract_model(config, checkpoint.tensors, backend), load, tables)
+        split = Split(config, checkpoint.tensors, len(first))
+        shapes = abstract_model(config, split.tensors, backend, split.devices)
+        each = [MeshPrograms(shapes, sizes, group) for group in self.groups]
+        return self._runners(each, partial(load_shares, checkpoint, split, backend, first, progress), tables)
+
+    def _on_single_devices(self, shapes: Decoder, load: Callable[[], Decoder], tables: Tables) -> list[Runner]:
+        """Adds the adapters and the draft."""
+        backend, draft, first = self.backend, self.draft, self.groups[0][0]
+        banks = self.adapters.attached(shapes.block, first).adapters
+
+        def completed(model: Decoder, draft: Draft | None) -> Decoder:
+            return replace(model, block=model.block.replace(adapters=banks), draft=draft)
+
+        shapes = completed(shapes, abstract_draft(draft, draft.drafter, backend) if draft else None)
+        return self._runners(
+            [Programs(shapes, self.plan.sizes, device) for (device,) in self.groups],
+            lambda: completed(load(), assemble_draft(draft, draft.drafter, backend, first) if draft else None),
+            tables,
+        )
+
+    def _runners(self, each: Sequence[Programs], load: Callable[[], Decoder], tables: Tables) -> list[Runner]:
         with ThreadPoolExecutor(1) as worker:
             compiling = [worker.submit(programs.compile, programs.generation_keys()) for programs in each]
             models = [load()]
-            if self.draft:
-                models[0] = replace(models[0], draft=assemble_draft(self.draft, self.draft.drafter, backend, first[0]))
             for programs in each[1:]:  # a copy between devices spares reading and repacking again
                 models.append(jax.device_put(models[0], jax.tree.map(lambda leaf: leaf.sharding, programs.model)))
             for job in compiling:
                 job.result()
-        return [Runner(*pair, open_layer_table(checkpoint)) for pair in zip(each, models, strict=True)]
+        return [Runner(*pair, tables(), self.loaded is not None) for pair in zip(each, models, strict=True)]
+
+
+def with_adapters(description: Description, backend: Backend, adapters: ServedAdapters, devices: int) -> Description:
+    """The model as the memory plan is to see it."""
+    if not adapters:
+        return description
+    if devices > 1:
+        raise UnsupportedError("adapters are not split over several devices; with lora, use replicas and not devices")
+    block = adapters.attached(abstract_model(description.config, description.tensors, backend).block, None)
+    return replace(description, tensors={**description.tensors, **planned_tensors(block)})
 
 
 def probe_groups(backend: Backend, memory: int | str | None, groups: list[Group]) -> Machine:
@@ -101,11 +137,19 @@ def plan_models(
     speculate: Any,
     groups: list[Group],
     progress: bool | None,
+    adapters: ServedAdapters = NO_ADAPTERS,
+    loaded: Decoder | None = None,
 ) -> tuple[PlannedModel, PlannedModel | None]:
     """The target with any trained draft, and any small model that drafts for it."""
-    machine, fetch = probe_groups(backend, options.memory, groups), partial(resolve, progress=progress)
-    chosen = DraftPlanner(target, quantize, backend, options.checked(target.config), machine, fetch).plan(speculate)
-    planned = PlannedModel(target, quantize, backend, chosen.plan, groups, chosen.trained)
+    counted, fetch = with_adapters(target, backend, adapters, len(groups[0])), partial(resolve, progress=progress)
+    if loaded is None:
+        machine = probe_groups(backend, options.memory, groups)
+    else:
+        machine = room_beside(loaded, probe_groups(backend, None, groups), options.memory)
+        counted = replace(counted, tensors={**counted.tensors, **planned_tensors(loaded.block)})
+    chosen = DraftPlanner(counted, quantize, backend, options.checked(target.config), machine, fetch).plan(speculate)
+    plan = replace(chosen.plan, sizes=replace(chosen.plan.sizes, named_adapters=bool(adapters.names)))
+    planned = PlannedModel(target, quantize, backend, plan, groups, chosen.trained, adapters, loaded)
     if chosen.small is None:
         return planned, None
     description, plan = chosen.small  # it is not split: it lives whole on each replica's first device

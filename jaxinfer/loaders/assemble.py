@@ -17,9 +17,9 @@ from jaxinfer.errors import whole_number
 from jaxinfer.layer_spec import Part
 from jaxinfer.loaders.checkpoint import Checkpoint, TensorInfo
 from jaxinfer.loaders.held import held_tensors, warn_of_widening
-from jaxinfer.loaders.open import open_checkpoint
+from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.models.block import Block, Place
-from jaxinfer.models.decoder import Decoder
+from jaxinfer.models.decoder import Decoder, Origin
 from jaxinfer.models.drafts.draft import Draft, Drafter
 from jaxinfer.models.executor import Stack
 from jaxinfer.models.spec import MAX_LOOPS
@@ -182,6 +182,9 @@ def load_model(
     """Loads a GGUF file, a Hugging Face folder or a hub id as a pytree. `num_loops` overrides the number of passes."""
     refuse_if_forked()
     chosen = choose_backend(backend, threads)
-    checkpoint = open_checkpoint(model, quantize=quantize, revision=revision, threads=threads, progress=progress)
+    description = describe(model, quantize=quantize, revision=revision)
+    checkpoint = open_checkpoint(description.source, quantize=quantize, threads=threads, progress=progress)
     warn_of_widening(checkpoint.config, checkpoint.tensors, chosen)
-    return assemble(checkpoint, chosen, num_loops=num_loops, progress=progress)
+    source = description.source
+    origin = Origin(description, quantize, None if source.folder is None else source.repo or source.name)
+    return replace(assemble(checkpoint, chosen, num_loops=num_loops, progress=progress), origin=origin)

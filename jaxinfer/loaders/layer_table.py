@@ -2,11 +2,13 @@
 
 import os
 
+import jax
 import numpy as np
 
 from jaxinfer.backends.widening import to_float32
 from jaxinfer.errors import ModelError
 from jaxinfer.loaders.streaming import StreamingCheckpoint
+from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.spec import LAYER_TABLE
 from jaxinfer.sources.files import open_file, read_into
 
@@ -38,6 +40,24 @@ class LayerTable:
     def _version(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
+
+
+class LoadedLayerTable:
+    """The same for a model from `load_model`, which has the table in memory."""
+
+    _layer_rows = staticmethod(jax.jit(Decoder.layer_rows))
+
+    def __init__(self, model: Decoder) -> None:
+        self._model = model
+
+    def rows(self, tokens: np.ndarray, count: int) -> np.ndarray:
+        return np.asarray(self._layer_rows(self._model, tokens, np.int32(count)))
+
+    def close(self) -> None:
+        del self._model
+
+
+AnyLayerTable = LayerTable | LoadedLayerTable
 
 
 def open_layer_table(checkpoint: StreamingCheckpoint) -> LayerTable | None:

@@ -81,7 +81,9 @@ class LoRA(struct.PyTreeNode):
         if not isinstance(folder, str | os.PathLike):
             raise InputError(f"the folder must be text or a Path, not {folder!r:.60}")
         if self.base.is_gguf:
-            raise InputError("a GGUF adapter's order of rows depends on its model; use LoRA.load(path, model) to save it")
+            raise InputError(
+                "a GGUF adapter's order of rows depends on its model; use LoRA.load(path, model) to save it"
+            )
         write_peft(Path(os.path.expanduser(folder)), list(unstacked(self.factors)), self.base)
 
     def bank_for(self, block: Block) -> Banks:
@@ -117,7 +119,7 @@ def fitted(adapter: LoRA, config: ModelConfig, where: str) -> LoRA:
 
 
 def digest(adapter: LoRA) -> str:
-    """32 hex digits for all of a `fitted` adapter's values. Stored state holds these: changing the recipe orphans it."""
+    """32 hex digits for all of a `fitted` adapter's values. Stored state holds these, so the recipe must stay."""
     total = hashlib.sha256()
     for pair in sorted(unstacked(adapter.factors), key=lambda pair: pair[:2]):
         total.update(f"{pair.module} {pair.layer} {len(pair.a)} {pair.alpha:.6g}".encode())

@@ -84,7 +84,7 @@ def _taken(array: Any, indices: np.ndarray) -> Any:
 def _rounded(x: jax.Array) -> jax.Array:
     """To bfloat16's 8 bits, with the gradient of x itself.
 
-    The CPU kernels round a quantized matrix's input to 8 bits too, and decoding takes as long as its bytes take to read.
+    The CPU kernels round a quantized matrix's input to 8 bits too, and in decoding an adapter costs its bytes.
     """
     held = lax.stop_gradient(x)
     return lax.reduce_precision(held, exponent_bits=8, mantissa_bits=7) + (x - held)

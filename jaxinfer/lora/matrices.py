@@ -53,7 +53,9 @@ def matrices_of(config: ModelConfig) -> tuple[Matrix, ...]:
             hf_module = tensor.hf_name.split(".", 3)[3].removesuffix(".weight")
             gguf_module = spec.gguf_name(name).split(".", 2)[2].removesuffix(".weight")
             layer = int(name.split(".")[1])
-            found.append(Matrix(layer, role_of(name), tensor.shape, hf_module, gguf_module, spec.interleaved_head(name)))
+            found.append(
+                Matrix(layer, role_of(name), tensor.shape, hf_module, gguf_module, spec.interleaved_head(name))
+            )
     return tuple(found)
 
 
@@ -91,7 +93,7 @@ def matched(
                 own[index] = matrix
                 if (shape := (group.b.shape[1], group.a.shape[2])) != matrix.shape:
                     raise ModelError(
-                        f"{where} adapts {name} as a matrix of {shape}, and this model's is {matrix.shape}; {OTHER_MODEL}"
+                        f"{where} adapts {name} as {shape}, and this model's matrix is {matrix.shape}; {OTHER_MODEL}"
                     )
             elif "experts" in group.module.split(".") or group.module.endswith("_exps"):
                 raise not_implemented(where, name)

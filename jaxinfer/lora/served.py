@@ -75,6 +75,9 @@ class ServedAdapters:
         return block.replace(adapters=placed)
 
 
+NO_ADAPTERS = ServedAdapters({})
+
+
 def planned_tensors(block: Block) -> dict[str, TensorInfo]:
     """For the memory plan: a stand-in among each layer's tensors, as large as its part of the block's adapters."""
     stack_bytes = [

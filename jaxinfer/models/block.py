@@ -87,7 +87,8 @@ class Block(struct.PyTreeNode):
                 numbers: Any = np.array([place[1], slots[position]], np.int32)
                 index, slot = numbers
                 stack, adapters = self.stacks[place[0]], self.adapters[place[0]] if self.adapters else {}
-                weights = Weights(stack, index, count, self.backend, self.shares, adapters, chosen, differentiable)
+                own = adapters, chosen if adapters else None, differentiable
+                weights = Weights(stack, index, count, self.backend, self.shares, *own)
                 bound[position] = BoundPart(parts[position], weights, slot)
         return bound
 

@@ -29,7 +29,8 @@ def spec_from_gguf(
 ) -> ModelSpec:
     """`shapes` are the file's tensors, which alone show whether there are biases and an output matrix."""
     if (kind := metadata.get("general.type", "model")) != "model":
-        raise UnsupportedError(f"{where} is not a model: its general.type is {kind!r:.40}")
+        remedy = "; load its base model, and give this as lora= or --lora" * (kind == "adapter")
+        raise UnsupportedError(f"{where} is not a model: its general.type is {kind!r:.40}{remedy}")
     family = family_of_architecture(metadata.get("general.architecture"), where)
     keys = GgufSettings(metadata, shapes, where, f"{family.architecture}.")
     Settings(metadata, where, "prism.").refuse_unread()  # rotated weights

@@ -15,7 +15,7 @@ from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.shares import Split
 from jaxinfer.models.parts.attention import Attention
 from jaxinfer.models.parts.experts import EXPERT_ROLES, Experts, mixture_of
-from jaxinfer.models.spec import LAYER_TABLE, role_of
+from jaxinfer.models.spec import ADAPTER_TENSOR, LAYER_TABLE, role_of
 from jaxinfer.pallas.tiles import DECODE_TOKENS
 from jaxinfer.planner.budget import reserve_for
 from jaxinfer.planner.memory_plan import Sizes
@@ -111,6 +111,7 @@ class Footprint:
         layout = self._layout = backend.kernels.layout
         self.weights, self.layers, self.experts, self.embedding = _held_bytes(config, tensors, backend)
         self.head = self.weights - sum(self.layers) - sum(self.experts)
+        self.adapters = sum(info.nbytes for name, info in tensors.items() if name.endswith(ADAPTER_TENSOR))
         self.mixture = mixture_of(config)
         self.streams_experts = streams_experts(backend)
         # The host computes with its own types and layout. Unless the device reads those, it keeps a copy to stream.
@@ -191,6 +192,8 @@ class Footprint:
             largest = max(largest, *attending)
         floats = (3 + config.num_loops) * config.width + largest
         floats += 3 * config.layers * config.layer_input_width  # the table's rows, the projection and their sum
+        if self.adapters:  # their input, and their updates or the products before a gate
+            floats += config.width + largest
         if self.draft:  # the taps with their spare place, and then the same side by side; or the head's two halves
             floats += (2 * len(self.draft.drafter.taps) + 2) * config.width
         if sizes.host_pages or sizes.host_layers or sizes.host_experts:  # separate programs cannot reuse q, k and v

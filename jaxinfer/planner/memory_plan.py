@@ -31,6 +31,7 @@ class Sizes:
     window: Room | None = None  # pages of the pools that free them behind their window. They never leave the device
     window_reach: int = 0  # the pages before its own that a query sees in those pools
     snapshots: int = 0  # that those rows and pages have room for beside a full batch
+    named_adapters: bool = False  # each row of a batch says which it has
 
     @property
     def tails(self) -> int:
@@ -96,6 +97,7 @@ class Plan:
     # With a draft: its bytes of `weights` and `cache`, which `device` includes, and how many tokens `max_context` and
     # `device_context` have lost to it, as `context_cost` and `device_context_cost`.
     draft: Mapping[str, int] | None = None
+    lora_bytes: int = 0  # of adapters, which the weights include
 
     @property
     def device_bytes(self) -> int:
@@ -131,6 +133,8 @@ class Plan:
         )
         if moved:
             text += f"; on the host, at most {format_bytes(self.host_bytes)}: {', '.join(moved)}"
+        if self.lora_bytes:
+            text += f"; {format_bytes(self.lora_bytes)} of the weights are adapters"
         return f"{text}; {_draft_cost(self.draft)}" if self.draft else text
 
 

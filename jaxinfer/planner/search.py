@@ -64,6 +64,7 @@ class Planner:
             snapshots=sizes.snapshots,
             left_in_file=self.footprint.left_in_file,
             host_expert_layers=sizes.host_experts,
+            lora_bytes=self.footprint.adapters,
         )
 
     def _candidates(self) -> Iterator[Sizes]:

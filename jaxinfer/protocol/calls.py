@@ -100,7 +100,7 @@ def _call(is_chat: bool, prompts: list[Any], body: dict[str, Any], params: Sampl
 
 def _sampling_values(body: dict[str, Any]) -> dict[str, Any]:
     """The fields of SamplingParams, under their own names."""
-    values = {name: value for name, value in body.items() if name in FIELD_NAMES}
+    values = {name: value for name, value in body.items() if name in FIELD_NAMES and name not in UNSUPPORTED}
     for theirs, ours in SYNONYMS.items():
         if theirs in body:
             values[ours] = _combined(ours, values[ours], theirs, body[theirs]) if ours in values else body[theirs]

@@ -99,7 +99,9 @@ _UNSUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {
     "give each setting as a field of the request itself": dict.fromkeys(
         ("options", "extra_body", "sampling_params", "generation_config"), _NO_VALUE
     ),
-    "the server has one model and no adapters": dict.fromkeys(("lora", "lora_path"), _NO_VALUE),
+    "adapters are loaded at the start, with --lora NAME=ADAPTER; give that name as the model": dict.fromkeys(
+        ("lora", "lora_path"), _NO_VALUE
+    ),
 }
 UNSUPPORTED = {name: (neutral, remedy) for remedy, fields in _UNSUPPORTED.items() for name, neutral in fields.items()}
 

@@ -167,6 +167,7 @@ def _step_arguments(of: "Programs", tokens: int) -> tuple[Any, ...]:
     table = _ints(rows, of.sizes.table_pages)
     fields = _ints(rows + 1), _ints(rows), table, _ints(rows)
     batch = WindowedBatch(*fields, table) if of.sizes.window else RaggedBatch(*fields)
+    batch = batch.replace(adapters=_ints(rows) if of.sizes.named_adapters else None)
     width = of.config.layers * of.config.layer_input_width
     return (
         of.model,

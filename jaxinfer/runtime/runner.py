@@ -13,7 +13,7 @@ import numpy as np
 from jaxinfer.cache.pool import Unit
 from jaxinfer.cache.ragged import RaggedBatch, WindowedBatch
 from jaxinfer.grammar.choice import ChoiceSampler
-from jaxinfer.loaders.layer_table import LayerTable
+from jaxinfer.loaders.layer_table import AnyLayerTable
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.runtime.programs import (
     COPY_ROW,
@@ -59,8 +59,12 @@ def _trim_heap() -> None:
 class Runner:
     """A model and its page pool on one device, or on the mesh that its programs run over."""
 
-    def __init__(self, programs: Programs, model: Decoder, layer_table: LayerTable | None = None) -> None:
+    def __init__(
+        self, programs: Programs, model: Decoder, layer_table: AnyLayerTable | None = None, shares_weights: bool = False
+    ) -> None:
+        """If it `shares_weights` with the caller's model, closing it leaves them alone."""
         self.programs, self.model, self.layer_table = programs, model, layer_table
+        self.shares_weights = shares_weights
         self.max_steps = 1 if layer_table else DECODE_STEPS  # the host looks up each new token in that table
         self.config, self.sizes = programs.config, programs.sizes
         self.state = programs.new_state()
@@ -185,7 +189,7 @@ class Runner:
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):
             jax.block_until_ready(self.state)  # an interrupted step may still be using the memory
-        for array in jax.tree.leaves((self.model, self.state)):
+        for array in jax.tree.leaves((None if self.shares_weights else self.model, self.state)):
             if isinstance(array, jax.Array):
                 array.delete()
         if self.layer_table:
@@ -209,6 +213,8 @@ class Runner:
         if self.sizes.window:
             arrays.append(self._window_table(spans, rows))
         batch = (WindowedBatch if self.sizes.window else RaggedBatch)(*arrays)
+        if self.sizes.named_adapters:
+            batch = batch.replace(adapters=_padded([span.sequence.adapter - 1 for span in spans], rows, -1))
         return _padded(list(chain.from_iterable(span.tokens for span in spans)), length), batch
 
     def _window_table(self, spans: list[Span], rows: int) -> Any:

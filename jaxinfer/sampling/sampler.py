@@ -127,6 +127,8 @@ def _for_sample(
     stateful = {"mirostat", "min_tokens", "json_schema", "regex", "choices", "tool_choice", "thinking_budget"}
     if asked := sorted(stateful & params.to_dict().keys()):
         raise UnsupportedError(f"sample keeps no state between tokens, so it cannot follow {asked[0]}; use LLM")
+    if params.lora is not None:
+        raise InputError("only an LLM has adapters by name; outside one, use `model.with_lora(adapter)`")
     if given.seed is None and params.temperature:
         raise InputError("sample is a pure function, so it needs SamplingParams(seed=...) or temperature=0")
     if penalty_window(params) and not has_tokens:

@@ -156,7 +156,7 @@ class Scheduler:
             end = (page + 1) * PAGE_TOKENS
             if end > sequence.reusable or other.page_tokens(page) != sequence.page_tokens(page):
                 continue
-            if other.tokens[:end] == sequence.tokens[:end]:
+            if other.adapter == sequence.adapter and other.tokens[:end] == sequence.tokens[:end]:
                 while (further := end + PAGE_TOKENS) <= sequence.reusable and (
                     other.tokens[end:further] == sequence.tokens[end:further]
                 ):
@@ -180,7 +180,9 @@ class Scheduler:
         groups: dict[object, list[Sequence]] = {}
         for sequence in self.arrived:
             can_share = self.store.sharing and len(sequence.tokens) > PAGE_TOKENS
-            groups.setdefault(tuple(sequence.tokens[:PAGE_TOKENS]) if can_share else sequence, []).append(sequence)
+            groups.setdefault((sequence.adapter, *sequence.page_tokens(0)) if can_share else sequence, []).append(
+                sequence
+            )
         for group in groups.values():
             self.waiting += sorted(group, key=lambda sequence: sequence.tokens)
         self.arrived.clear()

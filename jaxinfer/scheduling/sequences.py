@@ -11,12 +11,12 @@ import numpy as np
 
 from jaxinfer.config import PAGE_TOKENS, CacheFormat
 
-PageKey = tuple["CachedPage | None", tuple[int, ...]]  # the page before, and the page's own tokens
+PageKey = tuple["CachedPage | int", tuple[int, ...]]  # the page before, or else the adapter; and the page's own tokens
 
 
 @dataclass(eq=False)
 class CachedPage:
-    """A whole page in the prefix cache. Any sequence with the same tokens up to its end may read it."""
+    """A whole page in the prefix cache. Any sequence with the same adapter and tokens up to its end may read it."""
 
     key: PageKey
     pages: list[int]  # its id; a sequence's first page brings its sink page too
@@ -70,6 +70,7 @@ class Sequence:
     settled: int | None = None  # leading tokens that a later prompt is likely to repeat; by default all `reusable`
     ending: Mark = Mark.PROMPT  # what they end with
     fork: Fork | None = None  # set if it only reads, and has several branches
+    adapter: int = 0  # its number among the named ones, from 1. 0: the model as it is loaded
 
     computed: int = 0
     pages: list[int] = field(default_factory=list)  # its page table
@@ -169,7 +170,7 @@ class PageStore:
         """The cached pages that lie within the sequence's first `tokens` tokens."""
         found: list[CachedPage] = []
         while self.sharing and len(found) < tokens // PAGE_TOKENS:
-            entry = self.entries.get(_key(found, sequence.tokens))
+            entry = self.entries.get(_key(found, sequence))
             if entry is None:
                 break
             found.append(entry)
@@ -267,7 +268,7 @@ class PageStore:
     def _publish(self, sequence: Sequence) -> None:
         """Offers its whole, computed pages to others. It gives up its own copy of a page that is there already."""
         while self.sharing and len(sequence.shared) < sequence.lasting(sequence.computed) // PAGE_TOKENS:
-            key = _key(sequence.shared, sequence.tokens)
+            key = _key(sequence.shared, sequence)
             place = slice(self._shared_pages(sequence), self.format.sink_pages + len(sequence.shared) + 1)
             entry = self.entries.get(key)
             if entry is None:
@@ -307,6 +308,5 @@ class PageStore:
             heapq.heappush(self.free, page)
 
 
-def _key(before: list[CachedPage], tokens: list[int]) -> PageKey:
-    start = len(before) * PAGE_TOKENS
-    return before[-1] if before else None, tuple(tokens[start : start + PAGE_TOKENS])
+def _key(before: list[CachedPage], sequence: Sequence) -> PageKey:
+    return before[-1] if before else sequence.adapter, tuple(sequence.page_tokens(len(before)))

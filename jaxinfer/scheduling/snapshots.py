@@ -100,7 +100,9 @@ class SnapshotStore(PageStore):
 
     def share_with(self, sequence: Sequence, follower: Sequence) -> None:
         depth, most = len(sequence.shared), follower.reusable // PAGE_TOKENS
-        if not self.sharing or sequence.tokens[: depth * PAGE_TOKENS] != follower.tokens[: depth * PAGE_TOKENS]:
+        if not self.sharing or sequence.adapter != follower.adapter:
+            return
+        if sequence.tokens[: depth * PAGE_TOKENS] != follower.tokens[: depth * PAGE_TOKENS]:
             return
         while depth < most and sequence.page_tokens(depth) == follower.page_tokens(depth):
             depth += 1

@@ -29,7 +29,7 @@ from jaxinfer.server.worker import Worker
 
 def build_app(engine: BaseEngine, settings: Settings) -> Starlette:
     worker, places = Worker(engine), Places(engine.rows + settings.max_queue)
-    models, metrics = Models(settings, engine.prompts.context), Metrics(engine, places)
+    models, metrics = Models(settings, engine.prompts.context, engine.prompts.adapter_names), Metrics(engine, places)
     service = Service(engine.prompts, models, worker, places, metrics, settings.max_body_bytes)
 
     @asynccontextmanager

@@ -126,7 +126,8 @@ class Reading(JsonRoute):
         await _until_hang_up(run_and_send(), receive)
 
     async def _run(self, tasks: list[Embedding | Reranking], model: Model) -> list[Any]:
-        with _submitted(job := background.Job(tasks), self.service.worker):
+        adapter = self.service.prompts.adapter(model.defaults.lora)
+        with _submitted(job := background.Job([task.with_adapter(adapter) for task in tasks]), self.service.worker):
             while not job.done:
                 await job.wait()
         if job.error:

@@ -45,8 +45,9 @@ def main() -> int:
     compiled = compile_traced(card, training_step(optimizer).trace(*placed))
     total, scratch = compiled.device_bytes + DRIVER_RESERVE, compiled.memory.temp_size_in_bytes
     print(
-        f"{shapes[args.model].title}, rank {RANK}, AdamW, {args.tokens:,} tokens on the {card.name}: {total / GIB:.2f} GiB "
-        f"of {card.memory_gib}, with {scratch / GIB:.2f} of scratch and {DRIVER_RESERVE / GIB:.2f} for the driver"
+        f"{shapes[args.model].title}, rank {RANK}, AdamW, {args.tokens:,} tokens on the {card.name}: "
+        f"{total / GIB:.2f} GiB of {card.memory_gib}, with {scratch / GIB:.2f} of scratch "
+        f"and {DRIVER_RESERVE / GIB:.2f} for the driver"
     )
     return total > card.memory_gib * GIB
 

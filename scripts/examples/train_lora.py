@@ -1,7 +1,7 @@
 """Teaches a quantized model to turn a sentence into a record, and measures it with `jaxinfer batch` on new rows.
 
-    pip install '.[train]'
-    python scripts/examples/train_lora.py OUTPUT_FOLDER
+pip install '.[train]'
+python scripts/examples/train_lora.py OUTPUT_FOLDER
 """
 
 import argparse
@@ -18,8 +18,11 @@ import optax
 
 import jaxinfer
 
-NAMES = "Ada Bruno Chen Dara Emil Fatima Goran Hana Ivan Jun Kofi Lena Mateo Nora Omar Priya Rosa Sven Tariq Uma".split()
-GOODS = "apples lamps chairs pens mugs books plates coats ropes clocks drums maps boots kites spoons tents".split()
+# The held-out rows have names and goods that training never shows.
+NAMES = ["Ada", "Bruno", "Chen", "Dara", "Emil", "Fatima", "Goran", "Hana", "Ivan", "Jun", "Kofi", "Lena", "Mateo"]
+GOODS = ["apples", "lamps", "chairs", "pens", "mugs", "books", "plates", "coats", "ropes", "clocks", "drums"]
+NEW_NAMES = ["Omar", "Priya", "Rosa", "Sven", "Tariq", "Uma"]
+NEW_GOODS = ["maps", "boots", "kites", "spoons", "tents"]
 SENTENCES = [
     "{name} ordered {count} {goods}.",
     "Please send {count} {goods} to {name}.",
@@ -34,7 +37,10 @@ def make_rows(count: int, names: list[str], goods: list[str], draw: random.Rando
     for _ in range(count):
         order = {"name": draw.choice(names), "count": draw.randrange(2, 100), "goods": draw.choice(goods)}
         # An empty system message keeps the template from adding its own, which would double each row.
-        messages = [{"role": "system", "content": ""}, {"role": "user", "content": draw.choice(SENTENCES).format(**order)}]
+        messages = [
+            {"role": "system", "content": ""},
+            {"role": "user", "content": draw.choice(SENTENCES).format(**order)},
+        ]
         rows.append({"messages": messages, "answer": "{goods}|{count}|{name}".format(**order)})
     return rows
 
@@ -91,9 +97,7 @@ def main() -> None:
     parser.add_argument("--quantize", default="q4_k_m")
     parser.add_argument("--steps", type=int, default=60)
     args, began, draw = parser.parse_args(), time.monotonic(), random.Random(0)
-    # The held-out rows have names and goods that training never shows.
-    training = make_rows(args.steps * BATCH, NAMES[:14], GOODS[:11], draw)
-    held_out = make_rows(100, NAMES[14:], GOODS[11:], draw)
+    training, held_out = make_rows(args.steps * BATCH, NAMES, GOODS, draw), make_rows(100, NEW_NAMES, NEW_GOODS, draw)
 
     model = jaxinfer.load_model(args.model, quantize=args.quantize)
     with jaxinfer.LLM(model, context=256) as llm:  # for its chat template

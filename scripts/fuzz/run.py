@@ -112,11 +112,12 @@ def fuzz(target: Target, seeds: range, seconds: float, caps: Caps) -> Iterator[t
 
 def main() -> None:
     sys.path.append(str(Path(__file__).resolve().parents[2]))
+    from adapter_targets import adapters
     from apis import conversations, texts
     from retrieval import pooling
     from targets import TARGETS
 
-    TARGETS.update({target.__name__: target for target in (conversations, texts, pooling)})
+    TARGETS.update({target.__name__: target for target in (conversations, texts, pooling, adapters)})
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("targets", nargs="*", help=f"of {', '.join(TARGETS)}; by default all")

@@ -19,7 +19,7 @@ def check_pages(scheduler):
     users = Counter(entry for sequence in running for entry in sequence.shared)
     for (parent, _), entry in store.entries.items():
         assert entry.users == users[entry] and (entry in store.idle) == (not entry.users)
-        assert parent is None or store.entries[parent.key] is parent
+        assert isinstance(parent, int) or store.entries[parent.key] is parent
     assert store.idle_pages == sum(len(entry.pages) for entry in store.idle) <= store.idle_limit
     assert store.held <= store.preferred or len(running) == 1
     assert not any(sequence.pages or sequence.window for sequence in (*scheduler.waiting, *scheduler.arrived))

@@ -99,8 +99,8 @@ def test_no_damaged_file_reaches_the_cache(q4, tmp_path):
             with pytest.raises(InputError):
                 q4.load_prefix(path)
         assert not scheduler.store.entries
-    path.write_bytes(good[:16] + b"\4" + good[17:])
-    with pytest.raises(InputError, match="format version 4"):
+    path.write_bytes(good[:16] + b"\5" + good[17:])
+    with pytest.raises(InputError, match="format version 5"):
         q4.load_prefix(path)
 
 

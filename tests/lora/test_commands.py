@@ -43,9 +43,14 @@ def test_each_row_of_a_job_chooses_its_adapter(named, texts, tmp_path):
     run_batch(named, ROWS, tmp_path / "own", PARAMS, raw=True)
     assert [row["text"] for row in read(tmp_path / "own")] == list(texts.values())
 
-    calls = [{"custom_id": name, "url": "/v1/completions", "body": {"model": name, "prompt": "Once"}} for name in NAMES[1:]]
+    calls = [
+        {"custom_id": name, "url": "/v1/completions", "body": {"model": name, "prompt": "Once"}} for name in NAMES[1:]
+    ]
     run_batch(named, calls, tmp_path / "openai", PARAMS)
-    assert [row["response"]["body"]["choices"][0]["text"] for row in read(tmp_path / "openai")] == [texts["all"], texts["some"]]
+    assert [row["response"]["body"]["choices"][0]["text"] for row in read(tmp_path / "openai")] == [
+        texts["all"],
+        texts["some"],
+    ]
 
     run_batch(named, ROWS, tmp_path / "labels", SamplingParams(lora="some"), labels=["x", "y"], raw=True)
     want = [named.classify("Once", ["x", "y"], lora=name)[0].probabilities for name in ("some", "all", "some")]
@@ -65,7 +70,10 @@ def test_without_named_adapters_the_column_stays_data(tiny_llm, texts, tmp_path,
 def test_a_job_resumes_only_with_its_own_adapters(named, tiny_folder, adapters, texts, tmp_path):
     shutil.copytree(STORED_JOB, tmp_path, dirs_exist_ok=True)
     job = ROWS, tmp_path / "out.jsonl", PARAMS
-    for lora, message in [(adapters | {"some": trained(adapters["some"], 3)}, "'some' is different"), (None, "adapters")]:
+    for lora, message in [
+        (adapters | {"some": trained(adapters["some"], 3)}, "'some' is different"),
+        (None, "adapters"),
+    ]:
         with pytest.raises(InputError, match=message):
             run_batch(tiny_folder, *job, raw=True, lora=lora)
     assert run_batch(named, *job, raw=True).ran == 2
@@ -80,7 +88,7 @@ def test_a_job_without_an_adapter_does_not_resume_with_one(tiny_llm, tiny_folder
 
 def test_the_flags(tiny_folder, named, folders, texts, capsys):
     flags = [str(tiny_folder), *(f"--lora={name}={folder}" for name, folder in folders.items())]
-    settings = "--raw --temperature 0 --max-tokens 6 --ignore-eos --json".split()
+    settings = ["--raw", "--temperature", "0", "--max-tokens", "6", "--ignore-eos", "--json"]
     assert cli.main(["generate", *flags, "Once", "--use-lora", "some", *settings]) == 0
     assert json.loads(capsys.readouterr().out)["choices"][0]["text"] == texts["some"]
     assert cli.main(["plan", *flags, "--json"]) == 0

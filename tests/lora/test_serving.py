@@ -50,7 +50,7 @@ def test_scores_labels_and_vectors_follow_the_adapter(named, tiny_llm, some_logi
     (score,) = named.score([(DOCUMENT[:66], DOCUMENT[66:])], lora="some")
     np.testing.assert_allclose(score.token_logprobs, logprobs[range(65, 69), DOCUMENT[66:]], atol=1e-5)
     (label,) = named.classify(DOCUMENT, ["x", "y"], lora="some")
-    assert label.probabilities["x"] == pytest.approx(jax.nn.softmax(logprobs[-1, [120, 121]])[0], abs=1e-5)
+    assert label.probabilities["x"] == pytest.approx(1 / (1 + np.exp(logprobs[-1, 121] - logprobs[-1, 120])), abs=1e-5)
     base, adapted = (named.embed(DOCUMENT, pooling="mean", lora=name) for name in (None, "some"))
     np.testing.assert_array_equal(base, tiny_llm.embed(DOCUMENT, pooling="mean"))
     assert np.abs(adapted - base).max() > 1e-2

@@ -26,7 +26,9 @@ def _on_own_slot(op: Callable[..., Any], position: int, slot_position: int) -> C
         own = jax.tree.map(lambda plane: checkpoint_name(lax.dynamic_slice_in_dim(plane, slot, 1, 1), OWN_STATE), state)
         arguments[position], arguments[slot_position] = own, jnp.int32(0)
         *results, own = op(*arguments, **options)
-        return *results, jax.tree.map(lambda plane, new: lax.dynamic_update_slice_in_dim(plane, new, slot, 1), state, own)
+        return *results, jax.tree.map(
+            lambda plane, new: lax.dynamic_update_slice_in_dim(plane, new, slot, 1), state, own
+        )
 
     return call
 
@@ -36,7 +38,7 @@ def differentiable(kernels: Kernels) -> Kernels:
     slopes: dict[str, Any] = {name: getattr(formulas, name) for name in ("rms_norm", "gate", "experts")}
     for name in ("rope", "sigmoid_gate", "gelu_gate", "soft_cap", "route"):
         slopes[name] = formulas.by_token(getattr(REFERENCE, name))
-    ops = {name: with_slope_of(formula, getattr(kernels, name)) for name, formula in slopes.items()}
+    ops: dict[str, Any] = {name: with_slope_of(formula, getattr(kernels, name)) for name, formula in slopes.items()}
 
     products = with_slope_of(formulas.linear, kernels.linear)
 
@@ -52,5 +54,5 @@ def differentiable(kernels: Kernels) -> Kernels:
         "causal_conv": _on_own_slot(with_slope_of(formulas.causal_conv, kernels.causal_conv), 3, 4),
         "gated_delta": _on_own_slot(with_slope_of(formulas.gated_delta, kernels.gated_delta), 6, 7),
     }
-    composed = {name: differentiated_as(stand_in, getattr(kernels, name)) for name, stand_in in stand_ins.items()}
-    return kernels._replace(**ops, **composed)
+    ops |= {name: differentiated_as(stand_in, getattr(kernels, name)) for name, stand_in in stand_ins.items()}
+    return kernels._replace(**ops)

@@ -101,8 +101,8 @@ def attention(
     out, log_total = lax.map(attend, (owners, offsets, queries))
     sequence = batch.sequences(tokens)
     place = jnp.minimum(first_tiles[sequence] * size + jnp.arange(tokens) - batch.starts[sequence], offsets.size - 1)
-    results = live((out.reshape(-1, heads, dim)[place], log_total.reshape(-1, heads)[place]), batch.count)
+    out, log_total = live((out.reshape(-1, heads, dim)[place], log_total.reshape(-1, heads)[place]), batch.count)
 
     runs = batch.segments(tokens, PAGE_TOKENS)
-    own = attention_reference.own_pages(*new, pool, batch, slot, runs)
-    return *results, attention_reference.store_pages(*own, pool, batch, slot, runs)
+    own = attention_reference.own_pages(new[0], new[1], pool, batch, slot, runs)
+    return out, log_total, attention_reference.store_pages(*own, pool, batch, slot, runs)

@@ -103,7 +103,9 @@ def gated_delta(*arguments: Any) -> tuple[jax.Array, jax.Array]:
     *inputs, weights, layer, state, slot, batch = arguments
     tokens = len(inputs[0])
     size = min(tokens, RECURRENT_TOKENS)
-    chunks = [jnp.pad(x, ((0, -tokens % size), (0, 0))).reshape(-1, size, x.shape[1]) for x in live(inputs, batch.count)]
+    chunks = [
+        jnp.pad(x, ((0, -tokens % size), (0, 0))).reshape(-1, size, x.shape[1]) for x in live(inputs, batch.count)
+    ]
 
     @jax.checkpoint
     def run_chunk(state: jax.Array, chunk: Any) -> tuple[jax.Array, jax.Array]:

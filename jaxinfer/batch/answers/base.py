@@ -50,6 +50,7 @@ class Answers(ABC):
         self._template_args = ({"date": date} if date else {}) | settings.template_args
         if (settings.system is not None or settings.template_args) and not prompts.template.available:
             prompts.render([], None, None)  # raises with the remedy, once for the whole job
+        prompts.adapter(settings.sampling.get("lora"))  # so does a name that no adapter has
         self._prepare()
 
     def _prepare(self) -> None:  # noqa: B027

@@ -92,6 +92,10 @@ class Generating(Answers):
         route = url.strip().lower().strip("/").removeprefix("v1/")
         if route not in ("chat/completions", "completions"):
             raise InputError(f"the url must be /v1/chat/completions or /v1/completions, not {url!r:.60}")
+        if body.get("model") in self.prompts.adapter_names:
+            defaults = replace(defaults, lora=body["model"])
+        elif self.prompts.adapter_names and body.get("model") and defaults.lora is None:
+            warn_once(f"the model {body['model']!r:.60} in a request's body is no adapter, so the base model answers")
         call = (
             completion_call(body, defaults)
             if route == "completions"

@@ -22,7 +22,9 @@ class _Reading(Answers):
         """One for each of `fields`."""
 
     def start(self, item: Item) -> Work:
-        task = self._task(self.schema.record(item.row))
+        record = self.schema.record(item.row)
+        name = (self.settings.sampling | record.sampling | self.settings.overrides).get("lora")
+        task = self._task(record).with_adapter(self.prompts.adapter(name))
         return Work(item, task, lambda: self._spelled(task.prompt))
 
     def finished(self, work: Work) -> tuple[Done, bytes]:

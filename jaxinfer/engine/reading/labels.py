@@ -60,8 +60,11 @@ class Classifying(Task):
 class Classifier:
     """Makes the tasks for one set of labels. Any thread may call it; an item that cannot run raises a JaxinferError."""
 
-    def __init__(self, prompts: Prompts, labels: Any, template_args: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, prompts: Prompts, labels: Any, template_args: Mapping[str, Any] | None = None, lora: Any = None
+    ) -> None:
         self.prompts, self.labels, self.template_args = prompts, checked_labels(labels), template_args
+        self.adapter = prompts.adapter(lora)
 
     def task(self, item: Any) -> Classifying:
         """For messages, text to continue, or token ids."""
@@ -74,7 +77,7 @@ class Classifier:
             _warn_of_prefixes(dict(zip(self.labels, endings, strict=True)))
         self.prompts.check_ids(list(chain(prompt, *endings)))
         self.prompts.check_length(len(prompt) + max(map(len, endings)) - 1)
-        return Classifying(prompt, dict(zip(self.labels, endings, strict=True)))
+        return Classifying(prompt, dict(zip(self.labels, endings, strict=True))).with_adapter(self.adapter)
 
     def _as_answers(self, messages: Any) -> tuple[list[int], list[list[int]]]:
         """A label ends the turn, so "no" is not given the likelihood of "not sure" too."""

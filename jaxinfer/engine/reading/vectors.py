@@ -62,9 +62,14 @@ class Embedder:
     """Makes the tasks for one way to embed. Any thread may call it; a text that cannot run raises a JaxinferError."""
 
     def __init__(
-        self, prompts: Prompts, pooling: str | None = None, dimensions: int | None = None, instruction: Any = None
+        self,
+        prompts: Prompts,
+        pooling: str | None = None,
+        dimensions: int | None = None,
+        instruction: Any = None,
+        lora: Any = None,
     ) -> None:
-        self.prompts, self.retrieval = prompts, _retrieval(prompts)
+        self.prompts, self.retrieval, self.adapter = prompts, _retrieval(prompts), prompts.adapter(lora)
         self.pooling, self.instruction = self._chosen(pooling), _checked_instruction(instruction)
         width = self.retrieval.config.width
         self.dimensions = whole_number("dimensions", width if dimensions is None else dimensions, most=width)
@@ -81,7 +86,7 @@ class Embedder:
         return self.prompts.check_ids(ids)
 
     def task_for(self, ids: list[int]) -> Embedding:
-        return Embedding(ids, self.pooling, self.dimensions)
+        return Embedding(ids, self.pooling, self.dimensions).with_adapter(self.adapter)
 
     def _chosen(self, pooling: Any) -> str:
         own, remedy = self.retrieval.pooling, "to embed with it all the same, set pooling to 'mean' or 'last'"
@@ -99,8 +104,8 @@ class Embedder:
 class Reranker:
     """The same for pairs of a query and a document."""
 
-    def __init__(self, prompts: Prompts, instruction: Any = None) -> None:
-        self.prompts, self.retrieval = prompts, _retrieval(prompts)
+    def __init__(self, prompts: Prompts, instruction: Any = None, lora: Any = None) -> None:
+        self.prompts, self.retrieval, self.adapter = prompts, _retrieval(prompts), prompts.adapter(lora)
         self.instruction = _checked_instruction(instruction)
         self._template = self.retrieval.rerank_template(with_instruction=instruction is not None)
 
@@ -116,7 +121,7 @@ class Reranker:
         return self.prompts.check_ids(ids)
 
     def task_for(self, ids: list[int]) -> Reranking:
-        return Reranking(ids, self.retrieval.head)
+        return Reranking(ids, self.retrieval.head).with_adapter(self.adapter)
 
 
 def _retrieval(prompts: Prompts) -> Retrieval:

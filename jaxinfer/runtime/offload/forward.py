@@ -121,6 +121,8 @@ def forward(
     run = _TieredExecutor(
         model, pages, bus, state, on_device, batch.through(None).replace(pages=host_table), len(tokens)
     )
+    if batch.adapters is not None:
+        run.chosen[:count] = np.repeat(batch.adapters, np.diff(batch.starts))
     if layer_rows is not None:
         run.layer_inputs = layer_inputs(resident, x, layer_rows, count)
     for loop in range(resident.config.num_loops):
@@ -149,6 +151,7 @@ class _TieredExecutor(Executor):
         self.model, self.pages, self.bus = model, pages, bus
         self.count = np.int32(int(on_host.starts[-1]))
         super().__init__(model.resident.config, bus.backend, tokens, state, on_device)
+        self.chosen = np.zeros(tokens, np.int32)  # each token's adapter, where either side can read it
         self.layers_in_flight: deque[jax.Array] = deque()
         self.blocks_in_flight: deque[jax.Array] = deque()
         self.blocks: list[tuple[np.ndarray, RaggedBatch]] = []
@@ -164,13 +167,14 @@ class _TieredExecutor(Executor):
 
     def layer(self, number: int, x: jax.Array) -> jax.Array:
         """A long step streams the layer's host weights to the device, and a short one computes them where they lie."""
-        parts, hosted = self.model.resident.block.bind(number, self.count), self.model.layers.get(number)
+        step = number, self.count, self.chosen
+        parts, hosted = self.model.resident.block.bind(*step), self.model.layers.get(number)
         streams = self.count > HOST_TOKENS
         if hosted and streams:
             wait_for_room(self.layers_in_flight)
-            parts |= self.bus.to_device(hosted.for_device).bind(number, self.count)
+            parts |= self.bus.to_device(hosted.for_device).bind(*step)
         elif hosted:
-            parts |= hosted.for_host.bind(number, self.count)
+            parts |= hosted.for_host.bind(*step)
         x = run_layer([parts[position] for position in sorted(parts)], x, self)
         if hosted and streams:
             self.layers_in_flight.append(x)
@@ -197,7 +201,8 @@ class _TieredExecutor(Executor):
         vectors = {role: weight for role, weight in weights.roles.items() if not isinstance(weight, StackedWeight)}
         vectors, inputs = jax.tree.map(lambda array: bus.bring(array, bus.device), (vectors, inputs))
         compiled = partial(run_recurrence, stage.__func__, stage.__self__)
-        return super().recur(compiled, weights.replace(roles=vectors, backend=bus.backend), geometry, slot, *inputs)
+        weights = weights.replace(roles=vectors, backend=bus.backend, adapters={})
+        return super().recur(compiled, weights, geometry, slot, *inputs)
 
     def attend(self, how: Attending, q: jax.Array, new: KeysAndValues, slot: jax.Array, feeds: Any) -> Partial:
         bus, number = self.bus, self.pool_number(how.geometry)

@@ -14,6 +14,7 @@ from jaxinfer.cache.pool import Unit
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.loaders.layer_table import open_layer_table
 from jaxinfer.loaders.streaming import StreamingCheckpoint
+from jaxinfer.lora.served import NO_ADAPTERS, ServedAdapters
 from jaxinfer.planner.memory_plan import Plan
 from jaxinfer.runtime.compile_cache import persistent_cache
 from jaxinfer.runtime.offload.bus import Bus
@@ -35,11 +36,12 @@ class OffloadRunner(Runner):
         plan: Plan,
         progress: bool | None = None,
         device: Any = None,
+        adapters: ServedAdapters = NO_ADAPTERS,
     ) -> None:
         sizes = plan.sizes
         self.bus = Bus(device or default_device(backend), backend)
         self.split = load_split(
-            checkpoint, host_tensors(checkpoint.tensors, sizes), self.bus, progress, sizes.host_experts
+            checkpoint, host_tensors(checkpoint.tensors, sizes), self.bus, progress, sizes.host_experts, adapters
         )
         resident = self.split.resident
         super().__init__(Programs(resident, sizes, self.bus.device), resident, open_layer_table(checkpoint))

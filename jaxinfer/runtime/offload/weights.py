@@ -10,6 +10,7 @@ from tqdm import tqdm
 from jaxinfer.config import ModelConfig
 from jaxinfer.loaders.assemble import assemble
 from jaxinfer.loaders.checkpoint import Checkpoint
+from jaxinfer.lora.served import NO_ADAPTERS, ServedAdapters
 from jaxinfer.models.block import Block
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.planner.footprint import EMBEDDING, is_expert, layer_of
@@ -54,9 +55,17 @@ def without_experts(
 
 
 def load_split(
-    checkpoint: Checkpoint, hosted: set[str], bus: Bus, progress: bool | None, host_experts: int = 0
+    checkpoint: Checkpoint,
+    hosted: set[str],
+    bus: Bus,
+    progress: bool | None,
+    host_experts: int = 0,
+    adapters: ServedAdapters = NO_ADAPTERS,
 ) -> SplitModel:
-    """The first `host_experts` layers have their experts in RAM, wherever their other tensors are."""
+    """The first `host_experts` layers have their experts in RAM, wherever their other tensors are.
+
+    A layer's adapters go with its weights.
+    """
     experts = HostExperts(checkpoint.config.layer_specs[0].ffn, bus) if host_experts else None
     shelf = experts.shelf.number if experts else 0
     config, names = without_experts(checkpoint.config, checkpoint.tensors, host_experts, shelf)
@@ -65,13 +74,14 @@ def load_split(
 
     def host_layer(layer: int) -> HostLayer:
         names = {name for name in hosted if layer_of(name) == layer}
-        block = on_host(bus.host_backend, only=names).block
+        block = adapters.attached(on_host(bus.host_backend, only=names).block, bus.host)
         if bus.backend.name in ("xla", bus.host_backend.name):  # the reference reads every layout
             return HostLayer(block, block.replace(backend=bus.backend))
-        return HostLayer(block, on_host(bus.backend, only=names).block)
+        return HostLayer(block, adapters.attached(on_host(bus.backend, only=names).block, bus.host))
 
     embedding = on_host(bus.host_backend, only={EMBEDDING}) if EMBEDDING in hosted else None
     resident = load(bus.backend, progress=progress, device=bus.device, only=names - hosted)
+    resident = replace(resident, block=adapters.attached(resident.block, bus.device))
     if experts:  # after the device's weights, which pass through RAM on their way
         experts.load(checkpoint, host_experts, progress)
     numbers = sorted({layer for layer in map(layer_of, hosted) if layer is not None})
