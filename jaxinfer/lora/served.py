@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxinfer.backends.storage import host_zeros
 from jaxinfer.config import ModelConfig
 from jaxinfer.errors import InputError
 from jaxinfer.loaders.checkpoint import TensorInfo
@@ -70,9 +71,15 @@ class ServedAdapters:
         """Without a device, the banks are shapes."""
         if not self:
             return block
-        banks = self.banks(block)
-        placed = jax.device_put(banks, device) if device else jax.eval_shape(lambda banks: banks, banks)
-        return block.replace(adapters=placed)
+
+        def placed(bank: Any) -> Any:
+            if device is None:
+                return jax.ShapeDtypeStruct(bank.shape, bank.dtype)
+            memory = host_zeros(bank)  # on huge pages, like the weights
+            memory[...] = bank
+            return jax.device_put(memory, device, may_alias=True)
+
+        return block.replace(adapters=jax.tree.map(placed, self.banks(block)))
 
 
 NO_ADAPTERS = ServedAdapters({})

@@ -5,30 +5,7 @@
 namespace jaxinfer {
 namespace {
 
-constexpr int64_t kRunTokens = 24;      // their inputs stay in cache while a factor passes
-constexpr int64_t kPieceColumns = 512;  // the most of an update that a thread takes at once
-
-// Neighbouring tokens that have one adapter.
-struct Run {
-  int64_t first, tokens, adapter;
-};
-
-// A run's share of some rows of a term's first factor, or of some columns of its second.
-struct Piece {
-  const Run* run;
-  size_t term;
-  int64_t first, size;
-};
-
-std::vector<Run> runs_of(const int32_t* chosen, int64_t tokens) {
-  std::vector<Run> runs;
-  for (int64_t t = 0; t < tokens; ++t) {
-    if (runs.empty() || runs.back().adapter != chosen[t] || runs.back().tokens == kRunTokens)
-      runs.push_back({t, 0, chosen[t]});
-    ++runs.back().tokens;
-  }
-  return runs;
-}
+constexpr int64_t kRunTokens = 24;  // their inputs stay in cache while a factor passes
 
 Factor part_of(Factor factor, int64_t matrix, int64_t row, int64_t rows, int64_t column, int64_t columns) {
   factor.values += ((matrix * factor.rows + row) * factor.stride + column) * (factor.is_bfloat16 ? 2 : 4);
@@ -48,45 +25,51 @@ int64_t Adapters::scratch_floats(int64_t tokens) const {
   return floats;
 }
 
-void Adapters::apply(const float* x, int64_t tokens, float* scratch, Team& team,
-                     std::vector<Projection>& projections) const {
-  std::vector<float*> lows, updates;
-  for (const LowRank& term : terms) {
-    lows.push_back(scratch), updates.push_back(scratch + tokens * term.b.rows);
-    scratch = updates.back() + tokens * term.b.columns;
-    Projection& projection = projections[term.projection];
-    (term.is_of_gate ? projection.gate : projection.matrix).update = updates.back();
+Updates::Updates(const Adapters& adapters, const float* x, int64_t tokens, float* scratch, Team& team,
+                 std::vector<Projection>& projections) {
+  for (int64_t t = 0; t < tokens; ++t) {
+    if (runs_.empty() || runs_.back().adapter != adapters.chosen[t] || runs_.back().tokens == kRunTokens)
+      runs_.push_back({t, 0, adapters.chosen[t]});
+    ++runs_.back().tokens;
   }
-  const std::vector<Run> runs = runs_of(chosen, tokens);
-  std::vector<Piece> first_pieces, second_pieces;
-  for (const Run& run : runs)
-    for (size_t term = 0; term < terms.size(); ++term) {
-      const int64_t rank = terms[term].b.rows, columns = terms[term].b.columns;
-      for (int64_t row = 0; row < rank && run.adapter >= 0; row += kRankBlock)
-        first_pieces.push_back({&run, term, row, kRankBlock});
-      const int64_t pairs = (columns - 1) / (2 * kPieceColumns) + 1, size = (columns - 1) / (2 * pairs * 32) * 32 + 32;
-      for (int64_t column = 0; column < columns; column += size)
-        second_pieces.push_back({&run, term, column, std::min(size, columns - column)});
+  int64_t blocks = 0;  // of ranks, over all terms
+  terms_.reserve(adapters.terms.size());
+  for (const LowRank& term : adapters.terms) {
+    terms_.push_back({term, scratch, scratch + tokens * term.b.rows});
+    scratch += tokens * (term.b.rows + term.b.columns);
+    blocks += term.a.rows / kRankBlock;
+    Projection& projection = projections[term.projection];
+    (term.is_of_gate ? projection.gate : projection.matrix).update = terms_.back().update;
+  }
+  // A few tokens wait for memory, so each thread gets one unbroken share of a run's blocks.
+  const int64_t shares = std::min<int64_t>(blocks, (team.threads() - 1) / int64_t(runs_.size()) + 1);
+  team.for_each(runs_.size() * shares, 1, [&](int64_t i) {
+    const Run& run = runs_[i / shares];
+    int64_t begin = i % shares * blocks / shares * kRankBlock, end = (i % shares + 1) * blocks / shares * kRankBlock;
+    for (const Term& term : terms_) {
+      const int64_t rank = term.a.rows, row = std::max<int64_t>(begin, 0), rows = std::min(end, rank) - row;
+      begin -= rank, end -= rank;
+      if (rows <= 0 || run.adapter < 0) continue;
+      const Factor a = part_of(term.a, run.adapter * term.layers, row, rows, 0, term.a.columns);
+      kernels().to_low_rank(a, x + run.first * a.columns, run.tokens, term.low + run.first * rank + row, rank);
     }
+  });
+}
 
-  team.for_each(first_pieces.size(), 16, [&](int64_t i) {
-    const auto [run, number, row, rows] = first_pieces[i];
-    const LowRank& term = terms[number];
-    const Factor a = part_of(term.a, run->adapter * term.layers, row, rows, 0, term.a.columns);
-    float* low = lows[number] + run->first * term.a.rows + row;
-    kernels().to_low_rank(a, x + run->first * a.columns, run->tokens, low, term.a.rows);
-  });
-  team.for_each(second_pieces.size(), 16, [&](int64_t i) {
-    const auto [run, number, column, columns] = second_pieces[i];
-    const LowRank& term = terms[number];
-    float* out = updates[number] + run->first * term.b.columns + column;
-    if (run->adapter < 0) {  // adding -0 changes no number, not even -0
-      for (int64_t t = 0; t < run->tokens; ++t) std::fill_n(out + t * term.b.columns, columns, -0.f);
-      return;
+void Updates::expand(int projection, int64_t first_row, int64_t end_row) const {
+  for (const Term& term : terms_) {
+    if (term.projection != projection) continue;
+    const int64_t rank = term.b.rows, rows = std::min(end_row, term.b.columns) - first_row;
+    for (const Run& run : runs_) {
+      float* out = term.update + run.first * term.b.columns + first_row;
+      if (run.adapter < 0) {  // adding -0 changes no number, not even -0
+        for (int64_t t = 0; t < run.tokens; ++t) std::fill_n(out + t * term.b.columns, rows, -0.f);
+        continue;
+      }
+      const Factor b = part_of(term.b, run.adapter * term.layers, 0, rank, first_row, rows);
+      kernels().from_low_rank(b, term.low + run.first * rank, run.tokens, out);
     }
-    const Factor b = part_of(term.b, run->adapter * term.layers, 0, term.b.rows, column, columns);
-    kernels().from_low_rank(b, lows[number] + run->first * b.rows, run->tokens, out);
-  });
+  }
 }
 
 }  // namespace jaxinfer

@@ -22,8 +22,30 @@ struct Adapters {
 
   bool is_used(int64_t tokens) const;
   int64_t scratch_floats(int64_t tokens) const;
-  // Computes the updates for x [tokens, columns] in `scratch`, and points the projections' matrices to them.
-  void apply(const float* x, int64_t tokens, float* scratch, Team& team, std::vector<Projection>& projections) const;
+};
+
+// One call's updates. The team first takes every token down to the rank. Each thread then expands the rows that it is
+// about to project, so that they are in its own cache and nobody waits for them.
+class Updates {
+ public:
+  Updates() = default;  // there are none
+  // For x [tokens, columns]. It points the projections' matrices to their updates, which lie in `scratch`.
+  Updates(const Adapters&, const float* x, int64_t tokens, float* scratch, Team&, std::vector<Projection>&);
+
+  void expand(int projection, int64_t first_row, int64_t end_row) const;
+
+ private:
+  // Neighbouring tokens that have one adapter.
+  struct Run {
+    int64_t first, tokens, adapter;
+  };
+
+  struct Term : LowRank {
+    float *low, *update;  // [tokens, rank] and [tokens, rows]
+  };
+
+  std::vector<Run> runs_;
+  std::vector<Term> terms_;
 };
 
 }  // namespace jaxinfer

@@ -28,7 +28,8 @@ Factor factor_in(ffi::AnyBuffer bank, int64_t layer, int64_t layers, int64_t col
   const int32_t* chosen = call.adapters.chosen;
   require(std::all_of(chosen, chosen + call.tokens, [&](int32_t number) { return number < size[0]; }),
           "a token's adapter is outside the bank");
-  return {item<uint8_t>(bank, layer, size[2] * columns * (is_bfloat16 ? 2 : 4)), size[2], columns, columns, is_bfloat16};
+  return {item<uint8_t>(bank, layer, size[2] * columns * (is_bfloat16 ? 2 : 4)), size[2], columns, columns,
+          is_bfloat16};
 }
 
 // The recipe is: norm?, residual?, adapters?, the gate, layers, and then the weights, each followed by whether it has

@@ -173,7 +173,7 @@ struct Kernels {
   // Copies kCrossedGroup tokens from `panels` to `crossed`. Null where that form does not pay.
   void (*cross_tokens)(const Activations&, const CoarseForm&, int64_t first_token);
   void (*project)(const Projection&, const Activations&, int64_t first_tile, int64_t end_tile);
-  // out[t][r] = x[t] . a[r], for the kRankBlock rows of a. Rows of `out` have `rank` values.
+  // out[t][r] = x[t] . a[r], for a multiple of kRankBlock rows. Rows of `out` have `rank` values.
   void (*to_low_rank)(const Factor& a, const float* x, int64_t tokens, float* out, int64_t rank);
   // out[t] = sum over r of low[t][r] b[r]. Rows of `out` have b's stride.
   void (*from_low_rank)(const Factor& b, const float* low, int64_t tokens, float* out);

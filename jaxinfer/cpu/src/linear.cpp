@@ -11,14 +11,9 @@ namespace {
 
 int64_t tile_count(const Projection& projection) { return (projection.rows + kTileRows - 1) / kTileRows; }
 
-// Normalizes each token and rounds it once into every form that the weights need. Then it applies any adapters.
-Activations prepare(LinearCall& call, const Kernels& vector, Team& team) {
-  const bool is_adapted = call.adapters.is_used(call.tokens);
-  Forms forms;
-  forms.floats = is_adapted;
-  for (const Projection& projection : call.projections) forms.add(projection.matrix), forms.add(projection.gate);
-  const ActivationRoom room(forms, call.tokens, call.columns, call.norm_weight);
-  uint8_t* memory = team.scratch(room.bytes() + is_adapted * call.adapters.scratch_floats(call.tokens) * sizeof(float));
+// Normalizes each token and rounds it once into every form that the weights need.
+Activations prepare(const LinearCall& call, const ActivationRoom& room, uint8_t* memory, Forms forms, Team& team) {
+  const Kernels& vector = kernels();
   const Activations prepared = room.at(memory, call.x);
   auto quantize = [&](int64_t token) {
     const float* row = call.x + token * call.columns;
@@ -35,8 +30,6 @@ Activations prepare(LinearCall& call, const Kernels& vector, Team& team) {
     for (int64_t token = i * group; token < std::min((i + 1) * group, call.tokens); ++token) quantize(token);
     room.finish_group(prepared, i * group);
   });
-  float* for_adapters = reinterpret_cast<float*>(memory + room.bytes());
-  if (is_adapted) call.adapters.apply(prepared.floats, call.tokens, for_adapters, team, call.projections);
   return prepared;
 }
 
@@ -46,7 +39,16 @@ void run_linear(LinearCall call, int threads) {
   if (call.tokens == 0) return;
   const Kernels& vector = kernels();
   Team team(threads);
-  const Activations x = prepare(call, vector, team);
+  const bool is_adapted = call.adapters.is_used(call.tokens);
+  Forms forms;
+  forms.floats = is_adapted;
+  for (const Projection& projection : call.projections) forms.add(projection.matrix), forms.add(projection.gate);
+  const ActivationRoom room(forms, call.tokens, call.columns, call.norm_weight);
+  uint8_t* memory = team.scratch(room.bytes() + is_adapted * call.adapters.scratch_floats(call.tokens) * sizeof(float));
+  const Activations x = prepare(call, room, memory, forms, team);
+  float* rest = reinterpret_cast<float*>(memory + room.bytes());
+  const Updates updates =
+      is_adapted ? Updates(call.adapters, x.floats, call.tokens, rest, team, call.projections) : Updates();
   const Runs runs(call.tokens);
   const int64_t unit = runs.unit;
   auto units = [&](const Projection& projection) { return (tile_count(projection) + unit - 1) / unit; };
@@ -54,8 +56,11 @@ void run_linear(LinearCall call, int threads) {
   for (const Projection& projection : call.projections) total += units(projection);
   team.share(total, runs.longest, [&](int64_t begin, int64_t end) {
     for (const Projection& projection : call.projections) {
-      if (begin < units(projection) && end > 0)
-        vector.project(projection, x, std::max<int64_t>(begin, 0) * unit, std::min(end * unit, tile_count(projection)));
+      if (begin < units(projection) && end > 0) {
+        const int64_t first = std::max<int64_t>(begin, 0) * unit, last = std::min(end * unit, tile_count(projection));
+        if (is_adapted) updates.expand(&projection - call.projections.data(), first * kTileRows, last * kTileRows);
+        vector.project(projection, x, first, last);
+      }
       begin -= units(projection), end -= units(projection);
     }
   });

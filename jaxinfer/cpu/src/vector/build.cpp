@@ -56,7 +56,9 @@ constexpr auto cross_tokens = nullptr;
 }  // namespace
 
 extern const Kernels kKernels = {
-    NAME_OF(JAXINFER_ISA), rms_norm, rope, quantize_token, cross_tokens, project, to_low_rank, from_low_rank,
-    write_token, pack_page, attend_split, attend, sigmoid_gate, gelu_gate, soft_cap, convolve, delta_head, multiply_adds, read_through};
+    NAME_OF(JAXINFER_ISA), rms_norm,      rope,        quantize_token, cross_tokens, project,
+    to_low_rank,           from_low_rank, write_token, pack_page,      attend_split, attend,
+    sigmoid_gate,          gelu_gate,     soft_cap,    convolve,       delta_head,   multiply_adds,
+    read_through};
 
 }  // namespace jaxinfer::JAXINFER_ISA

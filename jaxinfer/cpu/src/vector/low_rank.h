@@ -13,18 +13,14 @@ INLINE Floats load_factor(const Factor& factor, int64_t at, int64_t count) {
   return load_as_floats<W>(padded);
 }
 
-// Its rows are too short for the processor to learn their course.
-template <class W>
-INLINE void prefetch_factor(const Factor& factor) {
-  for (int64_t row = 0; row < factor.rows; ++row)
-    for (int64_t byte = 0; byte < factor.columns * W::plain_bytes; byte += 64)
-      __builtin_prefetch(factor.values + row * factor.stride * W::plain_bytes + byte, 0, 2);
-}
-
 template <class W, int Tokens>
-INLINE void to_low_rank_tile(const Factor& a, const float* x, float* out, int64_t rank) {
+NOINLINE void to_low_rank_tile(const Factor a, const float* x, float* out, int64_t rank) {
   Floats sums[Tokens][kRankBlock] = {};
+  // The rows are too short for the processor to learn their course, so the next block is fetched meanwhile.
+  constexpr int kStepBytes = kRankBlock * kLanes * W::plain_bytes;
+  const uint8_t* next = a.values + kRankBlock * a.stride * W::plain_bytes;
   auto add = [&](auto whole, int64_t k) __attribute__((always_inline)) {
+    prefetch<kStepBytes>(next, k / kLanes * kStepBytes);
     Floats inputs[Tokens];
     UNROLLED_FOR (int t = 0; t < Tokens; ++t)
       inputs[t] = load_some(x + t * a.columns + k, whole.value ? kLanes : a.columns - k);
@@ -42,13 +38,18 @@ INLINE void to_low_rank_tile(const Factor& a, const float* x, float* out, int64_
 
 template <class W, int Tokens, bool Whole>
 INLINE void from_low_rank_tile(const Factor& b, int64_t column, const float* low, float* out) {
+  constexpr int kStepBytes = kLowRankVectors * kLanes * W::plain_bytes;
   Floats sums[Tokens][kLowRankVectors] = {};
-  for (int64_t r = 0; r < b.rows; ++r)
+  for (int64_t r = 0; r < b.rows; ++r) {
+    prefetch<kStepBytes>(b.values + (r * b.stride + column) * W::plain_bytes, 2 * kStepBytes);
+    Floats factors[Tokens];
+    UNROLLED_FOR (int t = 0; t < Tokens; ++t) factors[t] = all(low[t * b.rows + r]);
     UNROLLED_FOR (int v = 0; v < kLowRankVectors; ++v) {
       const int64_t at = column + v * kLanes;
       const Floats weights = load_factor<W, Whole>(b, r * b.stride + at, b.columns - at);
-      UNROLLED_FOR (int t = 0; t < Tokens; ++t) sums[t][v] = multiply_add(all(low[t * b.rows + r]), weights, sums[t][v]);
+      UNROLLED_FOR (int t = 0; t < Tokens; ++t) sums[t][v] = multiply_add(factors[t], weights, sums[t][v]);
     }
+  }
   UNROLLED_FOR (int t = 0; t < Tokens; ++t)
     UNROLLED_FOR (int v = 0; v < kLowRankVectors; ++v) {
       const int64_t at = column + v * kLanes;
@@ -60,7 +61,6 @@ INLINE void from_low_rank_tile(const Factor& b, int64_t column, const float* low
 template <class Visit>
 INLINE void for_token_tiles(const Factor& factor, int64_t tokens, Visit visit) {
   auto in_type = [&](auto type) {
-    prefetch_factor<decltype(type)>(factor);
     for (int64_t t = 0; t < tokens; t += kLowRankTokens)
       with_constant<kLowRankTokens>(lesser<int64_t>(kLowRankTokens, tokens - t), [&](auto n) { visit(type, t, n); });
   };
@@ -69,12 +69,15 @@ INLINE void for_token_tiles(const Factor& factor, int64_t tokens, Visit visit) {
 
 void to_low_rank(const Factor& a, const float* x, int64_t tokens, float* out, int64_t rank) {
   for_token_tiles(a, tokens, [&](auto type, int64_t t, auto n) {
-    to_low_rank_tile<decltype(type), n.value>(a, x + t * a.columns, out + t * rank, rank);
+    using W = decltype(type);
+    Factor block = a;
+    for (int64_t row = 0; row < a.rows; row += kRankBlock, block.values += kRankBlock * a.stride * W::plain_bytes)
+      to_low_rank_tile<W, n.value>(block, x + t * a.columns, out + t * rank + row, rank);
   });
 }
 
 void from_low_rank(const Factor& b, const float* low, int64_t tokens, float* out) {
-  for_token_tiles(b, tokens, [&](auto type, int64_t t, auto n) {
+  for_token_tiles(b, tokens, [b, low, out](auto type, int64_t t, auto n) {
     using W = decltype(type);
     constexpr int kStep = kLowRankVectors * kLanes;
     int64_t column = 0;
