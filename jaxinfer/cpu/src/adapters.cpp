@@ -21,12 +21,12 @@ bool Adapters::is_used(int64_t tokens) const {
 
 int64_t Adapters::scratch_floats(int64_t tokens) const {
   int64_t floats = 0;
-  for (const LowRank& term : terms) floats += tokens * (term.b.rows + term.b.columns);
+  for (const LowRank& term : terms) floats += tokens * term.b.rows;
   return floats;
 }
 
-Updates::Updates(const Adapters& adapters, const float* x, int64_t tokens, float* scratch, Team& team,
-                 std::vector<Projection>& projections) {
+Updates::Updates(const Adapters& adapters, const float* x, int64_t tokens, float* scratch, Team& team)
+    : tokens_(tokens) {
   for (int64_t t = 0; t < tokens; ++t) {
     if (runs_.empty() || runs_.back().adapter != adapters.chosen[t] || runs_.back().tokens == kRunTokens)
       runs_.push_back({t, 0, adapters.chosen[t]});
@@ -35,11 +35,8 @@ Updates::Updates(const Adapters& adapters, const float* x, int64_t tokens, float
   int64_t blocks = 0;  // of ranks, over all terms
   terms_.reserve(adapters.terms.size());
   for (const LowRank& term : adapters.terms) {
-    terms_.push_back({term, scratch, scratch + tokens * term.b.rows});
-    scratch += tokens * (term.b.rows + term.b.columns);
-    blocks += term.a.rows / kRankBlock;
-    Projection& projection = projections[term.projection];
-    (term.is_of_gate ? projection.gate : projection.matrix).update = terms_.back().update;
+    terms_.push_back({term, scratch});
+    scratch += tokens * term.b.rows, blocks += term.a.rows / kRankBlock;
   }
   // A few tokens wait for memory, so each thread gets one unbroken share of a run's blocks.
   const int64_t shares = std::min<int64_t>(blocks, (team.threads() - 1) / int64_t(runs_.size()) + 1);
@@ -56,20 +53,24 @@ Updates::Updates(const Adapters& adapters, const float* x, int64_t tokens, float
   });
 }
 
-void Updates::expand(int projection, int64_t first_row, int64_t end_row) const {
+Projection Updates::expanded(Projection projection, int number, int64_t first_row, int64_t end_row) const {
+  const int64_t rows = std::min(end_row, projection.rows) - first_row;
+  projection.first_updated_row = first_row, projection.updated_rows = rows;
+  float* memory = static_cast<float*>(thread_scratch(2 * tokens_ * rows * sizeof(float)));
   for (const Term& term : terms_) {
-    if (term.projection != projection) continue;
-    const int64_t rank = term.b.rows, rows = std::min(end_row, term.b.columns) - first_row;
+    if (term.projection != number) continue;
+    float* update = memory + term.is_of_gate * tokens_ * rows;
+    (term.is_of_gate ? projection.gate : projection.matrix).update = update;
     for (const Run& run : runs_) {
-      float* out = term.update + run.first * term.b.columns + first_row;
-      if (run.adapter < 0) {  // adding -0 changes no number, not even -0
-        for (int64_t t = 0; t < run.tokens; ++t) std::fill_n(out + t * term.b.columns, rows, -0.f);
+      if (run.adapter < 0) {
+        std::fill_n(update + run.first * rows, run.tokens * rows, -0.f);  // adding it changes no number, not even -0
         continue;
       }
-      const Factor b = part_of(term.b, run.adapter * term.layers, 0, rank, first_row, rows);
-      kernels().from_low_rank(b, term.low + run.first * rank, run.tokens, out);
+      const Factor b = part_of(term.b, run.adapter * term.layers, 0, term.b.rows, first_row, rows);
+      kernels().from_low_rank(b, term.low + run.first * b.rows, run.tokens, update + run.first * rows);
     }
   }
+  return projection;
 }
 
 }  // namespace jaxinfer

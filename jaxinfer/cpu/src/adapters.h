@@ -29,10 +29,10 @@ struct Adapters {
 class Updates {
  public:
   Updates() = default;  // there are none
-  // For x [tokens, columns]. It points the projections' matrices to their updates, which lie in `scratch`.
-  Updates(const Adapters&, const float* x, int64_t tokens, float* scratch, Team&, std::vector<Projection>&);
+  Updates(const Adapters&, const float* x, int64_t tokens, float* scratch, Team&);
 
-  void expand(int projection, int64_t first_row, int64_t end_row) const;
+  // The projection with this number, with updates for some rows. They lie in the calling thread's scratch.
+  Projection expanded(Projection, int number, int64_t first_row, int64_t end_row) const;
 
  private:
   // Neighbouring tokens that have one adapter.
@@ -41,9 +41,10 @@ class Updates {
   };
 
   struct Term : LowRank {
-    float *low, *update;  // [tokens, rank] and [tokens, rows]
+    float* low;  // [tokens, rank]
   };
 
+  int64_t tokens_ = 0;
   std::vector<Run> runs_;
   std::vector<Term> terms_;
 };

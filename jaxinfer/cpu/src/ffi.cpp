@@ -68,7 +68,7 @@ ffi::Error linear(ffi::BufferR2<ffi::F32> x, Scalar layer_index, Scalar count, f
       if (residual) projection.residual = item<float>(*residual, 0, 4 * tokens * rows);
       call.projections.push_back(projection);
     }
-    run_linear(std::move(call), threads);
+    run_linear(call, threads);
   });
 }
 

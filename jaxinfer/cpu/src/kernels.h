@@ -57,7 +57,7 @@ struct Matrix {
   int64_t tile_stride;
   int format;
   const float* bias;    // or null
-  const float* update;  // or null: what adapters add to the product, [tokens, rows]
+  const float* update;  // or null: what adapters add to the product, for the rows that `Projection` names
 };
 
 constexpr int kRankBlock = 4;  // divides every adapter's rank
@@ -78,6 +78,7 @@ struct Projection {
   float* out;
   int64_t rows;
   Gate activation;
+  int64_t first_updated_row, updated_rows;  // each matrix's `update` is [tokens, updated_rows]
 };
 
 // One KV head of one page, as `cache/pool.py` describes it. The ranges are null for f16.
@@ -175,7 +176,7 @@ struct Kernels {
   void (*project)(const Projection&, const Activations&, int64_t first_tile, int64_t end_tile);
   // out[t][r] = x[t] . a[r], for a multiple of kRankBlock rows. Rows of `out` have `rank` values.
   void (*to_low_rank)(const Factor& a, const float* x, int64_t tokens, float* out, int64_t rank);
-  // out[t] = sum over r of low[t][r] b[r]. Rows of `out` have b's stride.
+  // out[t] = sum over r of low[t][r] b[r].
   void (*from_low_rank)(const Factor& b, const float* low, int64_t tokens, float* out);
   void (*write_token)(const float* key, const float* value, Angles, int dim, int row, const Page& exact);
   void (*pack_page)(const Page& exact, CacheShape, bool is_first, const Page& packed);

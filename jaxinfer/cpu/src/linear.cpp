@@ -35,7 +35,7 @@ Activations prepare(const LinearCall& call, const ActivationRoom& room, uint8_t*
 
 }  // namespace
 
-void run_linear(LinearCall call, int threads) {
+void run_linear(const LinearCall& call, int threads) {
   if (call.tokens == 0) return;
   const Kernels& vector = kernels();
   Team team(threads);
@@ -47,8 +47,7 @@ void run_linear(LinearCall call, int threads) {
   uint8_t* memory = team.scratch(room.bytes() + is_adapted * call.adapters.scratch_floats(call.tokens) * sizeof(float));
   const Activations x = prepare(call, room, memory, forms, team);
   float* rest = reinterpret_cast<float*>(memory + room.bytes());
-  const Updates updates =
-      is_adapted ? Updates(call.adapters, x.floats, call.tokens, rest, team, call.projections) : Updates();
+  const Updates updates = is_adapted ? Updates(call.adapters, x.floats, call.tokens, rest, team) : Updates();
   const Runs runs(call.tokens);
   const int64_t unit = runs.unit;
   auto units = [&](const Projection& projection) { return (tile_count(projection) + unit - 1) / unit; };
@@ -58,8 +57,11 @@ void run_linear(LinearCall call, int threads) {
     for (const Projection& projection : call.projections) {
       if (begin < units(projection) && end > 0) {
         const int64_t first = std::max<int64_t>(begin, 0) * unit, last = std::min(end * unit, tile_count(projection));
-        if (is_adapted) updates.expand(&projection - call.projections.data(), first * kTileRows, last * kTileRows);
-        vector.project(projection, x, first, last);
+        const int number = &projection - call.projections.data();
+        if (is_adapted)
+          vector.project(updates.expanded(projection, number, first * kTileRows, last * kTileRows), x, first, last);
+        else
+          vector.project(projection, x, first, last);
       }
       begin -= units(projection), end -= units(projection);
     }

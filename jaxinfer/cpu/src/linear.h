@@ -25,6 +25,6 @@ struct Runs {
   explicit Runs(int64_t tokens) : unit(tokens <= 8 ? tuning().streams : 2), longest((tokens <= 16 ? 64 : 16) / unit) {}
 };
 
-void run_linear(LinearCall call, int threads);
+void run_linear(const LinearCall& call, int threads);
 
 }  // namespace jaxinfer

@@ -53,7 +53,7 @@ INLINE void from_low_rank_tile(const Factor& b, int64_t column, const float* low
   UNROLLED_FOR (int t = 0; t < Tokens; ++t)
     UNROLLED_FOR (int v = 0; v < kLowRankVectors; ++v) {
       const int64_t at = column + v * kLanes;
-      if (Whole || at < b.columns) store_some(out + t * b.stride + at, Whole ? kLanes : b.columns - at, sums[t][v]);
+      if (Whole || at < b.columns) store_some(out + t * b.columns + at, Whole ? kLanes : b.columns - at, sums[t][v]);
     }
 }
 
@@ -82,7 +82,7 @@ void from_low_rank(const Factor& b, const float* low, int64_t tokens, float* out
     constexpr int kStep = kLowRankVectors * kLanes;
     int64_t column = 0;
     for (; column + kStep <= b.columns; column += kStep)
-      from_low_rank_tile<W, n.value, true>(b, column, low + t * b.rows, out + t * b.stride);
-    if (column < b.columns) from_low_rank_tile<W, n.value, false>(b, column, low + t * b.rows, out + t * b.stride);
+      from_low_rank_tile<W, n.value, true>(b, column, low + t * b.rows, out + t * b.columns);
+    if (column < b.columns) from_low_rank_tile<W, n.value, false>(b, column, low + t * b.rows, out + t * b.columns);
   });
 }

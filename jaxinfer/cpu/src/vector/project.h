@@ -86,9 +86,10 @@ void project_piece(const Projection& p, const Activations& x, const Piece& piece
       int64_t row = (piece.first_tile + tile * piece.tile_step) * kTileRows;
       for (int v = 0; v < kTileVectors && row < p.rows; ++v, row += kLanes) {
         const int64_t at = token * p.rows + row, left = p.rows - row;
+        const int64_t in_update = token * p.updated_rows + row - p.first_updated_row;
         auto completed = [&](Floats sum, const Matrix& matrix) __attribute__((always_inline)) {
           if (matrix.bias) sum += load_some(matrix.bias + row, left);
-          return matrix.update ? sum + load_some(matrix.update + at, left) : sum;
+          return matrix.update ? sum + load_some(matrix.update + in_update, left) : sum;
         };
         Floats value = completed(totals[i][v], p.matrix);
         if (p.gate.tiles) value = gated(p.activation, completed(gates[i][v], p.gate), value);
