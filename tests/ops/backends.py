@@ -23,7 +23,7 @@ QUICK_INTERPRETED = {
         "precision[interpret-IQ2_XXS",
         "fused",
         "no_experts_adds",
-        "own_adapter",
+        "adapters_kernels",
         "and_rope",
         "bit[interpret-f16",
         "transforms",
@@ -33,6 +33,7 @@ QUICK_INTERPRETED = {
 }
 # The reference's attention compiles slowly too.
 SLOW_REFERENCE = (
+    "has_alone[xla-silu",
     "chunks[xla-q8",
     "chunks[xla-q3",
     "windows[xla-q8",

@@ -76,9 +76,10 @@ def test_a_gated_token_has_the_bits_that_it_has_alone(backend, gate):
     np.testing.assert_array_equal(apart(x, weights), together)
 
 
-@slow
 @pytest.mark.parametrize("name", ["gate", "add_low_rank"])
-def test_the_check_on_first_use_passes(backend, name):
+def test_the_adapters_kernels_pass_their_check_on_first_use(backend, name):
+    if backend not in ("gpu", "interpret"):
+        pytest.skip("only the Triton lowering has these kernels")
     outcome = first_use.check_float_op(choose_backend(backend).kernels, name)
     assert outcome.passed and outcome.same_bits
 
