@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "adapters.h"
 #include "kernels.h"
 
 namespace jaxinfer {
@@ -13,6 +14,7 @@ struct LinearCall {
   const float* norm_weight;  // or null
   float eps;
   std::vector<Projection> projections;
+  Adapters adapters;
 };
 
 // Few tokens want long unbroken streams of weights; many want a run's weights to stay in cache, and tiles in pairs.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxinfer.errors import InputError
-from jaxinfer.text.chat.history import one_call_a_turn
+from jaxinfer.text.chat.history import loses_instructions, one_call_a_turn
 from jaxinfer.text.chat.messages import Message
 from jaxinfer.text.reply.markup import ANALYSIS, CHANNEL, FINAL, MESSAGE, NEXT_MESSAGE
 from jaxinfer.text.reply.tool_calls import dumps
@@ -52,7 +52,7 @@ def readable_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def refuse_lost_instructions(messages: list[Message], text: str) -> None:
-    if any(message["role"] == "system" and message["content"].strip() not in text for message in messages[1:]):
+    if loses_instructions(messages, text):
         raise InputError("this chat template leaves out later system messages. Keep one system message, at the start.")
 
 

@@ -16,6 +16,11 @@ _READS_REASONING = re.compile(r"""reasoning_content|[.'"](reasoning|thinking)\b"
 _NAMES_TOOL_ROLE = re.compile(r"""role['"\])]*\s*[=!]=\s*['"]tool['"]""")
 
 
+def loses_instructions(messages: list[Message], text: str) -> bool:
+    """Whether the rendered `text` lacks a system message that is not the first message."""
+    return any(message["role"] == "system" and message["content"].strip() not in text for message in messages[1:])
+
+
 def as_the_template_reads(
     messages: list[Message], source: str, form: ToolFormat | None, think: ThinkFormat | None
 ) -> list[Message]:

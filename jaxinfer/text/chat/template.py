@@ -143,6 +143,8 @@ class ChatTemplate:
             raise InputError(f'the chat template refuses these messages: "{reason}" {_remedy(messages)}') from None
         if markup is MARKUPS["gemma4"]:
             text = history.with_model_turns(text, hidden.get("add_generation_prompt", True))
+        if markup is not HARMONY and history.loses_instructions(hidden["messages"], text):
+            warn_once(f"the chat template of {self.tokenizer.name} leaves out system messages after the first message")
         opening = ""
         if markup is HARMONY:
             harmony.refuse_lost_instructions(hidden["messages"], text)

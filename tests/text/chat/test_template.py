@@ -320,3 +320,9 @@ def test_a_control_token_of_plain_letters_leaves_the_messages_fields_alone():
     vocabulary = byte_tokenizer().vocabulary
     tokenizer = Tokenizer(replace(vocabulary, tokens=[*vocabulary.tokens, "ten"], types=[*vocabulary.types, 3]), "m")
     assert ChatTemplate(tokenizer, "{{ messages[0].content }}").prompt([user("often")]).ids == tokenizer.encode("often")
+
+
+def test_a_template_that_drops_a_later_system_message_is_warned_of():
+    messages = [user("Hi"), {"role": "system", "content": "Be brief."}, user("Well?")]
+    with pytest.warns(JaxinferWarning, match="leaves out system messages"):
+        assert "Be brief." not in byte_chat("smollm3").prompt(messages).text
