@@ -37,6 +37,8 @@ def read_rows(
     kind = None if format is None else str(format).strip().lower()
     if kind not in (None, *TEXT_FORMATS, *BINARY_FORMATS):
         raise InputError(f"format={format!r:.40} is not known; choose from {', '.join(TEXT_FORMATS + BINARY_FORMATS)}")
+    if kind and not isinstance(source, Path):
+        announce(f"format={kind!r} is ignored: it applies to a file, and this input is not one")
     if isinstance(source, Frame):
         yield from schema.announcing(_frame(source, "the data frame", schema), is_table=True)
     elif not isinstance(source, Path):
@@ -95,7 +97,8 @@ def _spreadsheet(file: InputFile, schema: Schema) -> Iterator[Row]:
     with scratch_database() as database:
         book = Workbook(file, database)
         if not (header := find_sheet_header(book, partial(_has_wanted, schema))):
-            raise _no_header(file.name, first_text(book), schema)
+            hidden = f". Hidden sheets, such as {book.hidden[0]!r:.40}, are not read" if book.hidden else ""
+            raise InputError(f"{_no_header(file.name, first_text(book), schema)}{hidden}")
         _check_header(header.names.values(), f"row {header.line} of {file.name}", schema)
         for row in sheet_rows(book, header):
             # A spreadsheet makes a number or a date of whatever looks like one, so a prompt such as 1984 is text again.

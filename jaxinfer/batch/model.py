@@ -41,6 +41,7 @@ class JobModel:
     def __init__(self, model: Any, options: Mapping[str, Any], prefixes: list[Path], stack: ExitStack) -> None:
         self._llm = model if isinstance(model, LLM) else None
         self._name, self._stack, self._unloaded_prefixes = model, stack, list(prefixes)
+        self.has_prefixes = bool(prefixes)
         self.options = {name: value for name, value in options.items() if value is not None}
         if unknown := sorted(options.keys() - inspect.signature(LLM).parameters.keys()):
             raise InputError(f"{unknown[0]} is not an option of run_batch or LLM; sampling settings go in params")

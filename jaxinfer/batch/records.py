@@ -70,6 +70,8 @@ class RowTemplate:
         pieces = [self._literals[0]]
         for name, literal in zip(self.names, self._literals[1:], strict=True):
             value = fields.get(name, loosely.get(spelling(name)))
+            if value is None and spelling(name) in loosely:
+                raise InputError(f"the template needs {name!r}, which is null or an empty cell; give it some text")
             if value is None:
                 raise InputError(f"the template needs {name!r}, and the row has only {list_names(fields)}")
             pieces += [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), literal]

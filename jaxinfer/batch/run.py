@@ -18,7 +18,7 @@ from jaxinfer.batch.records import Schema
 from jaxinfer.batch.runner import PROBATION_ROWS, Runner, check_rows, progress_bar
 from jaxinfer.batch.state import BatchSummary, State, beside, summarize
 from jaxinfer.engine.requests import Prompts
-from jaxinfer.errors import InputError, whole_number
+from jaxinfer.errors import InputError, warn_once, whole_number
 from jaxinfer.process import hearing_ctrl_c
 from jaxinfer.sampling_params import SamplingParams
 
@@ -245,6 +245,8 @@ class _Call:
         self, job: Job, plan: PinnedPlan, round: int, items: Iterable[Item], counts: tuple[int, int], probation: range
     ) -> BatchSummary:
         answers, longest = self._answers(job, plan, round), self.model.faithful_length(plan)
+        if self.model.has_prefixes and not answers.uses_prefix_cache:
+            warn_once("prefix is ignored: mean pooling needs every token's state, which a saved prefix does not hold")
         runner = Runner(answers, self.state, self.output, probation, longest)
         with progress_bar(*counts, self.progress) as bar:
             runner.run(self.model.load(plan)[0].engine, items, bar)

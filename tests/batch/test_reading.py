@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 
-from jaxinfer import LLM, InputError, JaxinferError, SamplingParams, merge_shards, run_batch
+from jaxinfer import LLM, InputError, JaxinferError, JaxinferWarning, SamplingParams, merge_shards, run_batch
 from jaxinfer.text.retrieval import Retrieval
 from tests.batch.test_resume import Killed, fail_after
 from tests.retrieval_models import write_reranker
@@ -49,6 +49,14 @@ def test_embeddings_keep_every_bit(jobs):
     vectors = np.array([row["embedding"] for row in jobs.read()], np.float32)
     assert vectors.tobytes() == jobs.llm.embed(TEXTS[:3], **options).tobytes()
     assert jobs.read()[0]["system"] == "data"
+
+
+def test_a_prefix_that_mean_pooling_cannot_use_is_reported(jobs):
+    jobs.llm.save_prefix("Be brief. " * 14, prefix := jobs.folder / "saved.prefix")
+    with pytest.warns(JaxinferWarning, match="prefix is ignored"):
+        run(jobs, TEXTS[:1], embed=True, pooling="mean", prefix=prefix)
+    with warnings.catch_warnings(action="error"):
+        run(jobs, TEXTS[:1], "last.jsonl", embed=True, pooling="last", prefix=prefix)
 
 
 def test_rows_are_reranked_against_one_query_or_their_own(jobs):

@@ -34,6 +34,7 @@ AS_JSON = TICKETS | {
     "changed": ["2024-03-01T09:30:15", "2024-03-02T00:00:00", None],
 }
 EXPECTED = [dict(zip(AS_JSON, cells, strict=True)) for cells in zip(*AS_JSON.values(), strict=True)]
+FAR_DATE = pa.table({"text": ["a", "b"], "until": pa.array([3_000_000, 0], pa.date32())})  # beyond the year 9999
 
 
 def read(source, template="{text}", format=None, **options):
@@ -79,10 +80,13 @@ def optional(name):
         lambda: pd.DataFrame(TICKETS).astype({"text": "category", "changed": "M8[ns]", "amount": "f4"}).set_index("id"),
         lambda: pd.DataFrame(TICKETS).to_dict("records"),
         lambda: pa.table(TICKETS),
+        lambda: pa.record_batch(TICKETS),
+        lambda: pa.table(pd.DataFrame(TICKETS).drop(columns="id").set_axis(pd.RangeIndex(1, 4, name="id"))),
         lambda: optional("polars").DataFrame(TICKETS),
         lambda: optional("polars").LazyFrame(TICKETS),
         lambda: optional("datasets").Dataset.from_dict(TICKETS),
         lambda: optional("datasets").Dataset.from_dict(TICKETS).with_format("pandas"),
+        lambda: optional("datasets").Dataset.from_dict(TICKETS).with_format("pandas", ["id"], output_all_columns=True),
         lambda: optional("datasets").Dataset.from_dict(TICKETS).to_iterable_dataset(),
         lambda: SAVED / "polars.parquet",
         lambda: SAVED / "polars.xlsx",
@@ -99,6 +103,40 @@ def test_parquet_from_pandas_keeps_a_named_index(tmp_path, options, index):
     frame = frame if index is None else frame.drop(columns="id").set_axis(index)
     frame.to_parquet(tmp_path / "any.name", **options)
     assert [row.fields for row in read(tmp_path / "any.name")] == EXPECTED
+
+
+@pytest.mark.parametrize("change", [lambda table: table.slice(1), lambda table: pa.concat_tables([table, table])])
+def test_a_range_of_ids_is_not_laid_over_other_rows(tmp_path, change):
+    table = change(pa.table(pd.DataFrame({"text": list("abc")}, pd.RangeIndex(10, 13, name="id"))))
+    pq.write_table(table, tmp_path / "a.parquet")
+    for source in (table, tmp_path / "a.parquet"):
+        with pytest.warns(JaxinferWarning, match="index 'id' .* is left out: pandas saved it for 3 rows"):
+            assert [row.fields for row in read(source)] == table.to_pylist()
+
+
+def test_a_long_polars_frame_keeps_every_row():
+    rows = [{"text": str(number), "tags": [{"n": number}]} for number in range(600)]
+    assert [row.fields for row in read(optional("polars").DataFrame(rows))] == rows
+
+
+def test_a_format_for_rows_that_are_no_file_is_reported():
+    for source in (["a"], pd.DataFrame({"text": ["a"]})):
+        with pytest.warns(JaxinferWarning, match="format='csv' is ignored"):
+            assert read(source, format="csv")[0].fields == {"text": "a"}
+
+
+def test_a_null_that_the_template_needs_is_named():
+    (row,) = read(pd.DataFrame({"title": [None], "text": ["a"]}))
+    with pytest.raises(InputError, match="needs 'Title', which is null"):
+        Schema("{Title}: {text}", ()).record(row)
+
+
+def test_a_hidden_sheet_is_named_if_no_other_has_the_columns(tmp_path):
+    book = openpyxl.load_workbook(write_sheets(tmp_path / "a.xlsx", Notes=[["Read me"]], Data=[["text"], ["a"]]))
+    book["Data"].sheet_state = "hidden"
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(InputError, match="Hidden sheets, such as 'Data', are not read"):
+        read(tmp_path / "a.xlsx")
 
 
 def test_a_spreadsheet_from_pandas_has_its_index_as_a_column(tmp_path):
@@ -155,6 +193,7 @@ def test_a_formula_that_was_never_computed_is_empty_and_reported(tmp_path):
         (np.array(["2024-02-29T01:02:03.000004005", "NaT"], "M8[ns]"), ["2024-02-29T01:02:03.000004", None]),
         (np.timedelta64(90, "s"), "0:01:30"),
         (pd.Timedelta(hours=26), "1 day, 2:00:00"),
+        (pd.Timedelta(hours=26).as_unit("s"), "1 day, 2:00:00"),
         (pd.Timestamp("2024-07-01 12:00", tz="Europe/Paris"), "2024-07-01T12:00:00+02:00"),
         (pd.Timestamp(np.datetime64("12000-01-02", "s")), "12000-01-02 00:00:00"),
         (datetime.time(9, 30), "09:30:00"),
@@ -196,7 +235,7 @@ def test_a_job_on_a_frame_resumes_from_its_parquet_file(jobs):
 
 
 def test_a_parquet_cell_that_python_cannot_hold_spoils_only_its_row(tmp_path):
-    pq.write_table(pa.table({"text": ["a", "b"], "until": pa.array([3_000_000, 0], pa.date32())}), tmp_path / "a")
+    pq.write_table(FAR_DATE, tmp_path / "a")
     far, near = read(tmp_path / "a")
     assert "the column 'until' holds a value that cannot be read" in far.error
     assert (near.fields, near.error) == ({"text": "b", "until": "1970-01-01"}, None)
@@ -251,6 +290,10 @@ def test_a_file_that_cannot_be_read_is_refused(tmp_path, name, contents, options
     ("make", "message"),
     [
         (lambda: pd.DataFrame([["a", 1, 2]], columns=["text", "x", "x"]), "two columns named 'x'"),
+        (lambda: pd.DataFrame({"text": ["a"]}, pd.MultiIndex.from_tuples([(1, 2)], names=["k", "k"])), "named 'k'"),
+        (lambda: pd.DataFrame({"text": ["a"], b"x": [1]}), "a column's name in the data frame"),
+        (lambda: FAR_DATE.to_pandas(types_mapper=pd.ArrowDtype), "column 'until' holds a value that cannot be read"),
+        (lambda: optional("polars").DataFrame(FAR_DATE), "column 'until' holds a value that cannot be read"),
         (lambda: pd.DataFrame([["a", 1]]), "no header with the template's 'text'.*0, 1"),
         (lambda: pd.DataFrame({"text": ["a"], "temprature": [0]}), "did you mean 'temperature'"),
         (lambda: optional("datasets").DatasetDict(test=optional("datasets").Dataset.from_dict(TICKETS)), "splits"),

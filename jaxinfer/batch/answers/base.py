@@ -34,6 +34,7 @@ class Answers(ABC):
     """
 
     pooling: str | None = None  # as `Job` stores it
+    uses_prefix_cache = True  # whether a row may start from tokens that are in the cache
 
     def __init__(
         self,

@@ -63,6 +63,7 @@ class Embedding(_Reading):
         settings = self.settings
         self._embedder = Embedder(self.prompts, settings.pooling, settings.dimensions, settings.instruction)
         self.pooling = f"{self._embedder.pooling}, with the end token {self._embedder.retrieval.end_id}"
+        self.uses_prefix_cache = self._embedder.pooling != "mean"
 
     def _task(self, record: Record) -> Any:
         return self._embedder.task(record.prompt)

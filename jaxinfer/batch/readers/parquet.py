@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from typing import Any
 
 import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
 from jaxinfer.batch.readers.files import InputFile
-from jaxinfer.batch.readers.frames import MAX_BATCH_ROWS, Frame, arrow_records
+from jaxinfer.batch.readers.frames import MAX_BATCH_ROWS, Frame, arrow_records, range_index, with_range_index
 from jaxinfer.batch.readers.values import ROW_OVERHEAD
 from jaxinfer.errors import InputError
 
 MAX_BATCH_BYTES = 256 << 20
 _READ_BYTES = 1 << 16  # for each column; without it, Arrow reads a column's whole row group
+_DAMAGE = pa.ArrowException, OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
 
 
 def parquet_frame(file: InputFile) -> Frame:
@@ -25,7 +25,8 @@ def parquet_frame(file: InputFile) -> Frame:
         parquet.scan_contents(batch_size=MAX_BATCH_ROWS)  # it raises for damage on which `group.column` aborts Python
         sizes = list(map(_unpacked_bytes, groups))
         file.check_unpacked(sum(sizes))
-        names, counters = parquet.schema_arrow.names, _range_indexes(parquet.schema_arrow)
+        names = parquet.schema_arrow.names
+        pandas_index = range_index(parquet.schema_arrow, parquet.metadata.num_rows, file.name)
 
     def records() -> Iterator[tuple[Any, ...]]:
         with _refusing_damage(file):
@@ -35,11 +36,11 @@ def parquet_frame(file: InputFile) -> Frame:
                 batch_rows = max(1, min(MAX_BATCH_ROWS, MAX_BATCH_BYTES // max(1, size)))
                 for cells in arrow_records(parquet.iter_batches(batch_rows, [index], use_threads=False)):
                     rows += 1
-                    yield *map(next, counters.values()), *cells
+                    yield cells
             if rows != parquet.metadata.num_rows:
                 raise ValueError(f"it has {rows:,} of its {parquet.metadata.num_rows:,} rows")
 
-    return Frame([*counters, *names], records())
+    return with_range_index(Frame(names, records()), pandas_index)
 
 
 def _unpacked_bytes(group: Any) -> int:
@@ -48,20 +49,13 @@ def _unpacked_bytes(group: Any) -> int:
     return sum(column.total_uncompressed_size + column.num_values for column in columns)
 
 
-def _range_indexes(schema: Any) -> dict[str, Iterator[int]]:
-    """pandas saves a named index that counts evenly, as ids often do, without a column."""
-    indexes = (schema.pandas_metadata or {}).get("index_columns", [])
-    named = [index for index in indexes if isinstance(index, dict) and index["name"] not in (None, *schema.names)]
-    return {index["name"]: count(index["start"], index["step"]) for index in named}
-
-
 @contextmanager
 def _refusing_damage(file: InputFile) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
-    except (pa.ArrowException, OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except _DAMAGE as error:
         cause = " ".join(str(error).split())
         raise InputError(
             f"{file.name} is a Parquet file that is damaged, cut off or encrypted ({cause:.200}); save it again"

@@ -64,16 +64,17 @@ def json_value(value: Any, depth: int = 0) -> Any:
 
 def _time_text(value: Any) -> str | None:
     """To the microsecond, which all the libraries keep, so that a frame and its file give the same rows."""
+    if hasattr(value, "to_timedelta64"):  # to its base class, pandas 2's duration in seconds is zero
+        value = value.to_timedelta64()
     if isinstance(value, np.datetime64 | np.timedelta64):
         if np.datetime_data(value.dtype)[0] in ("ns", "ps", "fs", "as"):
             value = value.astype(f"{value.dtype.kind}8[us]")
         if isinstance(value.item(), int):  # beyond Python's range of years
             return str(value)
         value = value.item()
-    # The base classes' methods, since pandas overrides them.
     if isinstance(value, datetime.timedelta):
-        return datetime.timedelta.__str__(value)
-    if isinstance(value, datetime.datetime):
+        return str(value)
+    if isinstance(value, datetime.datetime):  # the base class's method, since pandas's writes nanoseconds
         return datetime.datetime.isoformat(value) if datetime.MINYEAR <= value.year <= datetime.MAXYEAR else str(value)
     return None if value is None else str(value.isoformat())
 

@@ -52,6 +52,7 @@ class Workbook:
                 apply_stylesheet(self._archive, reader.wb)
                 sheets = [pair for pair in reader.parser.find_sheets() if pair[1].Type.endswith("/worksheet")]
             self.sheets = {sheet.name: part.target for sheet, part in sheets if sheet.state == "visible"}
+            self.hidden = [sheet.name for sheet, _ in sheets if sheet.state != "visible"]
             if not self.sheets:
                 raise ValueError("it shows no sheet of cells")
             self._book: Any = reader.wb
