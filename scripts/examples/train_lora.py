@@ -30,6 +30,7 @@ SENTENCES = [
     "{count} {goods} are waiting for {name}.",
 ]
 BATCH, LENGTH = 4, 40
+END_OF_TURN = "<|im_end|>"  # of ChatML
 
 
 def make_rows(count: int, names: list[str], goods: list[str], draw: random.Random) -> list[dict]:
@@ -51,7 +52,7 @@ def as_arrays(rows: list[dict], llm: jaxinfer.LLM) -> tuple[np.ndarray, np.ndarr
     lengths = np.zeros(len(rows), np.int32)
     for index, row in enumerate(rows):
         prompt = llm.tokenizer.encode(llm.render(row["messages"]), special=True)
-        ids = [*prompt, *llm.tokenizer.encode(row["answer"], add_bos=False), llm.tokenizer.eos_ids[0]]
+        ids = [*prompt, *llm.tokenizer.encode(row["answer"] + END_OF_TURN, add_bos=False, special=True)]
         lengths[index] = end = len(ids) - 1
         tokens[index, :end], targets[index, len(prompt) - 1 : end] = ids[:-1], ids[len(prompt) :]
     return tokens, lengths, targets
