@@ -1,9 +1,10 @@
-"""Copies a spreadsheet, and adds each row's label and its probability. After an interruption, the same command resumes.
+"""Copies the values of a spreadsheet's first sheet, and adds each row's label and its probability.
 
-It needs pandas and jaxinfer's `tables` extra.
+After an interruption, the same command resumes. It needs pandas and jaxinfer's `tables` extra.
 """
 
 import argparse
+import json
 import sys
 from pathlib import Path
 
@@ -37,7 +38,8 @@ def main() -> int:
         template="{text}",
     )
 
-    answers = pd.read_json(output, lines=True, dtype=False, precise_float=True)  # in the table's order
+    with open(output, encoding="utf-8") as file:
+        answers = pd.DataFrame(map(json.loads, file))  # in the table's order
     answers["probability"] = [max(each.values()) if isinstance(each, dict) else None for each in answers.probabilities]
     added = answers[["label", "probability", "error"]]
     labelled = table.rename(columns={name: f"input_{name}" for name in added}).join(added)
