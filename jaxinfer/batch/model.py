@@ -21,6 +21,7 @@ from jaxinfer.loaders.held import held_tensors
 from jaxinfer.loaders.open import describe
 from jaxinfer.loaders.retrieval import read_retrieval
 from jaxinfer.lora.served import NO_ADAPTERS, ServedAdapters
+from jaxinfer.models.decoder import Decoder
 from jaxinfer.planner.budget import claim_device_memory
 from jaxinfer.planner.options import Options
 from jaxinfer.runtime.devices import count_devices, spans_processes
@@ -40,6 +41,11 @@ class JobModel:
     """A name with `LLM`'s options, or an `LLM` that the caller keeps. It reads no more than it is asked for."""
 
     def __init__(self, model: Any, options: Mapping[str, Any], prefixes: list[Path], stack: ExitStack) -> None:
+        if isinstance(model, Decoder):
+            raise InputError(
+                "run_batch takes a path, a hub id or an LLM; for the result of load_model, pass it "
+                "LLM(model, lora=...), with any other option of LLM there too"
+            )
         self._llm = model if isinstance(model, LLM) else None
         self._name, self._stack, self._unloaded_prefixes = model, stack, list(prefixes)
         self.has_prefixes = bool(prefixes)
@@ -62,6 +68,14 @@ class JobModel:
         source = resolve(self._name, revision=self._revision, weights=False)
         self._files = FileWatch(source)
         return source
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """What a row in OpenAI's format may call the base model. The server's name for it comes first."""
+        given, path = self.source.name, Path(self.source.name)
+        own = given if self.source.repo else path.resolve().name
+        names = own, given, self.source.repo or path.name
+        return tuple(dict.fromkeys((*names, *(name.removesuffix(".gguf") for name in names))))
 
     @cached_property
     def config(self) -> ModelConfig:

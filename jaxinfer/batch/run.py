@@ -87,6 +87,7 @@ def run_batch(
                 raise InputError("the input is in OpenAI's batch format, to which template and raw do not apply")
             if spool.is_openai and settings.kind != "generate":
                 raise InputError(f"OpenAI's batch format only generates; for {settings.kind}, give each row a prompt")
+            _warn_of_unused_adapters(settings, schema, spool)
             return spool
 
         def open_model() -> "JobModel":
@@ -100,7 +101,7 @@ def run_batch(
             prompts = job_model.prompts_without_weights()
             job_model.check_backend()
             positions = shard_positions(spool.count, index, count)[:limit]
-            answers = KINDS[settings.kind](settings, prompts, None, spool.is_openai)
+            answers = KINDS[settings.kind](settings, prompts, None, spool.is_openai, base_names=job_model.names)
             with progress_bar(len(positions), 0, options.get("progress")) as bar:
                 return check_rows(answers, spool.items(positions), path, bar)
 
@@ -234,7 +235,9 @@ class _Call:
     def _answers(self, job: Job, plan: PinnedPlan, round: int = 0) -> Answers:
         own = self.model.load(plan)[0].engine.prompts
         prompts = Prompts(own.template, own.vocab_size, plan.context, own.defaults, own.retrieval, own.adapter_names)
-        answers = KINDS[self.settings.kind](self.settings, prompts, job.date, self.spool.is_openai, round, job.version)
+        answers = KINDS[self.settings.kind](
+            self.settings, prompts, job.date, self.spool.is_openai, round, job.version, self.model.names
+        )
         if job.pooling not in (None, answers.pooling):
             raise InputError(
                 f"cannot resume {self.output.path}: the pooling was {job.pooling}, and is now {answers.pooling}. Give "
@@ -256,6 +259,24 @@ class _Call:
         summary = summarize(self.state, self.output.path, job.positions)
         speed = runner.tokens / runner.seconds if runner.seconds else 0.0
         return replace(summary, ran=runner.rows, seconds=runner.seconds, tokens_per_second=speed)
+
+
+def _warn_of_unused_adapters(settings: Settings, schema: Schema, spool: Spool) -> None:
+    """The column that was meant to choose may have another name, and would then only be carried through."""
+    if not settings.adapters or (settings.sampling | settings.overrides).get("lora"):
+        return
+
+    def chooses(item: Item) -> bool:
+        body = item.row.fields.get("body")
+        if spool.is_openai and isinstance(body, dict) and body.get("model") in settings.adapters:
+            return True
+        return schema.sets("lora", item.row)
+
+    if not any(map(chooses, spool.items(range(spool.count)))):
+        warn_once(
+            "no row chooses an adapter, so the base model answers all; give an adapter's name in a row's `lora` "
+            "field, as its `model` in OpenAI's format, or with --use-lora (lora in SamplingParams)"
+        )
 
 
 def _earlier_job(state: State, output: Path) -> Job | None:

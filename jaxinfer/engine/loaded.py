@@ -1,7 +1,7 @@
 """What `LLM` does differently for a model that `load_model` has already put into memory."""
 
 import hashlib
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import jax
@@ -10,11 +10,9 @@ import numpy as np
 from jaxinfer.backends.dispatch import requested_backend
 from jaxinfer.errors import InputError, UnsupportedError
 from jaxinfer.loaders.open import Description
-from jaxinfer.models.decoder import Decoder, Origin
+from jaxinfer.models.decoder import Decoder, Origin, named_weights
 from jaxinfer.planner.budget import parse_bytes, round_down
 from jaxinfer.planner.planning import Machine, Options
-
-SAMPLED_VALUES = 1 << 16  # of each large array, in a fingerprint
 
 
 def describe_loaded(model: Decoder, options: Options, devices: int, lora: Any, **loading: Any) -> Description:
@@ -55,14 +53,35 @@ def room_beside(model: Decoder, machine: Machine, memory: int | str | None) -> M
 
 
 def fingerprint_loaded(model: Decoder) -> str:
-    """As `sources.fingerprint`, from the arrays: the caller may have changed them. Adapters count whole."""
+    """The files' fingerprint if the model is as they describe it, and otherwise a digest of that and of each change.
 
-    def sampled(leaf: jax.Array) -> jax.Array:
-        step = leaf.size // SAMPLED_VALUES | 1  # odd, so that it meets every place within a block
-        return leaf.reshape(-1)[::step]
+    Stored state holds these values: changing the recipe orphans it.
+    """
+    origin, weights = model.origin, named_weights(model)
+    changes = [
+        f"{setting.name}={getattr(model.config, setting.name)!r}"
+        for setting in fields(model.config)
+        if getattr(model.config, setting.name) != getattr(origin.description.config, setting.name)
+    ]
+    changes += [f"without {name}" for name in origin.weights.keys() - weights.keys()]
+    changes += [f"{name}={_digest(weight)}" for name, weight in weights.items() if _is_replaced(weight, name, origin)]
+    for stack, terms in enumerate(model.block.adapters):
+        changes += [f"lora {stack} {role}={_digest(term)}" for role, term in terms.items()]
+    if not changes:
+        return origin.fingerprint
+    return hashlib.sha256("\n".join([origin.fingerprint, *sorted(changes)]).encode()).hexdigest()[:32]
 
-    samples = jax.jit(lambda leaves: jax.tree.map(sampled, leaves))(jax.tree.leaves(model.with_lora(None)))
-    total = hashlib.sha256(repr((model.config, model.config.layer_specs)).encode())
-    for array in (*samples, *jax.tree.leaves(model.block.adapters)):
-        total.update(np.asarray(array).tobytes())
-    return total.hexdigest()[:32]
+
+def _is_replaced(weight: jax.Array, name: str, origin: Origin) -> bool:
+    """A copy, such as `jax.jit` returns, is known for one as long as the original lives."""
+    original = origin.weights[name]() if name in origin.weights else None
+    if original is None or original.is_deleted():
+        return True
+    return weight is not original and not np.array_equal(weight, original)
+
+
+def _digest(arrays: Any) -> str:
+    total = hashlib.sha256()
+    for array in jax.tree.leaves(arrays):
+        total.update(np.ascontiguousarray(array).view(np.uint8).data)
+    return total.hexdigest()

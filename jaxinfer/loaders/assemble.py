@@ -1,5 +1,6 @@
 """From a checkpoint to a model."""
 
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -19,12 +20,13 @@ from jaxinfer.loaders.checkpoint import Checkpoint, TensorInfo
 from jaxinfer.loaders.held import held_tensors, warn_of_widening
 from jaxinfer.loaders.open import describe, open_checkpoint
 from jaxinfer.models.block import Block, Place
-from jaxinfer.models.decoder import Decoder, Origin
+from jaxinfer.models.decoder import Decoder, Origin, named_weights
 from jaxinfer.models.drafts.draft import Draft, Drafter
 from jaxinfer.models.executor import Stack
 from jaxinfer.models.spec import MAX_LOOPS
 from jaxinfer.process import refuse_if_forked
 from jaxinfer.quant.array import Norm, QuantArray, StackedWeight, abstract_array
+from jaxinfer.sources.fingerprint import FileWatch, fingerprint
 
 
 class _Shapes:
@@ -183,8 +185,17 @@ def load_model(
     refuse_if_forked()
     chosen = choose_backend(backend, threads)
     description = describe(model, quantize=quantize, revision=revision)
-    checkpoint = open_checkpoint(description.source, quantize=quantize, threads=threads, progress=progress)
+    source, files = description.source, FileWatch(description.source)
+    checkpoint = open_checkpoint(source, quantize=quantize, threads=threads, progress=progress)
     warn_of_widening(checkpoint.config, checkpoint.tensors, chosen)
-    source = description.source
-    origin = Origin(description, quantize, None if source.folder is None else source.repo or source.name)
-    return replace(assemble(checkpoint, chosen, num_loops=num_loops, progress=progress), origin=origin)
+    decoder = assemble(checkpoint, chosen, num_loops=num_loops, progress=progress)
+    origin = Origin(
+        source=source.name,
+        fingerprint=fingerprint(source),
+        quantize=quantize,
+        hugging_face_name=None if source.folder is None else source.repo or source.name,
+        description=description,
+        weights={name: weakref.ref(weight) for name, weight in named_weights(decoder).items()},
+    )
+    files.check()
+    return replace(decoder, origin=origin)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,9 +42,9 @@ class Base:
     architecture: str | None = None
     is_gguf: bool = False  # modules have GGUF's names and order of rows, and not Hugging Face's
     has_no_more_layers: bool = False  # each module is adapted in every layer that has it
-    # These two are only for saving, so adapters that differ in them share compiled programs.
-    name: str | None = field(default=None, compare=False)
-    layers_path: str = field(default=PLAIN_LAYERS, compare=False)
+    # These two are only for saving. They compare all the same, or `jax.jit` would return another adapter's.
+    name: str | None = None
+    layers_path: str = PLAIN_LAYERS
 
 
 class Pair(NamedTuple):

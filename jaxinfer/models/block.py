@@ -87,8 +87,16 @@ class Block(struct.PyTreeNode):
                 numbers: Any = np.array([place[1], slots[position]], np.int32)
                 index, slot = numbers
                 stack, adapters = self.stacks[place[0]], self.adapters[place[0]] if self.adapters else {}
-                own = adapters, chosen if adapters else None, differentiable
-                weights = Weights(stack, index, count, self.backend, self.shares, *own)
+                weights = Weights(
+                    roles=stack,
+                    index=index,
+                    count=count,
+                    backend=self.backend,
+                    shares=self.shares,
+                    adapters=adapters,
+                    chosen=chosen if adapters else None,
+                    differentiable=differentiable,
+                )
                 bound[position] = BoundPart(parts[position], weights, slot)
         return bound
 

@@ -1,5 +1,7 @@
 """The decoder that every family shares: a scan over layers inside a scan over passes."""
 
+import weakref
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,6 +16,7 @@ from jax import lax
 
 from jaxinfer import sharding
 from jaxinfer.backends.dispatch import Backend
+from jaxinfer.backends.gradients.attention import from_earlier_call
 from jaxinfer.backends.storage import allocate_pool, default_device
 from jaxinfer.cache.pool import PagePool, State, abstract_state
 from jaxinfer.cache.ragged import RaggedBatch
@@ -60,14 +63,19 @@ class Cache(struct.PyTreeNode):
 
 @dataclass(frozen=True)
 class Origin:
-    """What a model was loaded from. All origins are equal, so that models of one shape share compiled programs."""
+    """What a model was loaded from. A jitted function returns its first trace's origin for any that is equal."""
 
+    source: str | None = None  # as the user named it
+    fingerprint: str = ""  # of the files, when they were read
+    quantize: str | None = None
+    hugging_face_name: str | None = None  # a hub id or a folder; None for a GGUF
     description: Any = field(default=None, compare=False, repr=False)  # the loader's
-    quantize: str | None = field(default=None, compare=False)
-    hugging_face_name: str | None = field(default=None, compare=False)  # a hub id or a folder; None for a GGUF
+    # The arrays that it made, by `named_weights`' names, to tell which the user has replaced.
+    weights: Mapping[str, weakref.ref[jax.Array]] = field(default_factory=dict, compare=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, ()
+        """What compares is kept, so that an exported function takes the model that it was made with."""
+        return Origin, (self.source, self.fingerprint, self.quantize, self.hugging_face_name)
 
 
 @runtime_checkable
@@ -260,6 +268,7 @@ class Decoder(nnx.Module):
         found, needed = [pool.keys.shape[1] for pool in state.pools], list(config.pools.values())
         if found != needed:
             raise InputError(f"the cache has {found} slots and this model needs {needed}")
+        state = state.replace(pools=tuple(map(from_earlier_call, state.pools)))
         run = Executor(config, self.backend, len(x), state, batch)
         run.hook, run.differentiable = hook, differentiable
         if layer_rows is not None:
@@ -287,6 +296,12 @@ class Decoder(nnx.Module):
         if self.config.logit_cap:
             logits = self.backend.kernels.soft_cap(logits, self.config.logit_cap, jnp.int32(count))
         return logits if self.block.shares == 1 else sharding.join_columns(logits)[:, : self.config.vocab_size]
+
+
+def named_weights(model: Decoder) -> dict[str, jax.Array]:
+    """Every leaf but an adapter's, by its path."""
+    leaves = jax.tree.leaves_with_path(model.with_lora(None))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
 def checked_rows(tokens: Any, cache: Cache, lengths: Any) -> tuple[jax.Array, jax.Array]:
@@ -337,7 +352,13 @@ def _checked_inputs(
 
 
 def _append(
-    model: Decoder, inputs: _Inputs, cache: Cache, taps: tuple[Tap, ...] = (), hook: Hook | None = None
+    model: Decoder,
+    inputs: _Inputs,
+    cache: Cache,
+    taps: tuple[Tap, ...] = (),
+    hook: Hook | None = None,
+    *,
+    differentiable: bool,
 ) -> tuple[jax.Array, jax.Array | None, PaddedRows, Cache]:
     """The ragged stream after each pass and at the taps, its layout, and the new cache."""
     ids, steps = inputs.tokens.astype(jnp.int32), inputs.tokens.shape[1]
@@ -350,7 +371,7 @@ def _append(
     x = model.embed(flat, batch.count) if inputs.embeddings is None else rows.ragged(inputs.embeddings)
     hook = None if hook is None else rows.ragged_hook(hook)
     passes, tapped, state = model.run_tapped(
-        x, cache.state, batch, taps, model.layer_rows(flat, batch.count), hook=hook, differentiable=True
+        x, cache.state, batch, taps, model.layer_rows(flat, batch.count), hook=hook, differentiable=differentiable
     )
     overflowed = cache.overflowed | (counts < usable)
     return passes, tapped, rows, cache.with_state(state).replace(lengths=cache.lengths + counts, overflowed=overflowed)
@@ -359,7 +380,8 @@ def _append(
 def _every_position(model: Decoder, inputs: _Inputs, cache: Cache, hidden: bool | str, hook: Hook | None = None) -> Any:
     config = model.config
     taps = [Tap(loop, layer + 1) for loop in range(config.num_loops) for layer in range(config.layers)]
-    passes, tapped, rows, cache = _append(model, inputs, cache, tuple(taps) if hidden == "layers" else (), hook)
+    wanted_taps = tuple(taps) if hidden == "layers" else ()
+    passes, tapped, rows, cache = _append(model, inputs, cache, wanted_taps, hook, differentiable=True)
     filler = jnp.where(jnp.arange(rows.steps) < inputs.wanted[:, None], jnp.nan, 0)[..., None]
     if inputs.targets is None:
         scores = rows.padded(model.logits(passes[-1], rows.batch.count), filler)
@@ -377,8 +399,11 @@ _compiled_call = jax.jit(_every_position, static_argnums=3)  # or a call outside
 
 @jax.jit
 def last_logits(model: Decoder, tokens: jax.Array, wanted: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
-    """The model's call with only the logits of each row's last token, [B, V]. A row without one gives NaN."""
-    passes, _, (batch, _), cache = _append(model, _Inputs(tokens, wanted), cache)
+    """The model's call with only the logits of each row's last token, [B, V]. A row without one gives NaN.
+
+    It is for sampling and not for gradients, so a kernel may prepare the next one's input.
+    """
+    passes, _, (batch, _), cache = _append(model, _Inputs(tokens, wanted), cache, differentiable=False)
     logits = model.logits(passes[-1][jnp.maximum(batch.starts[1:] - 1, 0)], len(tokens))
     whole = (wanted > 0) & (jnp.diff(batch.starts) == wanted)
     return jnp.where(whole[:, None], logits, jnp.nan), cache

@@ -64,8 +64,8 @@ def decode(
     def step(carry: tuple[jax.Array, Any, Cache], index: jax.Array) -> tuple[tuple[jax.Array, Any, Cache], jax.Array]:
         last, history, cache = carry
         live = (index < limits) & ~(last[:, None] == end_tokens).any(-1)
-        logits, cache = model(jnp.maximum(last, 0)[:, None], cache, live)
-        drawn, history = draw(logits[:, 0], cache, history, live)
+        logits, cache = last_logits(model, jnp.maximum(last, 0)[:, None], live.astype(jnp.int32), cache)
+        drawn, history = draw(logits, cache, history, live)
         return (drawn, history, cache), drawn
 
     first, history = draw(logits, cache, history, counts > 0)

@@ -57,6 +57,36 @@ def test_each_row_of_a_job_chooses_its_adapter(named, texts, tmp_path):
     assert [row["probabilities"] for row in read(tmp_path / "labels")] == want
 
 
+def test_an_openai_row_names_an_adapter_or_the_base_model(named, tiny_llm, tiny_folder, texts, tmp_path):
+    models = ["all", tiny_folder.name, str(tiny_folder), None, "al", ["all"]]
+    calls = [{"custom_id": str(i), "body": {"model": model, "prompt": "Once"}} for i, model in enumerate(models)]
+
+    def answers(rows):
+        return [row["response"]["body"]["choices"][0]["text"] for row in rows]
+
+    run_batch(named, calls, tmp_path / "named", SamplingParams.from_dict({"lora": "some"}, PARAMS))
+    rows = read(tmp_path / "named")
+    assert answers(rows[:4]) == [texts[name] for name in ("all", None, None, "some")]
+    assert all(f"choose among '{tiny_folder.name}', 'all', 'some'" in row["error"]["message"] for row in rows[4:])
+    run_batch(tiny_llm, calls[:5], tmp_path / "plain", PARAMS)
+    assert answers(read(tmp_path / "plain")) == [texts[None]] * 5
+
+
+@pytest.mark.parametrize(
+    ("last", "default", "warns"),
+    [
+        ({"prompt": "a", "adapter": "all"}, None, True),
+        ({"prompt": "a"}, "all", False),
+        ({"prompt": "a", "lora": "all"}, None, False),
+        ({"custom_id": "a", "body": {"model": "all", "prompt": "a"}}, None, False),
+    ],
+)
+def test_a_job_warns_if_nothing_chooses_an_adapter(named, last, default, warns, tmp_path, monkeypatch, recwarn):
+    monkeypatch.setattr(errors, "_warned", set())
+    run_batch(named, [{"prompt": "b"}, last], tmp_path / "out", SamplingParams(lora=default), dry_run=True)
+    assert any("no row chooses an adapter" in str(each.message) for each in recwarn) == warns
+
+
 def test_without_named_adapters_the_column_stays_data(tiny_llm, texts, tmp_path, monkeypatch):
     monkeypatch.setattr(errors, "_warned", set())
     with pytest.warns(JaxinferWarning, match="'lora' is carried through as data"):

@@ -1,6 +1,7 @@
 """Adapters in `LLM`. `test_peers.py` holds the functional layer to PEFT, and these hold the engine to that."""
 
 import pickle
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import jaxinfer
 from jaxinfer import LLM, InputError, JaxinferWarning, LoRA, ModelError, SamplingParams, UnsupportedError, load_model
 from jaxinfer.engine.loaded import fingerprint_loaded
+from jaxinfer.sources.fingerprint import fingerprint
 from tests.engine.checks import scheduling
 from tests.lora.fixtures import DATA, FAMILIES, trained
 from tests.ops.backends import slow
@@ -77,14 +79,40 @@ def test_a_loaded_model_shares_its_weights_and_outlives_the_llm(loaded, adapters
         own, served = (model.block.ffn_up.banks[0].planes[0] for model in (loaded, llm.engine.runner.model))
         assert own.unsafe_buffer_pointer() == served.unsafe_buffer_pointer()
         assert llm.render([{"role": "user", "content": "Hi"}]) == tiny_llm.render([{"role": "user", "content": "Hi"}])
+        assert llm.load_prefix(PREFIX) == 64  # which an LLM saved that was given the path
         banks = sum(bank.nbytes for bank in jax.tree.leaves(llm.engine.runner.model.block.adapters))
         assert llm.plan.lora_bytes == banks == llm.plan.device["weights"] - tiny_llm.plan.device["weights"]
     assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(loaded))
-    changed = replace(loaded, output_norm=jax.tree.map(lambda weight: weight + 1, loaded.output_norm))
-    assert len({fingerprint_loaded(model) for model in (loaded, loaded.with_lora(None), changed)}) == 2
 
 
-def test_mistakes_are_named(named, tiny_llm, tiny_folder, loaded, adapters):
+def test_a_loaded_model_has_its_files_fingerprint_until_it_is_changed(loaded, tiny_folder, adapters):
+    for same in loaded, loaded.with_lora(None), jax.tree.map(lambda leaf: leaf.copy(), loaded):
+        assert fingerprint_loaded(same) == fingerprint(tiny_folder)
+
+    def with_one_value_changed(place):
+        leaves, structure = jax.tree.flatten(loaded)
+        largest = np.argmax([leaf.size for leaf in leaves])
+        values = np.array(leaves[largest])
+        values.flat[place] += 1
+        leaves[largest] = jax.device_put(values)
+        return jax.tree.unflatten(structure, leaves)
+
+    others = [with_one_value_changed(1), with_one_value_changed(2), load_model(tiny_folder, num_loops=3)]
+    others += map(loaded.with_lora, adapters.values())
+    assert len({fingerprint_loaded(model) for model in (loaded, *others)}) == 6
+    assert fingerprint_loaded(with_one_value_changed(1)) == fingerprint_loaded(others[0])
+
+
+def test_jit_returns_each_models_own_origin_and_each_adapters_own_base(loaded, tiny_folder, adapters, tmp_path):
+    same, other = jax.jit(lambda tree: tree), shutil.copytree(tiny_folder, tmp_path / "other")
+    names = [same(model).origin.description.source.name for model in (loaded, load_model(other))]
+    assert names == [str(tiny_folder), str(other)]
+    for name, path in ("a", "model.layers"), ("b", "model.layers"), ("b", "model.language_model.layers"):
+        base = same(adapters["some"].replace(base=replace(adapters["some"].base, name=name, layers_path=path))).base
+        assert (base.name, base.layers_path) == (name, path)
+
+
+def test_mistakes_are_named(named, tiny_llm, tiny_folder, loaded, adapters, tmp_path):
     with pytest.warns(JaxinferWarning, match="no adapter named 'sql'; its adapters are 'all', 'some'"):
         good, bad = named.generate(["a", "b"], [EACH[1], replace(PARAMS, lora="sql")])
     assert good.tokens and bad.error
@@ -100,6 +128,7 @@ def test_mistakes_are_named(named, tiny_llm, tiny_folder, loaded, adapters):
         (lambda: LLM(tiny_folder, lora=DATA / "nanbeige.gguf"), ModelError, "another model"),
         (lambda: LLM(DATA / "smollm3"), UnsupportedError, "--lora"),
         (lambda: LLM(DATA / "nanbeige.gguf"), UnsupportedError, "--lora"),
+        (lambda: jaxinfer.run_batch(loaded, ["a"], tmp_path / "out"), InputError, r"LLM\(model, lora="),
         (lambda: LLM(loaded, quantize="q8_0"), InputError, "quantize cannot be set"),
         (lambda: LLM(loaded, device_layers=1), UnsupportedError, "give LLM the model's path"),
         (lambda: LLM(pickle.loads(pickle.dumps(loaded))), InputError, "lost track of its files"),

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxinfer import InputError, LoRA, load_model
+from jaxinfer import InputError, LoRA, SamplingParams, decode, errors, load_model
 from jaxinfer.models import logprobs
+from jaxinfer.models.executor import Weights
 from tests.lora.fixtures import FAMILIES, trained
 from tests.models.plain_model import plain_forward
 from tests.ops.backends import slow
@@ -103,6 +104,54 @@ def test_a_gradient_reads_the_packed_pages_of_earlier_calls(model):
 
     exact = gradient("f16")
     assert np.linalg.norm(gradient("q8") - exact) < 0.03 * np.linalg.norm(exact)
+
+
+def two_calls(x, model, cache, between=lambda cache: cache):
+    """The second call's score, from the first call's embeddings."""
+    _, cache = model(None, cache, embeddings=x)
+    return model(TOKENS[:1, :3], between(cache), targets=TOKENS[:1, :3])[0].sum()
+
+
+@slow
+def test_a_gradient_stops_at_all_of_a_quantized_cache(model, monkeypatch):
+    """70 tokens leave a packed page and an f16 tail."""
+    monkeypatch.setattr(errors, "_warned", set())
+    with pytest.warns(errors.JaxinferWarning, match='kv_cache="f16".*stop_gradient'):
+        slope = jax.jit(jax.grad(two_calls))(model.embed(TOKENS[:1]), model, model.init_cache(1, 80, "q8"))
+    np.testing.assert_array_equal(slope, 0)
+
+
+@slow
+@pytest.mark.parametrize(("kv_cache", "between"), [("q8", jax.lax.stop_gradient), ("f16", lambda cache: cache)])
+def test_a_gradient_that_loses_nothing_is_quiet(model, kv_cache, between, monkeypatch):
+    """Within the first call the cache does carry tangents, from layer to layer."""
+    monkeypatch.setattr(errors, "_warned", set())
+    jax.clear_caches()  # the warning comes while tracing
+    cache = model.init_cache(1, 80, kv_cache)
+    jax.eval_shape(jax.grad(lambda x: two_calls(x, model, cache, between)), model.embed(TOKENS[:1]))
+    assert not any("earlier call" in message for message in errors._warned)
+
+
+@slow
+def test_vmap_of_grad_gives_each_item_its_own_gradient(model):
+    adapter, tokens = trained(LoRA.init(model, 2, key=jax.random.key(0)), 0), TOKENS[:, None, :5]
+
+    @jax.grad
+    def gradient(adapter, tokens):
+        return model.with_lora(adapter)(tokens, model.init_cache(1, 64, "q8"), targets=tokens)[0].sum()
+
+    mapped, alone = jax.jit(jax.vmap(gradient, (None, 0)))(adapter, tokens), jax.jit(gradient)
+    for item, own in enumerate(tokens):
+        for got, want in zip(jax.tree.leaves(mapped), jax.tree.leaves(alone(adapter, own)), strict=True):
+            assert np.linalg.norm(got[item] - want) < 1e-4 * np.linalg.norm(want)
+
+
+def test_decode_lets_kernels_prepare_the_next_ones_input(model, monkeypatch):
+    found, fed = [], Weights.fed
+    monkeypatch.setattr(Weights, "fed", lambda weights, role: found.append(fed(weights, role)) or found[-1])
+    cache = model.init_cache(1, 67)  # a shape that nothing has traced yet
+    jax.eval_shape(lambda: decode(model, TOKENS[:1, :3], cache, SamplingParams(temperature=0, max_tokens=2)))
+    assert found and all(weight is not None for weight in found)
 
 
 @slow

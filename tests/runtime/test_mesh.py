@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxinfer import LLM, InputError, SamplingParams, UnsupportedError, run_batch, sharding
+from jaxinfer import LLM, InputError, LoRA, SamplingParams, UnsupportedError, load_model, run_batch, sharding
 from jaxinfer.backends.dispatch import Backend, choose_backend
 from jaxinfer.config import CACHE_FORMATS
 from jaxinfer.loaders.assemble import abstract_model, assemble
@@ -25,6 +25,7 @@ from tests.drafts.pairs import LOOPED
 from tests.engine.checks import scheduling
 from tests.loaders.test_shares import AWKWARD
 from tests.loaders.test_weight_types import float_tensors, write_models
+from tests.lora.fixtures import trained
 from tests.models.mixed_model import mixed_checkpoint, plain_logits
 from tests.ops.backends import slow
 from tests.tiny_models import write_folder
@@ -199,6 +200,19 @@ def test_replicas_give_the_bits_of_one(tiny_folder, tiny_llm, four, tmp_path):
                 leaf.devices() == {device} for leaf in jax.tree.leaves((engine.runner.model, engine.runner.state))
             )
     assert (tmp_path / "two").read_bytes() == (tmp_path / "one").read_bytes()
+
+
+@slow
+def test_each_replica_has_the_adapters(tiny_folder, four):
+    fresh = LoRA.init(load_model(tiny_folder, backend="cpu"), 4, key=jax.random.key(0))
+    options = {"lora": {"a": trained(fresh, 1), "b": trained(fresh, 2)}, "max_batch": 2, **ON_CPU}
+    params = [SamplingParams.from_dict({"lora": name}, PARAMS) for name in (None, "a", "b")] * 2
+    with LLM(tiny_folder, **options) as llm:
+        want = [result.choices for result in llm.generate([IDS[:70]] * 6, params)]
+    assert want[0] != want[1] != want[2]
+    with LLM(tiny_folder, replicas=2, **options) as llm:
+        assert [result.choices for result in llm.generate([IDS[:70]] * 6, params)] == want
+        assert all(engine.scheduler.store.idle_pages > 0 for engine in llm.engine.engines)
 
 
 @slow

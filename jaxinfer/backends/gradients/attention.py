@@ -1,12 +1,15 @@
 """Attention in the form that is differentiated: a tile of one sequence's queries at a time, over its whole context.
 
-A step's own keys and values count as exact, so their gradient is float32 and passes whatever the cache's format. S is
-the sequences, and C the positions that a page table covers.
+A step's own keys and values count as exact, so their gradient is float32 and passes whatever the cache's format. What
+earlier steps left in a quantized cache is a constant. S is the sequences, and C the positions that a page table covers.
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxinfer.backends.gradients.rules import live
 from jaxinfer.backends.reference import attention as attention_reference
@@ -15,9 +18,38 @@ from jaxinfer.cache import codec as kv_codec
 from jaxinfer.cache.pool import PagePool
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.config import PAGE_TOKENS, SINK_TOKENS
+from jaxinfer.errors import warn_once
 
 TILE_QUERIES = 128
 TILE_SCORES = 1 << 23  # a tile takes fewer queries where it would have more scores than this
+
+
+@jax.custom_jvp
+def _watched(tails: Any) -> Any:
+    return tails
+
+
+def _warn_of_tangents(primals: Any, tangents: Any) -> Any:
+    if not all(isinstance(tangent, SymbolicZero) for tangent in tangents[0]):
+        warn_once(
+            "a gradient does not pass through a quantized cache into an earlier call; to follow it there, use "
+            'init_cache(..., kv_cache="f16"), and if it is meant to stop, pass jax.lax.stop_gradient(cache)'
+        )
+    return _watched(*primals), tangents[0]
+
+
+_watched.defjvp(_warn_of_tangents, symbolic_zeros=True)
+
+
+def from_earlier_call(pool: PagePool) -> PagePool:
+    """The same pool, which warns if a gradient would be lost in it.
+
+    Use it before the layers' scan. Within that, the pool always carries the tangents of the layers before.
+    """
+    if not pool.format.quantized:
+        return pool
+    tail_keys, tail_values = _watched((pool.tail_keys, pool.tail_values))
+    return pool.replace(tail_keys=tail_keys, tail_values=tail_values)
 
 
 def _cached(pool: PagePool, batch: RaggedBatch, slot: jax.Array) -> list[jax.Array]:
@@ -29,7 +61,7 @@ def _cached(pool: PagePool, batch: RaggedBatch, slot: jax.Array) -> list[jax.Arr
     else:
         keys, values = kv_codec.unpack_page(kv_codec.PackedPage(*lax.stop_gradient(planes)), pool.format)
         sinks = jax.vmap(kv_codec.unpack_sinks, (0, None))(pool.keys[batch.pages[:, 0], slot], pool.head_dim)
-        tails = pool.tail_keys[batch.tails, slot], pool.tail_values[batch.tails, slot]
+        tails = lax.stop_gradient((pool.tail_keys[batch.tails, slot], pool.tail_values[batch.tails, slot]))
         is_tail = (jnp.arange(table.shape[1]) == batch.past[:, None] // PAGE_TOKENS)[..., None, None, None]
 
         def restored(rotated: jax.Array, sinks: jax.Array, tail: jax.Array) -> jax.Array:

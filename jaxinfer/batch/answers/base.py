@@ -30,7 +30,8 @@ class Work:
 class Answers(ABC):
     """`date` is what a chat template that reads the clock takes for today, and `round` the redo under way.
 
-    `openai` says that the input has rows in OpenAI's format, and `version` is that of the job's state.
+    `openai` says that the input has rows in OpenAI's format, and `version` is that of the job's state. Such a row
+    chooses the model without an adapter by any of the `base_names`.
     """
 
     pooling: str | None = None  # as `Job` stores it
@@ -44,9 +45,10 @@ class Answers(ABC):
         openai: bool,
         round: int = 0,
         version: int = VERSION,
+        base_names: tuple[str, ...] = (),
     ) -> None:
         self.settings, self.prompts, self.openai = settings, prompts, openai
-        self._round, self._version = round, version
+        self._round, self._version, self._base_names = round, version, base_names
         self.schema = Schema.of(settings)
         self._template_args = ({"date": date} if date else {}) | settings.template_args
         if (settings.system is not None or settings.template_args) and not prompts.template.available:

@@ -92,10 +92,8 @@ class Generating(Answers):
         route = url.strip().lower().strip("/").removeprefix("v1/")
         if route not in ("chat/completions", "completions"):
             raise InputError(f"the url must be /v1/chat/completions or /v1/completions, not {url!r:.60}")
-        if body.get("model") in self.prompts.adapter_names:
-            defaults = replace(defaults, lora=body["model"])
-        elif self.prompts.adapter_names and body.get("model") and defaults.lora is None:
-            warn_once(f"the model {body['model']!r:.60} in a request's body is no adapter, so the base model answers")
+        if self.prompts.adapter_names and body.get("model"):
+            defaults = replace(defaults, lora=self._adapter_called(body["model"]))
         call = (
             completion_call(body, defaults)
             if route == "completions"
@@ -110,6 +108,15 @@ class Generating(Answers):
             return replace(self._completion(item, call.prompts[0], call.params), call=call)
         messages = self._with_system(call.prompts[0], self.settings.system)
         return replace(self._chat(item, messages, call.params, call.tools, call.template_args), call=call)
+
+    def _adapter_called(self, model: Any) -> str | None:
+        """None for the base model. As in the server, any other name is taken for a mistake."""
+        if model in self.prompts.adapter_names:
+            return str(model)
+        if model in self._base_names:
+            return None
+        names = ", ".join(map(repr, (*self._base_names[:1], *self.prompts.adapter_names)))
+        raise InputError(f"there is no model named {model!r:.60}; choose among {names:.400}")
 
     def _reply(self, work: Work, call: Call) -> Json:
         """Nothing in it depends on the clock or on what was cached."""

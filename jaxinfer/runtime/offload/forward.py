@@ -15,7 +15,7 @@ from jaxinfer.cache.pool import PagePool, State
 from jaxinfer.cache.ragged import RaggedBatch
 from jaxinfer.formulas import Routing
 from jaxinfer.layer_spec import Part, RowGeometry
-from jaxinfer.models.block import run_layer
+from jaxinfer.models.block import Block, run_layer
 from jaxinfer.models.decoder import Decoder
 from jaxinfer.models.executor import (
     Angles,
@@ -167,14 +167,14 @@ class _TieredExecutor(Executor):
 
     def layer(self, number: int, x: jax.Array) -> jax.Array:
         """A long step streams the layer's host weights to the device, and a short one computes them where they lie."""
-        step = number, self.count, self.chosen
-        parts, hosted = self.model.resident.block.bind(*step), self.model.layers.get(number)
+        bind = partial(Block.bind, layer=number, count=self.count, chosen=self.chosen)
+        parts, hosted = bind(self.model.resident.block), self.model.layers.get(number)
         streams = self.count > HOST_TOKENS
         if hosted and streams:
             wait_for_room(self.layers_in_flight)
-            parts |= self.bus.to_device(hosted.for_device).bind(*step)
+            parts |= bind(self.bus.to_device(hosted.for_device))
         elif hosted:
-            parts |= hosted.for_host.bind(*step)
+            parts |= bind(hosted.for_host)
         x = run_layer([parts[position] for position in sorted(parts)], x, self)
         if hosted and streams:
             self.layers_in_flight.append(x)
