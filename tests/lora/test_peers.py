@@ -23,8 +23,10 @@ def error(model, adapter, name, key):
 
 
 def allowed(model, share):
-    """The Pallas kernels round their operands."""
-    return max(share, 16 * 2.0 ** -OPERAND_BITS.get(model.backend.name, 24))
+    """The Pallas kernels round their operands: Triton's to bfloat16 where the weights are, as in these folders."""
+    name, format = model.backend.name, model.token_embd.banks[0].format
+    bits = 8 if name in ("gpu", "interpret") and format.name == "BF16" else OPERAND_BITS.get(name, 24)
+    return max(share, 16 * 2.0**-bits)
 
 
 @pytest.mark.parametrize("name", ["smollm3", pytest.param("qwen35", marks=slow), *OTHERS])

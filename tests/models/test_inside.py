@@ -129,6 +129,7 @@ def test_a_gradient_keeps_only_a_stream_and_a_slot_for_each_layer(tmp_path):
     assert (scratch(18) - scratch(2)) / 16 < 2 * stream + 4 * slot  # the feed-forward part alone has 32 streams
 
 
+@slow
 def test_vmap_gives_each_item_the_bits_that_it_has_alone(model):
     def run(steer, tokens):
         return model(tokens[None], model.init_cache(1, 64), hook=steered(steer))[0]
@@ -145,6 +146,7 @@ def test_jit_of_the_model_itself_says_what_to_write(model):
         jax.jit(model)(TOKENS, model.init_cache(2, 70))
 
 
+@slow
 def test_export_round_trips_a_call_on_the_reference(tiny_folder):
     model = load_model(tiny_folder, backend="xla")
     arguments = model, jnp.int32(TOKENS[:1, :3]), model.init_cache(1, 64)

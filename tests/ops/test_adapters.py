@@ -56,7 +56,8 @@ def test_each_token_adds_its_own_adapter(backend):
 
 @pytest.mark.parametrize("gate", [Gate.SILU, pytest.param(Gate.GELU, marks=slow)], ids=["silu", "gelu"])
 def test_a_gated_token_has_the_bits_that_it_has_alone(backend, gate):
-    weights = (two_layers(backend, Q8_0, ROWS, COLUMNS)[0],) * 2
+    weight = ops.pack(random_rows(Q8_0, ROWS, COLUMNS)[0], "Q8_0", backend=backend)
+    weights = (weight.replace(indices=((0, 0),)),) * 2
     x, terms = activations(len(CHOSEN), COLUMNS) / 16, (term(0), term(1))
     (together,), (base,) = jax.tree.map(np.asarray, run(backend, gate, x, weights, None, terms, CHOSEN))
     np.testing.assert_array_equal(together[CHOSEN < 0], base[CHOSEN < 0])
