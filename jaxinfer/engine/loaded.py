@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxinfer.backends.dispatch import requested_backend
-from jaxinfer.errors import InputError, UnsupportedError
+from jaxinfer.errors import InputError, UnsupportedError, warn_once
 from jaxinfer.loaders.open import Description
 from jaxinfer.models.decoder import Decoder, Origin, named_weights
 from jaxinfer.planner.budget import parse_bytes, round_down
@@ -36,7 +36,19 @@ def describe_loaded(model: Decoder, options: Options, devices: int, lora: Any, *
             "a model that is loaded already stays whole on its device, with its cache; for devices, device_layers, "
             "kv_placement='host' or expert_placement='host', give LLM the model's path"
         )
+    _warn_of_a_doubtful_origin(model)
     return replace(model.origin.description, config=model.config)  # `num_loops` may have changed it
+
+
+def _warn_of_a_doubtful_origin(model: Decoder) -> None:
+    origin, weights = model.origin, named_weights(model).items()
+    if any(name in origin.weights and origin.weights[name]() is weight for name, weight in weights):
+        return
+    if any(_is_replaced(weight, name, origin) for name, weight in weights):
+        warn_once(
+            f"this model's arrays are not those loaded from {origin.description.source.name}, whose tokenizer, chat "
+            "template and sampling defaults it gets. If it is another model, give LLM `load_model`'s own result"
+        )
 
 
 def for_engine(model: Decoder) -> Decoder:

@@ -190,7 +190,6 @@ def load_model(
     warn_of_widening(checkpoint.config, checkpoint.tensors, chosen)
     decoder = assemble(checkpoint, chosen, num_loops=num_loops, progress=progress)
     origin = Origin(
-        source=source.name,
         fingerprint=fingerprint(source),
         quantize=quantize,
         hugging_face_name=None if source.folder is None else source.repo or source.name,

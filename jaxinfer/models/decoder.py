@@ -63,19 +63,21 @@ class Cache(struct.PyTreeNode):
 
 @dataclass(frozen=True)
 class Origin:
-    """What a model was loaded from. A jitted function returns its first trace's origin for any that is equal."""
+    """What a model was loaded from. All origins are equal, so that models of one shape have one tree structure.
 
-    source: str | None = None  # as the user named it
-    fingerprint: str = ""  # of the files, when they were read
-    quantize: str | None = None
-    hugging_face_name: str | None = None  # a hub id or a folder; None for a GGUF
+    A jitted function therefore returns its first trace's origin. `weights` tells whether one fits its model.
+    """
+
+    fingerprint: str = field(default="", compare=False)  # of the files, when they were read
+    quantize: str | None = field(default=None, compare=False)
+    hugging_face_name: str | None = field(default=None, compare=False)  # a hub id or a folder; None for a GGUF
     description: Any = field(default=None, compare=False, repr=False)  # the loader's
     # The arrays that it made, by `named_weights`' names, to tell which the user has replaced.
     weights: Mapping[str, weakref.ref[jax.Array]] = field(default_factory=dict, compare=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """What compares is kept, so that an exported function takes the model that it was made with."""
-        return Origin, (self.source, self.fingerprint, self.quantize, self.hugging_face_name)
+        """A pickle, as in an exported function, says nothing of the files."""
+        return Origin, ()
 
 
 @runtime_checkable

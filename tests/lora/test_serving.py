@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import pytest
 
 import jaxinfer
 from jaxinfer import LLM, InputError, JaxinferWarning, LoRA, ModelError, SamplingParams, UnsupportedError, load_model
-from jaxinfer.engine.loaded import fingerprint_loaded
+from jaxinfer.engine.loaded import describe_loaded, fingerprint_loaded
+from jaxinfer.planner.planning import Options
 from jaxinfer.sources.fingerprint import fingerprint
 from tests.engine.checks import scheduling
 from tests.lora.fixtures import DATA, FAMILIES, trained
@@ -103,10 +105,17 @@ def test_a_loaded_model_has_its_files_fingerprint_until_it_is_changed(loaded, ti
     assert fingerprint_loaded(with_one_value_changed(1)) == fingerprint_loaded(others[0])
 
 
-def test_jit_returns_each_models_own_origin_and_each_adapters_own_base(loaded, tiny_folder, adapters, tmp_path):
-    same, other = jax.jit(lambda tree: tree), shutil.copytree(tiny_folder, tmp_path / "other")
-    names = [same(model).origin.description.source.name for model in (loaded, load_model(other))]
-    assert names == [str(tiny_folder), str(other)]
+def test_models_of_one_shape_have_one_structure_and_a_mistaken_origin_is_warned_of(loaded, tiny_folder, tmp_path):
+    other = load_model(shutil.copytree(tiny_folder, tmp_path / "other"))
+    mixed = jax.tree.map(lambda _, own: own + 1, other, loaded)  # the first one's origin, and other arrays
+    with pytest.warns(JaxinferWarning, match="arrays are not those loaded from .*other"):
+        describe_loaded(mixed, Options(), 1, None, backend="auto")
+    with warnings.catch_warnings(action="error"):
+        describe_loaded(jax.tree.map(lambda x: x.copy(), other), Options(), 1, None, backend="auto")
+
+
+def test_jit_returns_each_adapters_own_base(adapters):
+    same = jax.jit(lambda tree: tree)
     for name, path in ("a", "model.layers"), ("b", "model.layers"), ("b", "model.language_model.layers"):
         base = same(adapters["some"].replace(base=replace(adapters["some"].base, name=name, layers_path=path))).base
         assert (base.name, base.layers_path) == (name, path)
