@@ -16,7 +16,8 @@ each_list = pytest.mark.parametrize("pinned", LISTS.values(), ids=LISTS)
 
 
 def accepts_the_same_calls(old, new):
-    """Old parameters keep their positions, names and defaults, and a new one is optional."""
+    """Old parameters keep their positions, names and defaults, and a new one is optional. One may gain a default."""
+    new = [name if (name := each.partition("=")[0]) in old else each for each in new]
     positional = old[: old.index("*")]
     optional = all("=" in added or added.startswith("*") for added in set(new) - set(old))
     return new[: len(positional)] == positional and set(old) <= set(new) and optional
@@ -27,6 +28,8 @@ def accepts_the_same_calls(old, new):
     [
         ("a b=1 * c=2 d=3", True),
         ("a b=1 c=2 *", True),
+        ("a=0 b=1 * c=2", True),
+        ("a b * c=2", False),
         ("a b=1 *", False),
         ("a b=0 * c=2", False),
         ("a * b=1 c=2", False),
