@@ -92,6 +92,7 @@ print(model([[1, 2]], model.init_cache())[0].shape)" 2>&1) | tee "$work/said"
       ;;
     cards)
       python "$root/scripts/gpu_types_report.py"
+      python "$root/scripts/check/training_memory.py"
       python "$root/scripts/gpu_compile_report.py" --cards rtx5060 --models qwen35-4b gemma4-e4b
       python "$root/scripts/gpu_compile_report.py"
       python "$root/scripts/gpu_compile_report.py" --cards rtx5060 --models qwen36-35b --context 131072 \
