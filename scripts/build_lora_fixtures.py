@@ -53,7 +53,7 @@ def build_adapter(name: str) -> None:
     for key, values in model.named_parameters():
         if "lora_B" in key:
             values.data.normal_(std=0.1)
-    model.peft_config["default"].base_model_name_or_path = None
+    model.peft_config["default"].base_model_name_or_path = f"tests/data/families/{name}"  # not the whole path
     model.save_pretrained(DATA / name)
     (DATA / name / "README.md").unlink()
 

@@ -122,6 +122,7 @@ def test_logprobs_agree_between_generating_and_scoring(llm, alone):
 def test_with_a_draft_model(tiny_llm, tiny_folder):
     with LLM(tiny_folder, speculate=tiny_folder, max_batch=2, progress=False) as llm:
         speculator = llm.engine.speculator
+        speculator.token_cost = 0.2  # the first estimate differs between processors
         speculator.timed = lambda rows, drafted, seconds: steps.append(drafted)
         steps = []
         assert answers(llm.generate(PROMPTS, PARAMS)) == run_alone(tiny_llm)
