@@ -322,7 +322,8 @@ def test_a_control_token_of_plain_letters_leaves_the_messages_fields_alone():
     assert ChatTemplate(tokenizer, "{{ messages[0].content }}").prompt([user("often")]).ids == tokenizer.encode("often")
 
 
-def test_a_template_that_drops_a_later_system_message_is_warned_of():
+def test_a_template_that_drops_a_later_system_message_is_warned_of(monkeypatch):
+    monkeypatch.setattr("jaxinfer.errors._warned", set())
     messages = [user("Hi"), {"role": "system", "content": "Be brief."}, user("Well?")]
     with pytest.warns(JaxinferWarning, match="leaves out system messages"):
         assert "Be brief." not in byte_chat("smollm3").prompt(messages).text
