@@ -65,6 +65,22 @@ class Eager(TrainedDraft):
         self.drafted += drafted
 
 
+class Corrected(Eager):
+    """A random draft is seldom right, so on one known text every third first guess is put right."""
+
+    def __init__(self, llm, cost, text):
+        super().__init__(llm, cost)
+        self.text = text
+
+    def propose(self, rows, room):
+        drafts = super().propose(rows, room)
+        for (sequence, _), draft in zip(rows, drafts, strict=True):
+            known = len(sequence.tokens)
+            if draft and known % 3 == 0 and sequence.tokens == self.text[:known]:
+                draft[0] = self.text[known]
+        return drafts
+
+
 class Bound:
     can_speculate = False
 
@@ -138,8 +154,11 @@ def pair(request, tmp_path_factory):
 @contextmanager
 def drafting(pair, cost=0.01, at_least=10, **limits):
     """Yields the scheduler, and afterwards checks what the draft made of each text."""
+    (choice,), _ = pair.expected[0]
     with (
-        scheduling(pair.llm, speculator=Eager(pair.llm, cost), **limits) as scheduler,
+        scheduling(
+            pair.llm, speculator=Corrected(pair.llm, cost, [*PROMPTS[0], *choice.tokens]), **limits
+        ) as scheduler,
         confidences(pair.llm.engine.runner) as heard,
     ):
         yield scheduler
