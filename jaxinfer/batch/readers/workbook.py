@@ -15,7 +15,7 @@ from typing import IO, Any
 from xml.etree.ElementTree import Element
 from zipfile import ZipFile
 
-from defusedxml.ElementTree import iterparse
+from defusedxml.ElementTree import fromstring, iterparse
 from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.styles.numbers import is_datetime
@@ -146,6 +146,7 @@ class _Archive(ZipFile):
             data = stream.read(MAX_XML_BYTES + 1)
         if len(data) > MAX_XML_BYTES or data.count(b"<") > MAX_XML_ELEMENTS:
             raise ValueError(_TOO_LARGE)
+        fromstring(data)  # refuses entities; where lxml is installed, openpyxl would leave them out silently
         return data
 
 
