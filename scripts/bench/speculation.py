@@ -102,8 +102,11 @@ def race(llms: list[LLM], make: Callable[[Prompts], Request], tokens: int) -> tu
         return requests[own].choices[0].sampler.generated
 
     for own, llm in enumerate(llms):
+        runner = llm.engine.runner  # type: ignore[attr-defined]
+        most, runner.max_steps = runner.max_steps, 1  # after a cached prompt, the first step may draw many tokens
         llm.engine.add(requests[own])
         llm.engine.wait(partial(written, own))
+        runner.max_steps = most
     while going := [own for own, request in enumerate(requests) if not request.done and len(written(own)) <= tokens]:
         own, began = min(going, key=lambda own: len(written(own))), time.perf_counter()
         llms[own].engine.step()

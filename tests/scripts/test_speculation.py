@@ -13,5 +13,5 @@ def test_every_timed_round_verifies_a_whole_block(script, tmp_path, monkeypatch,
     flags = ["--rounds", "1", "--step-rounds", "1", "--tokens", "32"]
     monkeypatch.setattr(sys, "argv", ["speculation.py", "trained", str(tmp_path / "tiny.gguf"), *flags])
     bench.main()
-    assert drafts == [7] * 2 * bench.TIMED_STEPS
+    assert drafts == [7] * (2 * bench.TIMED_STEPS + 1)  # once the prompt is cached, its last token is a round too
     assert json.loads(capsys.readouterr().out)["nothing accepted"]["tokens per step"] == "1 (1 to 1)"
