@@ -58,7 +58,7 @@ class Settings:
         self._check_kind()
 
     def _check_kind(self) -> None:
-        chosen = [name for name in _KIND_SETTINGS if getattr(self, name, None) not in (None, False)]
+        chosen = self._chosen_kinds
         if len(chosen) > 1:
             raise InputError(f"a job does one thing; give {chosen[0]} or {chosen[1]}, and run another for the other")
         if self.rerank is not None and not self.rerank.strip():
@@ -73,8 +73,12 @@ class Settings:
                 raise InputError(f"{which} {why}; leave it out")
 
     @property
+    def _chosen_kinds(self) -> list[str]:
+        return [name for name in _KIND_SETTINGS if getattr(self, name, None) not in (None, False)]
+
+    @property
     def kind(self) -> str:
-        return next((name for name in _KIND_SETTINGS if getattr(self, name, None) not in (None, False)), "generate")
+        return next(iter(self._chosen_kinds), "generate")
 
     @classmethod
     def given(

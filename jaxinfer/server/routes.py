@@ -138,7 +138,7 @@ class Reading(JsonRoute):
         return await asyncio.to_thread(lambda: [task.result for task in tasks])
 
 
-class _CountedJob(Job[Request]):
+class _CountedJob(Job):
     """A cancelled request may end after its route has returned, so the job counts it, and not the route."""
 
     def __init__(self, label: str, requests: list[Request], record: Callable[[list[Result]], None]) -> None:
@@ -146,7 +146,7 @@ class _CountedJob(Job[Request]):
         self._record = record
 
     def ended(self) -> None:
-        self._record([request.result for request in self.requests if request.result])
+        self._record([request.result for request in self.tasks if request.result])
         super().ended()
 
 

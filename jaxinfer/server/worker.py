@@ -3,39 +3,32 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from typing import TypeVar
 
 from jaxinfer.engine import background
-from jaxinfer.engine.requests import Request, Task
+from jaxinfer.engine.requests import Request
 from jaxinfer.results import throughput, tokens_per_step
 
 log = logging.getLogger("jaxinfer.server")
 HUNG_UP = "the client hung up"
-T = TypeVar("T", bound=Task)
 
 
-class Job(background.Job[T]):
-    """The tasks of one call."""
+class Job(background.Job[Request]):
+    """The requests of one call."""
 
-    def __init__(self, label: str, tasks: list[T]) -> None:
-        super().__init__(tasks)
+    def __init__(self, label: str, requests: list[Request]) -> None:
+        super().__init__(requests)
         self.label = label
-        self.requests: list[Request] = [task for task in tasks if isinstance(task, Request)]  # those that generate
 
     @property
     def error_status(self) -> int:
-        """Trying again cannot help a request whose own settings could not be followed. Other tasks have none."""
-        engine_failed = self.failure or any(request.engine_failed for request in self.requests)
-        return 500 if engine_failed or not self.requests else 400
+        """Trying again cannot help a request whose own settings could not be followed."""
+        return 500 if self.failure or any(request.engine_failed for request in self.tasks) else 400
 
     def ended(self) -> None:
         log.info("%s", self.summary())
 
     def summary(self) -> str:
-        if not self.requests:
-            tokens = sum(len(task.prompt) for task in self.tasks)
-            return f"{self.label} | {len(self.tasks)} texts, {tokens} tokens | {self.error or 'done'}"
-        results = [request.result for request in self.requests if request.result]
+        results = [request.result for request in self.tasks if request.result]
         choices = [choice for result in results for choice in result.choices]
         prefill, decode = (
             f"{tokens / seconds:.1f} tokens/s" if tokens and seconds else "no speed"

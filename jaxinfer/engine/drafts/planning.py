@@ -92,7 +92,7 @@ class DraftPlanner:
     def _with_own_head(self, alone: Plan) -> Speculation:
         """Nobody asked for the head, so it may neither fail a load nor take anything from the plan."""
         try:
-            if not (self._open(self.target.source) and (head := self._open(self.fetch(self.target.source)))):
+            if (head := self._open(self.fetch(self.target.source))) is None:
                 return Speculation(alone)
             plan = self._fitted(head, alone.kv_cache)
         except (ModelError, UnsupportedError) as error:
